@@ -18,6 +18,8 @@ ALGORITHMS = {
 """By the pass that cuDNN runs. An algorithm's number is its position."""
 
 _ENUM_PREFIX = re.compile(r"^CUDNN_CONVOLUTION_(FWD|BWD_DATA|BWD_FILTER)_(ALGO_(?=[A-Z]))?")
+_SPLIT_KNOBS, _BUFFER_KNOB = (0, 17), 12
+"""`CUDNN_KNOB_TYPE_SPLIT_K` and `SPLIT_K_SLC`, and `SPLIT_K_BUF`."""
 _ENGINE = re.compile(r"eng([0-9]{1,9})((?:_k[0-9]{1,4}=-?[0-9]{1,18})*)")
 
 
@@ -29,6 +31,32 @@ class Engine(NamedTuple):
 
     def __str__(self) -> str:
         return f"eng{self.number}" + "".join(f"_k{knob}={value}" for knob, value in self.knobs)
+
+    @property
+    def split(self) -> int:
+        """Into how many parts the engine cuts its sums, to give the card more blocks."""
+        return max([1, *(value for knob, value in self.knobs if knob in _SPLIT_KNOBS)])
+
+    @property
+    def variant(self) -> str:
+        """The name with `*` for the knobs that count parts, and so choose no other kernel."""
+        counting = (*_SPLIT_KNOBS, _BUFFER_KNOB)
+        return f"eng{self.number}" + "".join(
+            f"_k{knob}={'*' if knob in counting and value >= 0 else value}"
+            for knob, value in self.knobs
+        )
+
+    @property
+    def buffers(self) -> int:
+        """The buffers for partial sums, or 0 if the parts add to the result in turn."""
+        return max(0, dict(self.knobs).get(_BUFFER_KNOB, 0))
+
+
+def with_split(variant: str, split: int, buffers: int) -> str:
+    """The name of a variant's engine that cuts its sums into so many parts."""
+    return variant.replace(f"_k{_BUFFER_KNOB}=*", f"_k{_BUFFER_KNOB}={buffers}").replace(
+        "*", str(split)
+    )
 
 
 def parse_engine(name: str) -> Engine:

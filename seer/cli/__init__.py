@@ -19,6 +19,7 @@ COMMANDS = {
     "workflow": "run the Snakemake workflow: generate, measure, train, evaluate",
     "generate": "make a seeded set of problems",
     "measure": "time a table of problems on this machine's GPU",
+    "survey": "ask cuDNN what it would pick and what can run, without timing",
     "parse": "turn a trace from nsys, ncu or nvprof into a table of launches",
     "tables": "merge measured shards into one set of tables",
     "train": "fit a model to measurements",

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from ctypes import c_void_p
+from itertools import islice
 from typing import NamedTuple
 
 from seer.candidates import Engine
 from seer.gpu.backend import Descriptor, Kind
-from seer.gpu.cudnn import CROSS_CORRELATION, DATA_TYPES, FLOAT, library
+from seer.gpu.cudnn import CROSS_CORRELATION, DATA_TYPES, FLOAT, CudnnError, library
 from seer.gpu.tensors import tensors_of
 from seer.problem import Conv
 
@@ -89,6 +90,7 @@ class Graph:
         self._dtype = conv.dtype
         self._handle = handle
         self._notes: dict[int, tuple[str, ...]] = {}
+        self._engines: dict[int, Descriptor] = {}
         self._graph = Descriptor.finalized(
             Kind.OPERATIONGRAPH, OPERATIONGRAPH_OPS=_operation(conv), OPERATIONGRAPH_HANDLE=handle
         )
@@ -118,11 +120,27 @@ class Graph:
                 seen.add(engine)
                 yield Config(engine, notes, config)
 
+    def listed(self, most: int | None = None) -> list[Config]:
+        """Mode A's list, or the fallback list where mode A has no candidate, as PyTorch does."""
+        for mode in (MODE_A, MODE_FALLBACK):
+            try:
+                if configs := list(islice(self.heuristic(mode), most)):
+                    return configs
+            except CudnnError:
+                continue
+        return []
+
+    def engine(self, number: int) -> Descriptor:
+        """Raises CudnnError if no setting of its knobs lets the engine run the problem."""
+        if number not in self._engines:
+            self._engines[number] = Descriptor.finalized(
+                Kind.ENGINE, ENGINE_OPERATION_GRAPH=self._graph, ENGINE_GLOBAL_INDEX=number
+            )
+        return self._engines[number]
+
     def configure(self, engine: Engine) -> Config:
         """Set up an engine from its name, listed by a heuristic or not."""
-        descriptor = Descriptor.finalized(
-            Kind.ENGINE, ENGINE_OPERATION_GRAPH=self._graph, ENGINE_GLOBAL_INDEX=engine.number
-        )
+        descriptor = self.engine(engine.number)
         choices = [
             Descriptor.finalized(
                 Kind.KNOB_CHOICE, KNOB_CHOICE_KNOB_TYPE=knob, KNOB_CHOICE_KNOB_VALUE=value

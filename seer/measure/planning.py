@@ -10,14 +10,7 @@ from typing import NamedTuple
 from seer.candidates import ALGORITHMS, level_of, parse_engine
 from seer.gpu.classic import Advice, ClassicProblem
 from seer.gpu.cudnn import CudnnError
-from seer.gpu.engines import (
-    MODE_A,
-    MODE_FALLBACK,
-    RUNTIME_COMPILATION,
-    Config,
-    Graph,
-    exclusion,
-)
+from seer.gpu.engines import RUNTIME_COMPILATION, Config, Graph, exclusion
 from seer.measure.job import Fault, Method, Task
 from seer.problem import Conv, as_cudnn_runs_it, problem_id
 from seer.records import Measurement, Status
@@ -143,7 +136,7 @@ class Planner:
         except CudnnError as error:
             yield from _all_failed(named, error)
             return
-        listed = {str(config.engine): config for config in _listed(graph)}
+        listed = {str(config.engine): config for config in graph.listed()}
         ranks = {name: rank for rank, name in enumerate(listed, 1)}
         chosen = self._choose(list(listed)) if usual else []
         for name in dict.fromkeys([*chosen, *named]):
@@ -186,17 +179,6 @@ class Planner:
             return True
         self._compiled += 1
         return self._compiled <= MAX_COMPILED and self._budget.allows(measurement.cudnn_rank or 0)
-
-
-def _listed(graph: Graph) -> list[Config]:
-    """Mode A's list, or the fallback list where mode A has no candidate, as PyTorch does."""
-    for mode in (MODE_A, MODE_FALLBACK):
-        try:
-            if configs := list(graph.heuristic(mode)):
-                return configs
-        except CudnnError:
-            continue
-    return []
 
 
 def _all_failed(names: list[str], error: CudnnError) -> Iterator[Planned]:

@@ -9,7 +9,9 @@ from seer import zoo
 from seer.errors import InputError, quoted
 from seer.problem import Conv
 from seer.sampling.algorithms import REGIONS
+from seer.sampling.cost import HEAVY
 from seer.sampling.draws import Draws
+from seer.sampling.extreme_shapes import extreme_shape
 from seer.sampling.network_shapes import Pool, is_grouped, is_plain, network_shape, pool
 from seer.sampling.random_shapes import random_shape
 from seer.sampling.settings import Settings
@@ -29,6 +31,7 @@ _ALGORITHM_SETS = {f"{pass_}-{name.lower()}": (pass_, name) for pass_, name in R
 SETS = {
     "random": "random problems over the whole space, weighted towards what people run",
     "networks": "layers of real networks at varied batch, resolution and width",
+    "extremes": "very large problems, very long filters, and very few or very many channels",
     "algorithms": "a problem for each of cuDNN's algorithms in turn",
     **{
         name: f"random {pass_} problems that {algorithm} supports"
@@ -84,6 +87,16 @@ def _networks_mix() -> Mix:
     return mix
 
 
+def _extremes_mix() -> Mix:
+    mix = []
+    for ndim, count in ((1, 1), (2, 3), (3, 1)):
+        extreme = Stratum(partial(extreme_shape, ndim=ndim))
+        mix.append((extreme, 3 * count))
+        mix.append((extreme._replace(bands=HEAVY), count))
+        mix.append((_random(ndim)._replace(bands=HEAVY), count))
+    return mix
+
+
 def _test_mix() -> Mix:
     held_out = [zoo.network(name) for name in HELD_OUT_NETWORKS]
     others = [zoo.network(name) for name in frozen_lines("test_set_networks.txt")]
@@ -100,6 +113,8 @@ def _mix(name: str) -> Mix:
         return [(_random(1), 17), (_random(2), 66), (_random(3), 17)]
     if name == "networks":
         return _networks_mix()
+    if name == "extremes":
+        return _extremes_mix()
     if name == "test":
         return _test_mix()
     chosen = REGIONS if name == "algorithms" else [_ALGORITHM_SETS[name]]

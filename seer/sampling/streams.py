@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from seer.errors import InputError
 from seer.problem import Conv
-from seer.sampling.cost import Quota
+from seer.sampling.cost import QUICK, Bands, Quota
 from seer.sampling.draws import Draws
 from seer.sampling.settings import Settings, with_settings
 from seer.sampling.splits import split_of
@@ -29,11 +29,12 @@ class Stratum(NamedTuple):
     settings: Settings = Settings()
     holds: Callable[[Conv], bool] = lambda _: True
     candidate: str | None = None
+    bands: Bands = QUICK
 
 
 def stream(stratum: Stratum, draws: Draws, seen: set[object], *, test: bool) -> Iterator[Sample]:
     """Problems from inside or outside the test split. `seen` is shared by a set's strata."""
-    quota = Quota(draws)
+    quota = Quota(draws, stratum.bands)
     while True:
         try:
             shape, source = stratum.shape(draws)

@@ -1,0 +1,15 @@
+"""What cuDNN says about a problem when it is only asked."""
+
+from typing import NamedTuple
+
+from seer.problem import Conv
+
+
+class Answer(NamedTuple):
+    conv: Conv
+    workspaces: dict[int, int]
+    """In bytes, by number, for each algorithm that can run."""
+    listed: list[str]
+    """The start of the heuristic's list of engines."""
+    runs: list[str] | None
+    """The variants that can run, if those were tried."""

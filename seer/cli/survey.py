@@ -1,0 +1,67 @@
+"""Ask cuDNN what it would pick, what can run and with what workspace. Nothing is timed.
+
+`seer train` learns from these answers too, and they cost far less than measurements.
+
+example:
+  seer survey --problems problems.csv --engines-of results/mine --out results/mine --budget 1m
+"""
+
+import argparse
+import math
+import os
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+from seer.candidates import parse_engine
+from seer.cli import options
+from seer.errors import InputError
+from seer.gpu.cards import find_card
+from seer.measure.job import MAX_PROBLEMS
+from seer.measure.survey import Variants, provenance, survey
+from seer.problem import with_resolved_dtype
+from seer.tabular.problems import open_problems
+
+
+def _variants(tables: Sequence[Path]) -> Variants:
+    from seer.training.dataset import load_dataset
+
+    rows = load_dataset(tables).rows
+    rows = rows[
+        (rows["level"] == "engine") & (rows["split"] != "test") & rows["cudnn_rank"].notna()
+    ]
+    return {
+        str(pass_): sorted({parse_engine(name).variant for name in part["candidate"].unique()})
+        for pass_, part in rows.groupby("cudnn_pass")
+    }
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    add = parser.add_argument
+    add("--problems", required=True, metavar="FILE", help="CSV, TSV, JSON Lines or Parquet")
+    add("--out", required=True, type=Path, metavar="DIR", help="gets answers.parquet")
+    add(
+        "--engines-of",
+        nargs="+",
+        type=Path,
+        metavar="TABLES",
+        help="also ask whether the engines in these measurements can run",
+    )
+    add("--budget", type=options.duration, metavar="TIME", help="begin no problem after this long")
+    add("--processes", type=options.whole(1, 64), help="default: the cores, up to 8")
+    args = parser.parse_args(argv)
+    from seer.tables.answers import write_answers
+
+    card = find_card(0)
+    with open_problems(args.problems) as table:
+        rows = list(islice(table, MAX_PROBLEMS + 1))
+    if len(rows) > MAX_PROBLEMS:
+        raise InputError(f"{rows[-1].place}: over {MAX_PROBLEMS} problems; split the table")
+    convs = list(dict.fromkeys(with_resolved_dtype(row.conv, card.has_tf32) for row in rows))
+    variants = _variants(args.engines_of) if args.engines_of else {}
+    origin = provenance(card, variants)
+    args.out.mkdir(parents=True, exist_ok=True)
+    processes = args.processes or min(8, os.cpu_count() or 1)
+    answers = survey(convs, variants, processes, args.budget or math.inf, options.warn)
+    write_answers(args.out, answers, origin)
+    options.say(f"{args.out}: answers for {len(answers)} of {len(convs)} problems")

@@ -1,0 +1,136 @@
+"""Asking cuDNN about many problems without launching anything: the whole of `seer survey`.
+
+An answer costs a few milliseconds of one core, where timing a problem costs the card fifty.
+"""
+
+import functools
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from ctypes import c_void_p
+from typing import Any
+
+from seer.answer import Answer
+from seer.candidates import ALGORITHMS, Engine, parse_engine, with_split
+from seer.gpu import cudnn
+from seer.gpu.cards import Card
+from seer.gpu.classic import ClassicProblem
+from seer.gpu.cudnn import CudnnError
+from seer.gpu.engines import RUNTIME_COMPILATION, Graph, exclusion
+from seer.gpu_names import short_name
+from seer.problem import Conv, as_cudnn_runs_it
+from seer.version import __version__
+
+LISTED = 4
+"""How much of cuDNN's list of engines is kept."""
+PROBED_ONE_IN = 8
+"""Trying every variant costs five times as much as the rest, and its answer follows few rules."""
+
+_CHUNK = 8 * PROBED_ONE_IN
+
+Variants = Mapping[str, Sequence[str]]
+"""By the pass that cuDNN runs."""
+
+
+@functools.cache
+def _handle() -> c_void_p:
+    cudnn.preload_companions()
+    return cudnn.library().new_handle(0)
+
+
+@functools.cache
+def _example(variant: str) -> Engine:
+    return parse_engine(with_split(variant, 2, 1))
+
+
+def _workspaces(conv: Conv) -> dict[int, int]:
+    sizes = {}
+    with suppress(CudnnError):
+        problem = ClassicProblem(conv)
+        for algo in range(len(ALGORITHMS[conv.pass_])):
+            with suppress(CudnnError):
+                sizes[algo] = problem.workspace_bytes(_handle(), algo)
+    return sizes
+
+
+def _runnable(graph: Graph, dtype: str, variants: Sequence[str]) -> Iterator[str]:
+    refused = set()
+    for variant in variants:
+        engine = _example(variant)
+        if engine.number in refused:
+            continue
+        try:
+            graph.engine(engine.number)
+        except CudnnError:
+            refused.add(engine.number)
+            continue
+        with suppress(CudnnError):
+            config = graph.configure(engine)
+            if exclusion(config.notes, dtype):
+                refused.add(engine.number)
+                continue
+            if RUNTIME_COMPILATION not in config.notes:
+                graph.plan(config)
+            yield variant
+
+
+def ask(layer: Conv, variants: Variants | None) -> Answer:
+    """With `variants`, also which of them can run."""
+    conv = as_cudnn_runs_it(layer)
+    try:
+        graph = Graph(conv, _handle())
+    except CudnnError:
+        return Answer(layer, _workspaces(conv), [], None)
+    listed = [str(config.engine) for config in graph.listed(LISTED)]
+    runs = list(_runnable(graph, conv.dtype, variants.get(conv.pass_, ()))) if variants else None
+    return Answer(layer, _workspaces(conv), listed, runs)
+
+
+def _ask_chunk(convs: Sequence[Conv], variants: Variants, deadline: float) -> list[Answer]:
+    return [
+        ask(conv, None if at % PROBED_ONE_IN else variants)
+        for at, conv in enumerate(convs)
+        if time.time() < deadline
+    ]
+
+
+def survey(
+    convs: Sequence[Conv],
+    variants: Variants,
+    processes: int,
+    budget_s: float,
+    warn: Callable[[str], None],
+) -> list[Answer]:
+    """Answers for the problems that the budget reaches, about the first visible card."""
+    ask_chunk = functools.partial(_ask_chunk, variants=variants, deadline=time.time() + budget_s)
+    chunks = [convs[start : start + _CHUNK] for start in range(0, len(convs), _CHUNK)]
+    answers: list[Answer] = []
+    # A forked process cannot use the CUDA driver that its parent has opened.
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+    try:
+        for chunk, part in zip(chunks, pool.map(ask_chunk, chunks), strict=True):
+            answers += part
+            if len(part) < len(chunk):
+                break
+    except BrokenProcessPool:
+        warn(f"cuDNN crashed, so the survey ends after {len(answers)} problems")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return answers
+
+
+def provenance(card: Card, variants: Variants) -> dict[str, Any]:
+    return {
+        "gpu": short_name(card.name),
+        "device_name": card.name,
+        "capability": list(card.capability),
+        "sm_count": card.sm_count,
+        "l2_bytes": card.l2_bytes,
+        "memory_bytes": card.memory_bytes,
+        "cudnn_version": cudnn.library().version,
+        "seer_version": __version__,
+        "variants": variants,
+    }

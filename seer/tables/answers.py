@@ -1,0 +1,46 @@
+"""The table of what cuDNN said about problems that were not timed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from seer.answer import Answer
+from seer.candidates import ALGORITHMS
+from seer.problem import COLUMNS as PROBLEM_COLUMNS
+from seer.problem import to_row
+from seer.tables.io import Provenance, write_shard
+from seer.tables.schema import COLUMNS
+
+NAME = "answers"
+WORKSPACES = [f"workspace_bytes_{algo}" for algo in range(max(map(len, ALGORITHMS.values())))]
+TYPES = {
+    **{name: COLUMNS["measurements"][name] for name in PROBLEM_COLUMNS},
+    **dict.fromkeys(WORKSPACES, "Int64"),
+    **dict.fromkeys(("listed", "runs"), "string"),
+}
+
+_KEPT_BITS = 7
+_SMALLEST_FILES = 19
+
+
+def _rounded_up(size: int) -> int:
+    """By under 2%, which halves the file."""
+    step = 1 << max(0, size.bit_length() - _KEPT_BITS)
+    return -(-size // step) * step
+
+
+def write_answers(folder: Path, answers: Sequence[Answer], provenance: Provenance) -> None:
+    rows = [
+        {
+            **to_row(answer.conv),
+            **{WORKSPACES[algo]: _rounded_up(size) for algo, size in answer.workspaces.items()},
+            "listed": " ".join(answer.listed),
+            "runs": None if answer.runs is None else " ".join(answer.runs),
+        }
+        for answer in answers
+    ]
+    frame = pd.DataFrame(rows, columns=list(TYPES), dtype=object).astype(TYPES)
+    # Like rows side by side compress better.
+    frame = frame.sort_values(["pass", "dtype", "layout", "t", "r", "s", "groups", "c", "k", "w"])
+    write_shard(folder, {NAME: frame}, [provenance], compression_level=_SMALLEST_FILES)
