@@ -44,6 +44,16 @@ class Kernel(NamedTuple):
     registers: int | None
     shared_bytes: int | None
     counters: dict[str, float]
+    mean_duration_ns: int | None = None
+    """The mean of `duration_ns` over the timed calls."""
+
+    @property
+    def grid(self) -> tuple[int | None, ...]:
+        return self.grid_x, self.grid_y, self.grid_z
+
+    @property
+    def block(self) -> tuple[int | None, ...]:
+        return self.block_x, self.block_y, self.block_z
 
 
 @dataclass
@@ -60,6 +70,7 @@ class Measurement:
     build_ms: float | None = None
     output_error: float | None = None
     time_us: float | None = None
+    mean_time_us: float | None = None
     spread: float | None = None
     repeats: int | None = None
     launches: int | None = None

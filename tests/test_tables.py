@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
+from seer.gpu.cards import OCCUPANCY_LIMITS
 from seer.launch import COUNTERS
 from seer.problem import problem_id
 from seer.records import Health, Kernel, Measurement
@@ -249,7 +250,8 @@ def test_each_of_the_projects_tables_opens_and_tells_nothing_of_its_machine(path
     assert list(frame) == list(COLUMNS[path.stem])
     assert set(pq.read_schema(path).metadata) == {METADATA_KEY}
     recorded = {"driver_version", "cuda_version", "seer_version", *CARD}
-    assert {key for entry in provenance for key in entry} - {"profiler_version"} == recorded
+    optional = {"profiler_version", *OCCUPANCY_LIMITS}
+    assert {key for entry in provenance for key in entry} - optional == recorded
     texts = [json.dumps(provenance)]
     for column in frame.select_dtypes("string"):
         texts += frame[column].dropna().unique().tolist()

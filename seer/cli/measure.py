@@ -31,6 +31,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--profiler", "ncu reads counters, not times", choices=PROFILER_NAMES, default="cupti")
     add("--fall-back", "if the profiler cannot work, use the next best", action="store_true")
     add("--repeats", "fewer for slow calls", type=options.whole(1, 1000), default=method.repeats)
+    add("--all-repeats", "for slow calls too, and keep their means", action="store_true")
     add("--level", "default: both", choices=LEVELS)
     add("--engines", "the first of cuDNN's list", type=count, default=method.engines)
     add("--later-engines", "random ones behind those", type=count, default=method.later_engines)
@@ -70,6 +71,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         test_engines=args.test_engines,
         cold_cache=args.cold_cache,
         workspace_limit=args.workspace,
+        all_repeats=args.all_repeats,
     )
     limits = Limits(args.budget, args.timeout, args.compile_share, args.threads, args.device)
     journal = args.journal or args.out / "journal"

@@ -7,6 +7,13 @@ from typing import NamedTuple
 from seer.errors import InputError, SeerError
 
 _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
+OCCUPANCY_LIMITS = {
+    "threads_per_sm": 39,
+    "blocks_per_sm": 106,
+    "registers_per_sm": 82,
+    "shared_bytes_per_sm": 81,
+    "reserved_shared_bytes_per_block": 111,
+}
 
 
 class Card(NamedTuple):
@@ -17,6 +24,8 @@ class Card(NamedTuple):
     sm_count: int
     l2_bytes: int
     memory_bytes: int
+    occupancy_limits: dict[str, int]
+    """What bounds the number of blocks that an SM holds at once."""
 
     @property
     def has_tf32(self) -> bool:
@@ -69,4 +78,5 @@ def _describe(driver: ctypes.CDLL, ordinal: int) -> Card:
         sm_count=attribute(_SM_COUNT),
         l2_bytes=attribute(_L2_BYTES),
         memory_bytes=memory.value,
+        occupancy_limits={key: attribute(number) for key, number in OCCUPANCY_LIMITS.items()},
     )

@@ -14,6 +14,10 @@ COUNTING = ("ncu", "nvprof-counters")
 PROFILER_NAMES = (*IN_PROCESS, "nsys", "nvprof", *COUNTING)
 MAX_PROBLEMS = 200_000
 """A shard's tables are built in memory. Split a longer list into shards."""
+KERNEL_COLUMN = "counted_kernel"
+"""In a table of problems: the mangled name of the kernel whose counters are wanted."""
+
+_LATER = ("all_repeats", "named_kernels")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Method:
     test_engines: int = 40
     cold_cache: bool = False
     workspace_limit: int = 8 << 30
+    all_repeats: bool = False
+    """Whether slow calls get all their repeats too, and the tables the means over them."""
+    named_kernels: bool = False
+    """Whether counters are read only of the kernels that the table of problems names."""
 
     @property
     def counts(self) -> bool:
@@ -36,7 +44,9 @@ class Method:
 
     @property
     def name(self) -> str:
-        settings = json.dumps(asdict(self), sort_keys=True).encode()
+        # Journals are found by this name, so a later setting is in it only when switched on.
+        named = {key: value for key, value in asdict(self).items() if value or key not in _LATER}
+        settings = json.dumps(named, sort_keys=True).encode()
         return f"{self.profiler}-{hashlib.blake2b(settings, digest_size=4).hexdigest()}"
 
 

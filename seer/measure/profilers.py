@@ -7,7 +7,7 @@ that exists.
 import re
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from seer.errors import SeerError
@@ -17,6 +17,8 @@ from seer.traces.counters import NCU_METRICS, NVPROF_METRICS
 from seer.traces.nvprof_database import read_metrics
 from seer.traces.privacy import strip_private
 
+_MAX_ARGUMENT = 100_000
+"""Linux takes no argument of over 128 KiB."""
 _COUNTER_PRIVILEGES = (
     "this user may not read the GPU's performance counters: run as root (in a container, with"
     " --cap-add SYS_ADMIN), or load the driver with NVreg_RestrictProfilingToAdminUsers=0"
@@ -73,6 +75,10 @@ class Profiler(ABC):
     @abstractmethod
     def command(self, worker: list[str], stem: Path) -> list[str]:
         """The command line that runs `worker` under this profiler."""
+
+    def only(self, kernels: Sequence[str]) -> "Profiler":
+        """One that spends its time on the kernels of these mangled names alone, if it can."""
+        return self
 
     @abstractmethod
     def launches(self, stem: Path) -> Iterator[Launch]:
@@ -173,6 +179,15 @@ class Ncu(Profiler):
     counters = True
     _log_suffix = ".csv"
 
+    def __init__(self, selection: Sequence[str] = ()) -> None:
+        self._selection = selection
+
+    def only(self, kernels: Sequence[str]) -> Profiler:
+        pattern = "|".join(kernels)
+        if len(pattern) > _MAX_ARGUMENT or not re.fullmatch(r"[\w|]+", pattern, re.ASCII):
+            return self
+        return Ncu(("--kernel-name-base", "mangled", "--kernel-name", f"regex:{pattern}"))
+
     def command(self, worker: list[str], stem: Path) -> list[str]:
         metrics = [
             *NCU_METRICS,
@@ -187,6 +202,7 @@ class Ncu(Profiler):
             "--nvtx",
             # The closing slash selects push/pop ranges; without it, start/end ranges are meant.
             *("--nvtx-include", f"regex:{RANGE_PREFIX}.*/"),
+            *self._selection,
             *("--metrics", ",".join(metrics)),
             "--csv",
             *("--page", "raw"),

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from seer.errors import InputError, require
 from seer.gpu.cards import Card, find_card
-from seer.measure.job import MAX_PROBLEMS, Limits, Method, Task
+from seer.measure.job import KERNEL_COLUMN, MAX_PROBLEMS, Limits, Method, Task
 from seer.measure.journal import Journal
 from seer.measure.locks import card_lock_path, locked
 from seer.measure.profilers import PROFILERS
-from seer.measure.supervisor import ProfilerUnavailableError, Supervisor
+from seer.measure.supervisor import NothingRecordedError, ProfilerUnavailableError, Supervisor
 from seer.problem import Conv, with_resolved_dtype
 from seer.tabular.problems import open_problems
 
@@ -59,6 +59,12 @@ def _is_countable(launches: object) -> bool:
     return str(launches).isdecimal() and int(str(launches)) <= MAX_COUNTED_LAUNCHES
 
 
+def _named_kernels(tasks: dict[Task, Extras]) -> list[str]:
+    """The kernels whose counters are wanted. None, which means all, unless every row has one."""
+    names = {row.get(KERNEL_COLUMN) for extras in tasks.values() for row in extras.values()}
+    return sorted(map(str, names)) if all(names) else []
+
+
 def measure_shard(
     source: str | Path,
     out: Path,
@@ -75,6 +81,8 @@ def measure_shard(
     """
     card = find_card(limits.device)
     tasks = read_tasks(source, card, method.counts)
+    kernels = _named_kernels(tasks) if method.counts else []
+    method = replace(method, named_kernels=bool(kernels))
     if not method.counts and (out / "measurements.parquet").exists() and not journals.exists():
         raise InputError(
             f"{out} holds measurements that would be lost, and {journals} no journal of them: "
@@ -92,9 +100,13 @@ def measure_shard(
         while True:
             journal = Journal(journals / method.name)
             try:
-                _supervise(list(tasks), journal, method, limits, warn)
+                _supervise(list(tasks), journal, method, limits, warn, kernels)
                 break
             except ProfilerUnavailableError as error:
+                if kernels and isinstance(error, NothingRecordedError):
+                    warn(f"{error} of a kernel named in {KERNEL_COLUMN}; counting all kernels")
+                    kernels, method = [], replace(method, named_kernels=False)
+                    continue
                 if not fall_back and method.profiler != "cupti":
                     raise
                 reasons.append(str(error))
@@ -110,7 +122,12 @@ def measure_shard(
 
 
 def _supervise(
-    tasks: list[Task], journal: Journal, method: Method, limits: Limits, warn: Callable[[str], None]
+    tasks: list[Task],
+    journal: Journal,
+    method: Method,
+    limits: Limits,
+    warn: Callable[[str], None],
+    kernels: list[str],
 ) -> None:
     def refuse() -> None:
         raise InputError(f"{journal.folder} is in use by another run")
@@ -133,7 +150,7 @@ def _supervise(
         bar.update(done - bar.n)
 
     with locked(journal.lock, refuse), bar:
-        Supervisor(journal, method, limits, show, warn).run(tasks)
+        Supervisor(journal, method, limits, show, warn, kernels).run(tasks)
 
 
 def _write_no_counters(out: Path, reason: str) -> None:

@@ -41,11 +41,12 @@ def summarize(measurement: Measurement, trace: Mapping[int, Sequence[Launch]], t
         spans = [_span_ns(call) for call in calls]
         median = statistics.median(spans)
         measurement.time_us = median / 1000
+        measurement.mean_time_us = statistics.fmean(spans) / 1000
         measurement.spread = (spans[-1] - spans[0]) / median if len(spans) > 1 else None
     typical = [launch for launch in calls[(len(calls) - 1) // 2] if launch.kind != "api"]
     if typical:
         measurement.launches = len(typical)
-        measurement.kernels = distinct_kernels(typical)
+        measurement.kernels = distinct_kernels(typical, calls)
 
 
 def _ended(launch: Launch) -> bool:
@@ -60,18 +61,34 @@ def _span_ns(call: Sequence[Launch]) -> int:
     return max(ends) - min(starts)
 
 
-def distinct_kernels(call: Sequence[Launch]) -> list[Kernel]:
-    """A call's launches, equal ones merged, in the order of their first start."""
-    alike = defaultdict(list)
+def distinct_kernels(
+    call: Sequence[Launch], repeats: Sequence[Sequence[Launch]] = ()
+) -> list[Kernel]:
+    """A call's launches, equal ones merged, in the order of their first start.
+
+    Each has its mean duration over those of `repeats` that launched it.
+    """
+    totals = defaultdict(list)
+    for repeat in repeats:
+        for key, launches in _alike(repeat).items():
+            totals[key].append(sum(launch.duration_ns or 0 for launch in launches))
+    return [
+        _merged(launches, round(statistics.fmean(totals[key])) if any(totals[key]) else None)
+        for key, launches in _alike(call).items()
+    ]
+
+
+def _alike(call: Sequence[Launch]) -> dict[object, list[Launch]]:
+    alike: dict[object, list[Launch]] = defaultdict(list)
     for launch in sorted(call, key=lambda launch: launch.start_ns or 0):
         if launch.kind != "kernel":
             # Each profiler has its own names for copies and memsets.
             launch = Launch(launch.kind, launch.kind, duration_ns=launch.duration_ns)
         alike[launch.name, launch.grid, launch.block, launch.shared_bytes].append(launch)
-    return [_merged(launches) for launches in alike.values()]
+    return alike
 
 
-def _merged(launches: Sequence[Launch]) -> Kernel:
+def _merged(launches: Sequence[Launch], mean_duration_ns: int | None) -> Kernel:
     first = launches[0]
     durations = [launch.duration_ns for launch in launches if launch.duration_ns is not None]
     counters = {
@@ -89,4 +106,5 @@ def _merged(launches: Sequence[Launch]) -> Kernel:
         first.registers,
         first.shared_bytes,
         counters,
+        mean_duration_ns,
     )

@@ -31,6 +31,10 @@ class ProfilerUnavailableError(SeerError):
     """The profiler is missing, or cannot work on this machine."""
 
 
+class NothingRecordedError(ProfilerUnavailableError):
+    """Calls ran, and the profiler's trace has none of their launches."""
+
+
 class Supervisor:
     """The caller holds the journal's lock and the card's."""
 
@@ -41,13 +45,15 @@ class Supervisor:
         limits: Limits,
         on_progress: Callable[[int, int], None],
         warn: Callable[[str], None],
+        kernels: Sequence[str] = (),
     ) -> None:
         self._journal = journal
         self._method = method
         self._limits = limits
         self._on_progress = on_progress
         self._warn = warn
-        self._profiler = PROFILERS.get(method.profiler)
+        profiler = PROFILERS.get(method.profiler)
+        self._profiler = profiler.only(kernels) if profiler and kernels else profiler
         self._done = self._measurements = 0
 
     def run(self, tasks: Sequence[Task]) -> None:
@@ -79,8 +85,9 @@ class Supervisor:
                 raise self._stuck(job, beat)
 
     def _job(self, tasks: list[Task], deadline: float | None, careful: int) -> Job:
-        if self._profiler:
-            deadline = min(deadline or float("inf"), time.time() + TRACE_SEGMENT_S)
+        # A short last segment would be spent on starting the profiler, so it joins the one before.
+        if self._profiler and (deadline or float("inf")) > time.time() + 1.25 * TRACE_SEGMENT_S:
+            deadline = time.time() + TRACE_SEGMENT_S
         journal = self._journal
         return Job(
             *(self._method, self._limits, tasks, journal.faults(), str(journal.folder.absolute())),
@@ -158,7 +165,7 @@ class Supervisor:
             # The trace of a worker that died lacks its end; those tasks are measured again.
             entries = [e for e in entries if all(is_traced(row, trace) for row in e.measurements)]
         elif beat.measurements and not trace:
-            raise ProfilerUnavailableError(f"{self._profiler.program} recorded no launch")
+            raise NothingRecordedError(f"{self._profiler.program} recorded no launch")
         for entry in entries:
             for row in entry.measurements:
                 summarize(row, trace, timed=not self._method.counts)

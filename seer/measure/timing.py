@@ -14,7 +14,7 @@ from seer.gpu.operands import TOLERANCES, Operands
 from seer.gpu.tracers import Tracer
 from seer.measure.job import Method
 from seer.measure.planning import Binder, Planned, note_error
-from seer.problem import Conv
+from seer.problem import Conv, tensor_bytes
 from seer.records import Flag, Measurement, Status
 
 SLOW_S = 300e-6
@@ -23,6 +23,11 @@ HOPELESS_S = 100e-6
 """The same for a call that takes over twice as long as the best of its problem so far."""
 QUEUEING_S = TIMEOUT_S / 3
 """No further repeat is queued after this long, so that the gate outlasts the queueing."""
+SPARE_BYTES = 1 << 30
+"""Before each kernel, a profiler of counters copies all that is allocated, in use or not.
+
+So buffers over this size are not kept from one problem to the next.
+"""
 
 
 class Bench:
@@ -38,12 +43,16 @@ class Bench:
         self._gate = Gate(device)
         self._marks = itertools.count(1)
         self._best_s = math.inf
+        self._held_bytes = 0
 
     def run(self, conv: Conv, planned: list[Planned]) -> None:
         """Fill in the measurements of a problem as cuDNN runs it, up to what the trace adds."""
         runnable = [(measurement, bind) for measurement, bind in planned if bind]
         runnable.sort(key=lambda item: item[0].cudnn_rank or math.inf)
         self._best_s = math.inf
+        if self._method.counts:
+            workspace = max((item.workspace_bytes or 0 for item, _ in runnable), default=0)
+            self._release_spare_memory(tensor_bytes(conv) + workspace)
         loaded = False
         for measurement, bind in runnable:
             try:
@@ -62,6 +71,12 @@ class Bench:
             # A candidate that computes wrongly may also have written over the inputs.
             loaded = loaded and measurement.status != Status.WRONG
 
+    def _release_spare_memory(self, needed: int) -> None:
+        if max(self._held_bytes, needed) > SPARE_BYTES:
+            self._operands.workspace.release()
+            self._operands._tensors.release()
+        self._held_bytes = needed
+
     def _measure(self, measurement: Measurement, bind: Binder, tolerance: float) -> None:
         size = measurement.workspace_bytes or 0
         if size > self._method.workspace_limit:
@@ -78,7 +93,8 @@ class Bench:
         repeats = self._affordable(first_s)
         marks, held, call_s = self._time(call, repeats)
         # A module load, in any thread, can time the gate out or make the first call look slow.
-        disturbed = not held and queueing_s < QUEUEING_S
+        queued_at_least = repeats if self._method.all_repeats else 1
+        disturbed = not held and queueing_s * queued_at_least < QUEUEING_S
         if disturbed or (held and self._affordable(call_s) > repeats + 1):
             marks, held, call_s = self._time(call, self._affordable(min(call_s, first_s)))
         self._best_s = min(self._best_s, call_s)
@@ -96,6 +112,8 @@ class Bench:
 
     def _affordable(self, call_s: float) -> int:
         asked = 1 if self._method.counts else self._method.repeats
+        if self._method.all_repeats:
+            return asked
         limit_s = HOPELESS_S if call_s > 2 * self._best_s else SLOW_S
         return asked if call_s <= limit_s else max(1, int(asked * limit_s / call_s))
 
@@ -108,7 +126,7 @@ class Bench:
         # A profiler that replays kernels waits for each, so a gate would only time out.
         with nullcontext() if self._method.counts else self._gate.shut():
             start = time.perf_counter()
-            until = start + QUEUEING_S
+            until = math.inf if self._method.all_repeats else start + QUEUEING_S
             first = self._device.stream.record()
             while len(marks) < repeats and not (marks and time.perf_counter() > until):
                 if self._method.cold_cache:

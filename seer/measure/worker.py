@@ -85,6 +85,7 @@ class Worker:
             "sm_count": card.sm_count,
             "l2_bytes": card.l2_bytes,
             "memory_bytes": card.memory_bytes,
+            **card.occupancy_limits,
             "driver_version": self._sensors.driver_version,
             "cuda_version": f"{cuda // 1000}.{cuda % 1000 // 10}",
             "cudnn_version": cudnn.library().version,

@@ -40,15 +40,16 @@ def build_tables(
         "gpu": provenance.get("gpu"),
         "cudnn_version": provenance.get("cudnn_version"),
     }
+    means = bool(method.get("all_repeats")) and not counts
     rows: list[dict[str, Any]] = []
     kernels: list[dict[str, Any]] = []
     for item in measured:
         identity = {"problem_id": problem_id(item.conv), **origin}
         problem = {**identity, **to_row(item.conv)}
         for measurement in item.measurements:
-            kernels += _kernel_rows(measurement, problem if counts else identity)
+            kernels += _kernel_rows(measurement, problem if counts else identity, means)
         if not counts:
-            rows += _measurement_rows(item, problem)
+            rows += _measurement_rows(item, problem, means)
     if counts:
         return {"counters": typed(pd.DataFrame(kernels), "counters")}
     return {
@@ -63,7 +64,9 @@ def _carried(extras: Mapping[str, object]) -> dict[str, str | None]:
     return dict(zip(carried_names(list(extras), taken), cells, strict=True))
 
 
-def _measurement_rows(item: Measured, problem: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _measurement_rows(
+    item: Measured, problem: dict[str, Any], means: bool
+) -> Iterator[dict[str, Any]]:
     shared = {**problem, "split": split_of(item.conv), **item.health._asdict()}
     algorithms = ALGORITHMS[as_cudnn_runs_it(item.conv).pass_]
     carried = {candidate: _carried(extras) for candidate, extras in item.extras.items()}
@@ -75,6 +78,7 @@ def _measurement_rows(item: Measured, problem: dict[str, Any]) -> Iterator[dict[
             "level": level,
             "algo": algorithms.index(name) if level == "algo" else None,
             "time_us": _rounded(measurement.time_us, 3),
+            "mean_time_us": _rounded(measurement.mean_time_us, 4) if means else None,
             "spread": _rounded(measurement.spread, 1),
             "build_ms": _rounded(measurement.build_ms, 2),
             "flags": "|".join(measurement.flags) or None,
@@ -83,7 +87,9 @@ def _measurement_rows(item: Measured, problem: dict[str, Any]) -> Iterator[dict[
         yield {**row, **carried.get(name, carried.get(None, {}))}
 
 
-def _kernel_rows(measurement: Measurement, shared: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _kernel_rows(
+    measurement: Measurement, shared: dict[str, Any], means: bool
+) -> Iterator[dict[str, Any]]:
     kernels = measurement.kernels
     longest = max(kernels, key=lambda k: (k.kind == "kernel", k.duration_ns or 0), default=None)
     for position, kernel in enumerate(kernels):
@@ -95,7 +101,9 @@ def _kernel_rows(measurement: Measurement, shared: dict[str, Any]) -> Iterator[d
             "main": kernel is longest,
             "duration_ns": _rounded(kernel.duration_ns, 3),
         }
-        del row["counters"]
+        del row["counters"], row["mean_duration_ns"]
+        if means:
+            row["mean_duration_ns"] = _rounded(kernel.mean_duration_ns, 4)
         yield {**row, **kernel.counters}
 
 

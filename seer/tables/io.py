@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from seer.errors import InputError
 from seer.files import replacing
 from seer.records import Status
-from seer.tables.schema import COLUMNS, KEY
+from seer.tables.schema import ADDED, COLUMNS, KEY
 from seer.tabular.output import write_rows
 from seer.tabular.parquet_rows import FORMAT, METADATA_KEY
 
@@ -71,6 +71,9 @@ def read_table(path: Path, name: str) -> Table:
         parquet = pq.ParquetFile(path, page_checksum_verification=True)
         about = _about(path, parquet.schema_arrow, name)
         frame = parquet.read().to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+        for place, column in enumerate(COLUMNS[name]):
+            if column in ADDED and column not in frame:
+                frame.insert(min(place, frame.shape[1]), column, None)
         if missing := [column for column in COLUMNS[name] if column not in frame]:
             raise InputError(f"{path} is damaged: it has no column {missing[0]}")
         if len(frame) and not about["provenance"]:

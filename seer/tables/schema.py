@@ -5,6 +5,9 @@ from seer.launch import COUNTERS
 KEY = ("problem_id", "candidate", "profiler", "cache")
 """Names one row of the measurements, and that row's kernels."""
 
+ADDED = ("mean_time_us", "mean_duration_ns")
+"""Columns that earlier tables of the same format lack. They are read as empty."""
+
 _ORIGIN = dict.fromkeys(("profiler", "cache", "gpu", "cudnn_version"), "string")
 _PROBLEM = {
     **dict.fromkeys(("n", "c", "d", "h", "w", "k", "t", "r", "s"), "Int32"),
@@ -48,8 +51,9 @@ COLUMNS = {
         **dict.fromkeys(("sm_clock_mhz", "memory_clock_mhz", "power_w", "temperature_c"), "Int32"),
         "throttle_reasons": "string",
         **_ORIGIN,
+        "mean_time_us": "float64",
     },
-    "kernels": {"problem_id": "string", **_KERNEL, **_ORIGIN},
+    "kernels": {"problem_id": "string", **_KERNEL, **_ORIGIN, "mean_duration_ns": "Int64"},
     "counters": {
         "problem_id": "string",
         **_PROBLEM,

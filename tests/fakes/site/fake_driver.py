@@ -42,7 +42,8 @@ def cuDeviceTotalMem_v2(size, device):
 
 
 def cuDeviceGetAttribute(value, attribute, device):
-    put(value, c_int, {16: 132, 38: 50 << 20, 75: ORDER.get("major", 9), 76: 0}[attribute])
+    sizes = {16: 132, 38: 50 << 20, 39: 2048, 81: 228 << 10, 82: 1 << 16, 106: 32, 111: 1024}
+    put(value, c_int, {**sizes, 75: ORDER.get("major", 9), 76: 0}[attribute])
     return 0
 
 
