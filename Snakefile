@@ -8,9 +8,11 @@ min_version("9.11")
 include: "workflow/rules/common.smk"
 include: "workflow/rules/measure.smk"
 include: "workflow/rules/model.smk"
+include: "workflow/rules/paper.smk"
 
 
 rule all:
     default_target: True
     input:
         rules.evaluate.output,
+        [paper_table("summary", CUT)] if PLAN.shards and PLAN.settings["datasets_cut"] else [],

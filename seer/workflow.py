@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seer.errors import InputError, quoted, require
-from seer.gpu.cards import visible_cards
+from seer.gpu.cards import Card, visible_cards
 from seer.measure.job import MAX_PROBLEMS
+from seer.paper.budget import Stages, parse_budget, time_limits
+from seer.paper.datasets import DATASETS, dataset_name
 from seer.resources import project_file
 from seer.sampling.sets import SETS
 from seer.units import parse_seconds
@@ -18,6 +20,14 @@ MAX_PROBLEMS_PER_S = 100
 """More than any card measures. No more problems are generated than a budget could reach."""
 MIN_BUDGET_S = 0.001
 """The rules pass budgets on in whole milliseconds, and zero is no budget."""
+CUT = "paper-cut"
+"""The default run's very thin cut of the SEER data sets."""
+
+_CUT_BUDGET = "25s"
+_FIRST_NSYS_CARD = (7, 5)
+_OPTIONAL = {"datasets": list(DATASETS), "datasets_budget": "8m", "datasets_cut": True}
+_COUNTING_TIMEOUT_S = (30, 600)
+"""For one call under ncu: a tenth of the budget, within these bounds."""
 
 
 class Shard(NamedTuple):
@@ -31,6 +41,14 @@ class Shard(NamedTuple):
     counters_s: float
 
 
+class PaperRun(NamedTuple):
+    sets: list[str]
+    budget: str
+    profiler: str
+    limits: Stages | None
+    counting_timeout_s: float
+
+
 class Plan(NamedTuple):
     settings: dict[str, Any]
     """Validated, and of the types that the schema gives."""
@@ -39,6 +57,8 @@ class Plan(NamedTuple):
     recorded: list[str]
     """The files of the recorded shards."""
     message: str
+    paper: dict[str, PaperRun]
+    """The runs of the SEER data sets, by their folders."""
 
 
 def _typed(value: Any, schema: Mapping[str, Any]) -> Any:
@@ -73,7 +93,7 @@ def _validated(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name in config["sets"]:
         if name not in SETS:
             raise InputError(f"unknown set {quoted(name)}: use one of {', '.join(SETS)}")
-    return config
+    return {**_OPTIONAL, **config}
 
 
 def _shards(config: Mapping[str, Any]) -> dict[str, Shard]:
@@ -96,6 +116,20 @@ def _shards(config: Mapping[str, Any]) -> dict[str, Shard]:
     return shards
 
 
+def _paper_runs(config: Mapping[str, Any], cards: list[Card]) -> dict[str, PaperRun]:
+    def run(budget: str, profiler: str) -> PaperRun:
+        seconds = parse_budget(budget)
+        least_s, most_s = _COUNTING_TIMEOUT_S
+        timeout_s = most_s if seconds is None else min(max(seconds / 10, least_s), most_s)
+        limits = None if seconds is None else time_limits(seconds)
+        return PaperRun(sets, budget, profiler, limits, timeout_s)
+
+    sets = [dataset_name(name) for name in config["datasets"]]
+    tracer = "nvprof" if cards and cards[0].capability < _FIRST_NSYS_CARD else "nsys"
+    # Starting nsys would take a third of the cut's time.
+    return {"paper": run(str(config["datasets_budget"]), tracer), CUT: run(_CUT_BUDGET, "cupti")}
+
+
 def make_plan(settings: Mapping[str, Any]) -> Plan:
     config = _validated(settings)
     shards, results = _shards(config), Path(config["results"])
@@ -103,14 +137,15 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
         if results.resolve().is_relative_to(kept.resolve()):
             raise InputError(f"the workflow never writes over {kept}: choose other results")
     cards = [] if config["measure"] == "never" else visible_cards()
+    paper = _paper_runs(config, cards)
     if cards:
-        return Plan(config, shards, [], f"measuring on the {cards[0].name}")
+        return Plan(config, shards, [], f"measuring on the {cards[0].name}", paper)
     if config["measure"] == "always":
         # A cluster's login node has no GPU, and nor have the nodes that run the other rules.
-        return Plan(config, shards, [], "no GPU was found here: measuring jobs need one")
+        return Plan(config, shards, [], "no GPU was found here: measuring jobs need one", paper)
     folder = Path(config.get("recorded", project_file("data/h100/default")))
     files = sorted(map(str, folder.rglob("*.parquet")))
     if not files:
         raise InputError(f"there are no recorded tables in {folder}")
     why = "measure is never" if config["measure"] == "never" else "no GPU was found"
-    return Plan(config, {}, files, f"{why}: rebuilding from the measurements in {folder}")
+    return Plan(config, {}, files, f"{why}: rebuilding from the measurements in {folder}", paper)

@@ -87,8 +87,46 @@ def test_a_bare_run_ends_in_tables_a_model_and_an_evaluation(measured):
 
 def test_a_bare_run_never_times_two_shards_at_once(measured):
     folder, messages = measured
-    assert not overlaps(folder / "log", workers=5)
+    assert not overlaps(folder / "log", workers=8)
     assert "waiting for another run" not in messages
+
+
+def test_a_bare_run_includes_a_thin_cut_of_the_seer_data_sets(measured):
+    folder, _ = measured
+    with (folder / "results" / "paper-cut" / "tables" / "summary.csv").open() as file:
+        counted = {row["table"]: int(row["counted"]) for row in csv.DictReader(file)}
+    assert 0 < counted["algo0"] + counted["algo1"] < 40
+    assert not (folder / "results" / "paper").exists()
+
+
+def test_seer_datasets_estimates_first_and_keeps_the_raw_traces(tmp_path):
+    settings = ("--config", "datasets_budget=45s", "datasets=[algo1,algo6,Test-set-II]")
+    messages = run(checkout(tmp_path), *SNAKEMAKE, "seer_datasets", "Test-set-I", *settings)
+    assert messages.index("time estimate") < messages.index("measurements of")
+    paper = tmp_path / "results" / "paper"
+    with (paper / "tables" / "summary.csv").open() as file:
+        summary = {row["table"]: row for row in csv.DictReader(file)}
+    assert int(summary["algo1"]["counted"]) > 0 < int(summary["Test-set-II"]["rows"])
+    assert (summary["algo6"]["rows"], summary["algo0"]["rows"]) == ("0", "0")
+    assert "NOT_SUPPORTED: by rule" in summary["algo6"]["note"]
+    assert set(read_shard(paper / "timed").query("status == 'ok'")["repeats"]) == {5}
+    assert set(read_shard(paper / "counted", "counters")["name"]) == {"_Z4mainv"}
+    for trace in ("timed/nsys-*/*.sqlite", "counted/ncu-*/*.csv"):
+        assert list((paper / "journals").glob(trace))
+
+    run(tmp_path, *SEER, "tables", paper / "timed", paper / "counted", "--out", "kept")
+    run(tmp_path, *SEER, "paper", "export", "kept", "--out", "again", no_device=True)
+    for table in (paper / "tables").rglob("*.*"):
+        again = tmp_path / "again" / table.relative_to(paper / "tables")
+        assert again.read_bytes() == table.read_bytes()
+    origin = read_table(tmp_path / "kept" / "kernels.parquet", "kernels").provenance[0]
+    assert (origin["threads_per_sm"], origin["blocks_per_sm"]) == (2048, 32)
+
+
+def test_seer_datasets_fails_without_a_gpu(tmp_path):
+    messages = run(checkout(tmp_path), *SNAKEMAKE, "seer_datasets", status=1, no_device=True)
+    assert "there is no GPU to measure on" in messages
+    assert not (tmp_path / "results").exists()
 
 
 def test_a_second_run_does_nothing(measured):
@@ -163,6 +201,8 @@ def plan(monkeypatch, tmp_path):
         ({"repeats": 5.0}, "at repeats"),
         ({"seed": True}, "at seed"),
         ({"csv": "please"}, "at csv"),
+        ({"datasets": ["algo3"]}, "unknown data set 'algo3'"),
+        ({"datasets_budget": "all"}, "not a time"),
         ({"sets": {"random": "10"}}, "at sets.random"),
         ({"sets": {"resnets": {"count": 1}}}, "unknown set 'resnets'"),
         ({"sets": {"random": {"count": 0}}}, "no set with a count"),
@@ -184,6 +224,11 @@ def test_settings_from_the_command_line_get_their_types(plan):
     settings = plan(csv="false", budget="90", results="7", sets=sets).settings
     assert (settings["csv"], settings["budget"], settings["results"]) == (False, "90", "7")
     assert settings["sets"] == {"random": {"count": 10, "weight": 0.5, "profiler": "nsys"}}
+
+
+def test_settings_from_before_the_seer_data_sets_still_serve():
+    earlier = {key: value for key, value in DEFAULTS.items() if not key.startswith("datasets")}
+    assert workflow.make_plan(earlier).settings == workflow.make_plan(DEFAULTS).settings
 
 
 def test_by_default_the_recorded_data_is_the_projects(plan):

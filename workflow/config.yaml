@@ -8,6 +8,10 @@ measure: auto
 results: results
 csv: false
 
+# The published SEER method's data sets: `snakemake seer_datasets`, and a thin cut in every run.
+datasets_budget: 8m
+datasets_cut: true
+
 sets:
   test: {count: 1200, weight: 5}
   networks: {count: 100000, weight: 8}

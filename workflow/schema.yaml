@@ -35,6 +35,17 @@ properties:
   csv:
     description: Write the tables as CSV too.
     type: boolean
+  datasets:
+    description: The SEER data sets to measure, by their names in `seer paper plan --help`. Default, all.
+    type: array
+    minItems: 1
+    items: {type: string}
+  datasets_budget:
+    description: The time that the SEER data sets are thinned to, or `full` for the whole grids.
+    type: [number, string]
+  datasets_cut:
+    description: Whether the default run measures a very thin cut of the SEER data sets.
+    type: boolean
   sets:
     description: The sets to measure, by their names in `seer generate --help`.
     type: object

@@ -24,6 +24,7 @@ COMMANDS = {
     "tables": "merge measured shards into one set of tables",
     "train": "fit a model to measurements",
     "evaluate": "score a model beside cuDNN's heuristic and a roofline",
+    "paper": "plan, filter and export the data sets of the published SEER method",
 }
 
 

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from seer.errors import InputError, SeerError
-from seer.workflow import make_plan
+from seer.workflow import CUT, make_plan
 
 
 configfile: Path(workflow.basedir) / "workflow/config.yaml"

@@ -1,0 +1,1 @@
+"""The published SEER method (Liu, Wang and Bao, PACT 2021). docs/paper.md describes it."""

@@ -1,0 +1,150 @@
+"""Measured shards as the method sees them: calls, each with a main kernel and its counters."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from seer.errors import InputError
+from seer.launch import COUNTERS
+from seer.paper.datasets import DATASETS
+from seer.paper.points import SET_COLUMN, Point, shape_of
+from seer.problem import from_row
+from seer.records import Flag, Kernel, Status
+from seer.tables.io import Provenance, find_tables, one_card, read_tables
+from seer.tables.schema import KEY
+
+_TRANSFORMS = {2: (1, 0), 5: (2, 1), 7: (2, 1)}
+"""By algorithm: the kernels before the product, and after it. They can outlast the product."""
+_LAUNCH_FIELDS = Kernel._fields[: Kernel._fields.index("counters")]
+
+
+class Call(NamedTuple):
+    """One algorithm on one point. Times are means where the table has them, and else medians."""
+
+    point: Point
+    status: str
+    reason: str | None
+    disturbed: bool
+    call_ms: float | None
+    repeats: int | None
+    launches: int | None
+    workspace_bytes: int | None
+    cudnn_rank: int | None
+    main: Kernel | None
+    """With its counters, if they were read."""
+    others: list[Kernel]
+
+    @property
+    def ran(self) -> bool:
+        return self.status == Status.OK and self.call_ms is not None
+
+    @property
+    def main_ms(self) -> float | None:
+        return _milliseconds(self.main) if self.main else None
+
+    @property
+    def others_ms(self) -> float:
+        return sum(map(_milliseconds, self.others))
+
+
+class Measured(NamedTuple):
+    calls: list[Call]
+    provenance: list[Provenance]
+    no_counters: str | None
+    """Why no counters could be read."""
+
+
+def _milliseconds(kernel: Kernel) -> float:
+    return (kernel.mean_duration_ns or kernel.duration_ns or 0) / 1e6
+
+
+def main_kernel(algo: int, kernels: Sequence[Kernel]) -> Kernel | None:
+    """The longest kernel that is no transform, of a call's kernels in the order of launch."""
+    before, after = _TRANSFORMS.get(algo, (0, 0))
+    products = kernels[before : len(kernels) - after] or kernels
+    return max(products, key=_milliseconds, default=None)
+
+
+def _rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    cells = frame.astype(object).to_numpy(na_value=None)
+    return [dict(zip(frame.columns, row, strict=True)) for row in cells]
+
+
+def _kernel(row: Mapping[str, Any]) -> Kernel:
+    return Kernel(
+        **{name: row[name] for name in _LAUNCH_FIELDS},
+        counters={name: row[name] for name in COUNTERS if row.get(name) is not None},
+        mean_duration_ns=row.get("mean_duration_ns"),
+    )
+
+
+def _grouped(frame: pd.DataFrame, key: Sequence[str]) -> dict[tuple[str, ...], list[Kernel]]:
+    kernels = defaultdict(list)
+    for row in _rows(frame[frame["kind"] == "kernel"].sort_values("position")):
+        kernels[tuple(row[name] for name in key)].append(_kernel(row))
+    return kernels
+
+
+def _with_counters(main: Kernel, counted: Sequence[Kernel]) -> Kernel:
+    for kernel in counted:
+        if kernel.name == main.name and kernel.grid == main.grid:
+            return main._replace(counters=kernel.counters)
+    return main
+
+
+def _calls(row: Mapping[str, Any], kernels: list[Kernel], counted: list[Kernel]) -> Iterator[Call]:
+    shape, algo = shape_of(from_row(row)), row["algo"]
+    if shape is None or algo is None:
+        return
+    main = main_kernel(algo, kernels)
+    time_us = row["mean_time_us"] or row["time_us"]
+    for name in row[SET_COLUMN].split("|"):
+        if name in DATASETS and DATASETS[name].algo in (algo, None):
+            yield Call(
+                point=Point(name, shape, algo),
+                status=row["status"],
+                reason=row["reason"],
+                disturbed=bool(
+                    {Flag.CLOCK_DROP, Flag.BUSY_GPU} & {*(row["flags"] or "").split("|")}
+                ),
+                call_ms=time_us and time_us / 1e3,
+                repeats=row["repeats"],
+                launches=row["launches"],
+                workspace_bytes=row["workspace_bytes"],
+                cudnn_rank=row["cudnn_rank"],
+                main=main and _with_counters(main, counted),
+                others=[kernel for kernel in kernels if kernel is not main],
+            )
+
+
+def read_calls(shards: Sequence[Path]) -> Measured:
+    """The calls of the method's data sets, from folders of shards. Other rows are passed over."""
+    if files := [shard for shard in shards if shard.is_file()]:
+        raise InputError(f"{files[0]} is a file: give the folder of its shard")
+    frame, provenance, _ = read_tables(shards, "measurements")
+    if frame.empty:
+        return Measured([], provenance, None)
+    if SET_COLUMN not in frame:
+        raise InputError(
+            f"the measurements in {', '.join(map(str, shards))} have no column {SET_COLUMN}: "
+            "they are not of problems from `seer paper plan`"
+        )
+    kernels = _grouped(read_tables(shards, "kernels").frame, KEY)
+    counted, no_counters = {}, None
+    if find_tables(shards, "counters"):
+        counters, origins, no_counters = read_tables(shards, "counters")
+        one_card(
+            [
+                *(("a timed shard", o) for o in provenance),
+                *(("a counted shard", o) for o in origins),
+            ]
+        )
+        counted = _grouped(counters, KEY[:2])
+    calls = []
+    for row in _rows(frame[frame[SET_COLUMN].notna()]):
+        key = tuple(row[name] for name in KEY)
+        calls += _calls(row, kernels.get(key, []), counted.get(key[:2], []))
+    return Measured(calls, provenance, no_counters)

@@ -1,0 +1,204 @@
+"""The method's tables, in its own columns and with times in milliseconds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from math import ceil, prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seer.errors import InputError
+from seer.files import replacing
+from seer.paper.calls import Call, Measured
+from seer.paper.datasets import (
+    CTREE,
+    DATASETS,
+    LEAST_MS,
+    MOST_MS,
+    PICK_SET,
+    PRE_KERNEL_TABLES,
+    TABLES,
+    TEST_SET_I,
+)
+from seer.paper.ops import file_name, write_ops
+from seer.paper.points import NAMES, SHAPE_COLUMNS, Shape
+from seer.records import Kernel
+from seer.sampling.draws import Draws
+from seer.tabular.output import write_rows
+
+TRAINING_SHARE = 0.7
+BOUND_LEVEL = 8
+"""A unit that is used at this level of 10, or more, bounds the kernel."""
+SUMMARY_COLUMNS = ("table", "rows", "counted", "note")
+
+_COUNTS = {
+    "inst_fp32": "fp32_instructions",
+    "dram_read_transactions": "dram_read_sectors",
+    "dram_write_transactions": "dram_write_sectors",
+}
+_LEVELS = {
+    "single_precision_fu_utilization": "fp32_utilization_pct",
+    "dram_utilization": "dram_utilization_pct",
+}
+_LAUNCH = ("#block-launch", "#warp-per-blk", "#warp")
+_TIME_COLUMNS = ("algo", "time", "split")
+_KERNEL_COLUMNS = ("algo", "time", *_LAUNCH, *_COUNTS, *_LEVELS, "kernel_name", "split")
+_TIMES = tuple(f"time_algo{algo}" for algo in range(len(NAMES)))
+_PICKING_COLUMNS = (*_TIMES, "best_real", "best_cudnn", "time_best")
+
+Row = dict[str, Any]
+
+
+class Sheet(NamedTuple):
+    columns: Sequence[str]
+    """Those that follow the shape's."""
+    rows: list[Row]
+    note: str | None = None
+
+
+def split_of(shape: Shape, seed: int) -> str:
+    """A shape has the same split in every table, however the grids are thinned."""
+    return "train" if Draws(f"split {seed} {shape.cells}").chance(TRAINING_SHARE) else "test"
+
+
+def levels(kernel: Kernel) -> Row:
+    """Utilisations on nvprof's scale of 0 to 10."""
+    known = ((name, kernel.counters.get(counter)) for name, counter in _LEVELS.items())
+    return {name: min(10, int(pct / 10 + 0.5)) for name, pct in known if pct is not None}
+
+
+def kernel_class(kernel: Kernel) -> int | None:
+    """0 for compute-bound, 1 for DRAM-bound, 2 for under-utilised, and None without counters."""
+    found = list(levels(kernel).values())
+    if len(found) < len(_LEVELS):
+        return None
+    return next((label for label, level in enumerate(found) if level >= BOUND_LEVEL), 2)
+
+
+def _ms(milliseconds: float | None) -> float | None:
+    return None if milliseconds is None else float(f"{milliseconds:.4g}")
+
+
+def _row(call: Call, seed: int, **cells: Any) -> Row:
+    shape = call.point.shape
+    return {"shape": shape, "algo": call.point.algo, "split": split_of(shape, seed), **cells}
+
+
+def _kernel_rows(calls: Sequence[Call], seed: int) -> Iterator[Row]:
+    for call in calls:
+        main, time = call.main, call.main_ms
+        if not main or not time:
+            continue
+        if call.point.algo in (0, 1, 2) and not LEAST_MS < time < MOST_MS:
+            continue
+        blocks = prod(size or 1 for size in main.grid)
+        warps = ceil(prod(size or 1 for size in main.block) / 32)
+        yield {
+            **_row(call, seed, time=_ms(time), kernel_name=main.name),
+            **dict(zip(_LAUNCH, (blocks, warps, blocks * warps), strict=True)),
+            **{
+                name: round(main.counters[key])
+                for name, key in _COUNTS.items()
+                if key in main.counters
+            },
+            **levels(main),
+        }
+
+
+def _picking_rows(calls: Sequence[Call], least_ms: float) -> Iterator[Row]:
+    by_shape = defaultdict(list)
+    for call in calls:
+        by_shape[call.point.shape].append(call)
+    for shape, group in by_shape.items():
+        times = {call.point.algo: call.call_ms or 0 for call in group if call.ran}
+        if not times or min(times.values()) <= least_ms:
+            continue
+        best = min(times, key=times.__getitem__)
+        yield {
+            "shape": shape,
+            **{f"time_algo{algo}": _ms(time) for algo, time in times.items()},
+            "best_real": best,
+            "best_cudnn": next((call.point.algo for call in group if call.cudnn_rank == 1), None),
+            "time_best": _ms(times[best]),
+        }
+
+
+def _sheet(name: str, calls: Sequence[Call], seed: int) -> Sheet:
+    if name in PRE_KERNEL_TABLES:
+        rows = [
+            _row(call, seed, time=_ms(call.others_ms)) for call in calls if call.ran and call.others
+        ]
+        return Sheet(_TIME_COLUMNS, rows)
+    if DATASETS[name].algo is None:
+        return Sheet(_PICKING_COLUMNS, list(_picking_rows(calls, LEAST_MS * (name == PICK_SET))))
+    ran = [call for call in calls if call.ran]
+    if name == CTREE:
+        rows = [_row(call, seed, kernel_type=kernel_class(call.main)) for call in ran if call.main]
+        known = [row for row in rows if row["kernel_type"] is not None]
+        return Sheet(("algo", "kernel_type", "split"), known)
+    if DATASETS[name].counted:
+        return Sheet(_KERNEL_COLUMNS, list(_kernel_rows(ran, seed)))
+    return Sheet(_TIME_COLUMNS, [_row(call, seed, time=_ms(call.call_ms)) for call in ran])
+
+
+def _why_empty(name: str, calls: Sequence[Call], no_counters: str | None) -> str:
+    ran = [call for call in calls if call.ran]
+    if not calls:
+        return "no point was timed: the set was not chosen, or none passed the filter in time"
+    if not ran:
+        reason = Counter(f"{call.status}: {call.reason}" for call in calls).most_common(1)[0][0]
+        return f"no call ran ({reason})"
+    if all(call.disturbed for call in ran):
+        return "the card was disturbed during every call"
+    if name in PRE_KERNEL_TABLES:
+        return "no call launched a pre-kernel"
+    if DATASETS[name].counted and not any(call.main for call in ran):
+        return "the profiler recorded no kernels"
+    if name == CTREE:
+        return no_counters or "no counters were read of its calls"
+    return "no time lies in the window"
+
+
+def sheets(measured: Measured, seed: int) -> dict[str, Sheet]:
+    """Every table, its rows sorted by shape."""
+    if any(not origin.get("method", {}).get("all_repeats") for origin in measured.provenance):
+        raise InputError("the method's times are means: give only shards timed with --all-repeats")
+    by_set = defaultdict(list)
+    for call in sorted(measured.calls, key=lambda call: call.point[:3]):
+        by_set[call.point.dataset].append(call)
+    found = {}
+    for name in (*DATASETS, *PRE_KERNEL_TABLES):
+        calls = by_set[PRE_KERNEL_TABLES.get(name, name)]
+        sheet = _sheet(name, [call for call in calls if not call.disturbed], seed)
+        note = measured.no_counters if sheet.columns == _KERNEL_COLUMNS else None
+        found[name] = sheet._replace(
+            note=note if sheet.rows else _why_empty(name, calls, measured.no_counters)
+        )
+    pooled = [row for name in DATASETS if name != CTREE for row in found[name].rows]
+    tested = [row for row in pooled if row.get("split") == "test"]
+    found[TEST_SET_I] = Sheet(_KERNEL_COLUMNS, tested, None if tested else "no row is a test row")
+    return found
+
+
+def summary(tables: Mapping[str, Sheet]) -> list[tuple[Any, ...]]:
+    """Under `SUMMARY_COLUMNS`."""
+    return [
+        (name, len(rows), sum("inst_fp32" in row or "kernel_type" in row for row in rows), note)
+        for name, (_, rows, note) in tables.items()
+    ]
+
+
+def _write_csv(path: Path, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as out:
+        write_rows(columns, rows, "csv", out)
+
+
+def write_sheets(out: Path, tables: Mapping[str, Sheet]) -> None:
+    for name in TABLES:
+        columns, rows, _ = tables[name]
+        cells = [(*row["shape"].cells, *map(row.get, columns)) for row in rows]
+        _write_csv(out / f"{name}.csv", (*SHAPE_COLUMNS, *columns), cells)
+        if name in DATASETS:
+            write_ops(
+                out / "ops" / file_name(name), [(row["shape"], row.get("algo")) for row in rows]
+            )
+    _write_csv(out / "summary.csv", SUMMARY_COLUMNS, summary(tables))

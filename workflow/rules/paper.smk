@@ -1,0 +1,156 @@
+# The data sets of the published SEER method. One job of each rule serves all the sets, since
+# starting a profiler costs as much as measuring a hundred points.
+from snakemake.exceptions import WorkflowError
+
+from seer.paper.datasets import TABLES
+
+PAPER = f"{RESULTS}/{{run,{'|'.join(PLAN.paper)}}}"
+PAPER_IN = f"{RESULTS}/{{run}}"
+MEASURE_POINTS = f"{SEER} measure --level algo --workspace 32GiB --fall-back"
+
+
+def paper_setting(name):
+    return lambda wildcards: getattr(PLAN.paper[wildcards.run], name)
+
+
+def paper_limit(stage):
+    def option(wildcards):
+        limits = PLAN.paper[wildcards.run].limits
+        return f"--budget {getattr(limits, stage):.3f}" if limits else ""
+
+    return option
+
+
+def paper_table(name, run="paper"):
+    def file(wildcards):
+        if not PLAN.shards:
+            raise WorkflowError(
+                "the SEER data sets have to be measured, and there is no GPU to measure on "
+                "(`seer doctor` says why); `seer paper export` rebuilds them from recorded shards"
+            )
+        return f"{RESULTS}/{run}/tables/{name}.csv"
+
+    return file
+
+
+rule seer_datasets:
+    input:
+        paper_table("summary"),
+
+
+for table in TABLES:
+
+    rule:
+        name:
+            table
+        input:
+            paper_table(table),
+
+
+rule paper_plan:
+    output:
+        f"{PAPER}/problems/to-filter.csv",
+        f"{PAPER}/problems/unfiltered.csv",
+    params:
+        out=subpath(output[0], parent=True),
+        sets=paper_setting("sets"),
+        budget=paper_setting("budget"),
+        seed=PLAN.settings["seed"],
+    shell:
+        "{SEER} paper plan {params.sets} --budget {params.budget:q} --seed {params.seed}"
+        " --out {params.out:q}"
+
+
+rule paper_filter:
+    input:
+        rules.paper_plan.output[0],
+    output:
+        f"{PAPER}/filtered/measurements.parquet",
+        f"{PAPER}/filtered/kernels.parquet",
+    params:
+        out=subpath(output[0], parent=True),
+        journal=f"{PAPER_IN}/journals/filtered",
+        limit=paper_limit("filtering"),
+    threads: 4
+    resources:
+        gpu=1,
+    shell:
+        "{MEASURE_POINTS} --problems {input:q} --out {params.out:q} --journal {params.journal:q}"
+        " --repeats 1 --all-repeats --timeout 20s --threads {threads} {params.limit}"
+
+
+rule paper_keep:
+    input:
+        shard=rules.paper_filter.output[0],
+        unfiltered=rules.paper_plan.output[1],
+    output:
+        f"{PAPER}/problems/to-time.csv",
+    params:
+        shard=subpath(input.shard, parent=True),
+        budget=paper_setting("budget"),
+        seed=PLAN.settings["seed"],
+    shell:
+        "{SEER} paper keep {params.shard:q} --unfiltered {input.unfiltered:q}"
+        " --budget {params.budget:q} --seed {params.seed} --out {output:q}"
+
+
+rule paper_time:
+    input:
+        rules.paper_keep.output,
+    output:
+        f"{PAPER}/timed/measurements.parquet",
+        f"{PAPER}/timed/kernels.parquet",
+    params:
+        out=subpath(output[0], parent=True),
+        journal=f"{PAPER_IN}/journals/timed",
+        profiler=paper_setting("profiler"),
+        limit=paper_limit("timing"),
+    threads: 4
+    resources:
+        gpu=1,
+    shell:
+        "{MEASURE_POINTS} --problems {input:q} --out {params.out:q} --journal {params.journal:q}"
+        " --profiler {params.profiler} --repeats 5 --all-repeats --threads {threads} {params.limit}"
+
+
+rule paper_kernels:
+    input:
+        rules.paper_time.output[0],
+    output:
+        f"{PAPER}/problems/to-count.csv",
+    params:
+        shard=subpath(input[0], parent=True),
+        seed=PLAN.settings["seed"],
+    shell:
+        "{SEER} paper kernels {params.shard:q} --seed {params.seed} --out {output:q}"
+
+
+rule paper_count:
+    input:
+        rules.paper_kernels.output,
+    output:
+        f"{PAPER}/counted/counters.parquet",
+    params:
+        out=subpath(output[0], parent=True),
+        journal=f"{PAPER_IN}/journals/counted",
+        limit=paper_limit("counting"),
+        timeout=paper_setting("counting_timeout_s"),
+    resources:
+        gpu=1,
+    shell:
+        "{MEASURE_POINTS} --problems {input:q} --out {params.out:q} --journal {params.journal:q}"
+        " --profiler ncu --timeout {params.timeout} --threads 0 {params.limit}"
+
+
+rule paper_export:
+    input:
+        rules.paper_time.output,
+        rules.paper_count.output,
+    output:
+        [f"{PAPER}/tables/{name}.csv" for name in ("summary", *TABLES)],
+    params:
+        shards=lambda wildcards, input: folders(input),
+        out=subpath(output[0], parent=True),
+        seed=PLAN.settings["seed"],
+    shell:
+        "{SEER} paper export {params.shards:q} --seed {params.seed} --out {params.out:q}"
