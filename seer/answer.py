@@ -10,6 +10,6 @@ class Answer(NamedTuple):
     workspaces: dict[int, int]
     """In bytes, by number, for each algorithm that can run."""
     listed: list[str]
-    """The start of the heuristic's list of engines."""
+    """The start of the heuristic's list, and then the first entry of each further engine."""
     runs: list[str] | None
     """The variants that can run, if those were tried."""

@@ -1,8 +1,9 @@
 """cuDNN's graph API: a problem's engines, their notes, plans and calls."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from ctypes import c_void_p
-from itertools import islice
+from itertools import chain
 from typing import NamedTuple
 
 from seer.candidates import Engine
@@ -120,15 +121,13 @@ class Graph:
                 seen.add(engine)
                 yield Config(engine, notes, config)
 
-    def listed(self, most: int | None = None) -> list[Config]:
+    def listed(self) -> Iterator[Config]:
         """Mode A's list, or the fallback list where mode A has no candidate, as PyTorch does."""
         for mode in (MODE_A, MODE_FALLBACK):
-            try:
-                if configs := list(islice(self.heuristic(mode), most)):
-                    return configs
-            except CudnnError:
-                continue
-        return []
+            configs = self.heuristic(mode)
+            with suppress(CudnnError, StopIteration):
+                return chain([next(configs)], configs)
+        return iter(())
 
     def engine(self, number: int) -> Descriptor:
         """Raises CudnnError if no setting of its knobs lets the engine run the problem."""

@@ -136,7 +136,12 @@ class Planner:
         except CudnnError as error:
             yield from _all_failed(named, error)
             return
-        listed = {str(config.engine): config for config in graph.listed()}
+        listed: dict[str, Config] = {}
+        for config in graph.listed():
+            listed[str(config.engine)] = config
+            # Reading an entry costs as much as building a plan.
+            if not usual and all(name in listed for name in named):
+                break
         ranks = {name: rank for rank, name in enumerate(listed, 1)}
         chosen = self._choose(list(listed)) if usual else []
         for name in dict.fromkeys([*chosen, *named]):

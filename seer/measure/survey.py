@@ -25,7 +25,7 @@ from seer.problem import Conv, as_cudnn_runs_it
 from seer.version import __version__
 
 LISTED = 4
-"""How much of cuDNN's list of engines is kept."""
+"""Past so many entries of cuDNN's list, only the first of each engine is kept."""
 PROBED_ONE_IN = 8
 """Trying every variant costs five times as much as the rest, and its answer follows few rules."""
 
@@ -84,7 +84,12 @@ def ask(layer: Conv, variants: Variants | None) -> Answer:
         graph = Graph(conv, _handle())
     except CudnnError:
         return Answer(layer, _workspaces(conv), [], None)
-    listed = [str(config.engine) for config in graph.listed(LISTED)]
+    listed: list[str] = []
+    seen = set()
+    for config in graph.listed():
+        if len(listed) < LISTED or config.engine.number not in seen:
+            listed.append(str(config.engine))
+        seen.add(config.engine.number)
     runs = list(_runnable(graph, conv.dtype, variants.get(conv.pass_, ()))) if variants else None
     return Answer(layer, _workspaces(conv), listed, runs)
 
