@@ -69,7 +69,8 @@ def main_kernel(algo: int, kernels: Sequence[Kernel]) -> Kernel | None:
 
 
 def _rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    cells = frame.astype(object).to_numpy(na_value=None)
+    missing: Any = None
+    cells = frame.astype(object).to_numpy(na_value=missing)
     return [dict(zip(frame.columns, row, strict=True)) for row in cells]
 
 
@@ -143,7 +144,7 @@ def read_calls(shards: Sequence[Path]) -> Measured:
             ]
         )
         counted = _grouped(counters, KEY[:2])
-    calls = []
+    calls: list[Call] = []
     for row in _rows(frame[frame[SET_COLUMN].notna()]):
         key = tuple(row[name] for name in KEY)
         calls += _calls(row, kernels.get(key, []), counted.get(key[:2], []))

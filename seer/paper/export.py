@@ -127,7 +127,8 @@ def _sheet(name: str, calls: Sequence[Call], seed: int) -> Sheet:
         rows = [
             _row(call, seed, time=_ms(call.others_ms)) for call in calls if call.ran and call.others
         ]
-        return Sheet(_TIME_COLUMNS, rows)
+        alone = sum(call.ran for call in calls) - len(rows)
+        return Sheet(_TIME_COLUMNS, rows, f"{alone} calls had no pre-kernel" if alone else None)
     if DATASETS[name].algo is None:
         return Sheet(_PICKING_COLUMNS, list(_picking_rows(calls, LEAST_MS * (name == PICK_SET))))
     ran = [call for call in calls if call.ran]
@@ -158,10 +159,14 @@ def _why_empty(name: str, calls: Sequence[Call], no_counters: str | None) -> str
     return "no time lies in the window"
 
 
-def sheets(measured: Measured, seed: int) -> dict[str, Sheet]:
-    """Every table, its rows sorted by shape."""
+def check_means(measured: Measured) -> None:
     if any(not origin.get("method", {}).get("all_repeats") for origin in measured.provenance):
         raise InputError("the method's times are means: give only shards timed with --all-repeats")
+
+
+def sheets(measured: Measured, seed: int) -> dict[str, Sheet]:
+    """Every table, its rows sorted by shape."""
+    check_means(measured)
     by_set = defaultdict(list)
     for call in sorted(measured.calls, key=lambda call: call.point[:3]):
         by_set[call.point.dataset].append(call)
@@ -169,7 +174,7 @@ def sheets(measured: Measured, seed: int) -> dict[str, Sheet]:
     for name in (*DATASETS, *PRE_KERNEL_TABLES):
         calls = by_set[PRE_KERNEL_TABLES.get(name, name)]
         sheet = _sheet(name, [call for call in calls if not call.disturbed], seed)
-        note = measured.no_counters if sheet.columns == _KERNEL_COLUMNS else None
+        note = measured.no_counters if sheet.columns == _KERNEL_COLUMNS else sheet.note
         found[name] = sheet._replace(
             note=note if sheet.rows else _why_empty(name, calls, measured.no_counters)
         )
