@@ -1,9 +1,12 @@
-"""Plan, filter and export the data sets of the published SEER method.
+"""The published SEER method: build its data sets, fit its model, predict with it and score it.
 
 `snakemake --cores 4 seer_datasets` runs these steps, with `seer measure` between them.
 
-example:
+examples:
   seer paper export results/paper/timed results/paper/counted --out tables
+  seer paper fit data/h100-paper --out seer-h100.json
+  seer paper predict --model seer-h100.json --ops tables/ops/Test-set-II.txt
+  seer paper evaluate data/h100-paper --splits 5
 """
 
 import argparse
@@ -13,17 +16,20 @@ from pathlib import Path
 
 from seer.cli import options
 from seer.errors import InputError
-from seer.gpu.cards import visible_cards
-from seer.paper import export, stages
+from seer.paper import predictions
 from seer.paper.budget import OVERHEAD_S, parse_budget
-from seer.paper.calls import read_calls
 from seer.paper.datasets import DATASETS, dataset_name, points_of
-from seer.paper.ops import read_ops_points
+from seer.paper.ops import read_ops, read_ops_points
 from seer.paper.points import read_points, write_points
-from seer.tabular.output import write_rows
+from seer.paper.store import load_model, save_model
+from seer.tabular.output import carried_names, write_rows
+from seer.tabular.problems import open_problems
+
+# Steps import pandas and the learners themselves, since predicting must do without them.
 
 USUAL_MEMORY = 80 << 30
 """Taken for the card's where the planning machine has none."""
+_TOO_LITTLE = "no kernel had enough training rows with counters, nor any FFT enough rows"
 
 
 def _time(seconds: float) -> str:
@@ -33,6 +39,9 @@ def _time(seconds: float) -> str:
 
 
 def _plan(args: argparse.Namespace) -> None:
+    from seer.gpu.cards import visible_cards
+    from seer.paper import stages
+
     budget_s = parse_budget(args.budget)
     names = args.sets or ([] if args.ops else DATASETS)
     points = [point for name in names for point in points_of(dataset_name(name))]
@@ -52,6 +61,9 @@ def _plan(args: argparse.Namespace) -> None:
 
 
 def _keep(args: argparse.Namespace) -> None:
+    from seer.paper import stages
+    from seer.paper.calls import read_calls
+
     budget_s = parse_budget(args.budget)
     calls, provenance, _ = read_calls([args.shard])
     unfiltered = read_points(args.unfiltered) if args.unfiltered else []
@@ -64,22 +76,75 @@ def _keep(args: argparse.Namespace) -> None:
 
 
 def _kernels(args: argparse.Namespace) -> None:
+    from seer.paper import stages
+    from seer.paper.calls import read_calls
+
     points = stages.to_count(read_calls([args.shard]).calls, args.seed)
     write_points(args.out, points)
     options.say(f"{args.out}: {len(points)} kernels to count")
 
 
 def _export(args: argparse.Namespace) -> None:
+    from seer.paper import export
+    from seer.paper.calls import read_calls
+
     tables = export.sheets(read_calls(args.shards), args.seed)
     export.write_sheets(args.out, tables)
     write_rows(export.SUMMARY_COLUMNS, export.summary(tables), args.format, sys.stdout)
 
 
+def _fit(args: argparse.Namespace) -> None:
+    from seer.paper.calls import read_calls
+    from seer.paper.fit import COLUMNS, fit, parts
+    from seer.paper.samples import data_of
+
+    model = fit(data_of(read_calls(args.shards)), args.seed)
+    save_model(args.out, model)
+    write_rows(COLUMNS, parts(model), args.format, sys.stdout)
+    if model.is_empty:
+        options.warn(f"{args.out} predicts nothing: {_TOO_LITTLE}")
+
+
+def _predict(args: argparse.Namespace) -> None:
+    model = load_model(args.model)
+    if model.is_empty:
+        raise InputError(f"{args.model} predicts nothing: {_TOO_LITTLE}")
+    if args.ops:
+        with options.output(args.out) as out:
+            rows = predictions.for_ops(model, read_ops(args.ops))
+            write_rows(predictions.COLUMNS, rows, args.format, out)
+        return
+    with open_problems(args.problems) as table, options.output(args.out) as out:
+        columns = (*predictions.COLUMNS, *carried_names(table.extra_columns, predictions.COLUMNS))
+        write_rows(columns, predictions.for_problems(model, table), args.format, out)
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    from seer.paper.calls import read_calls
+    from seer.paper.evaluate import COLUMNS, evaluate, with_spread
+    from seer.paper.fit import fit
+    from seer.paper.samples import data_of
+
+    data = data_of(read_calls(args.shards))
+    model = load_model(args.model) if args.model else fit(data, args.seed)
+    if model.gpu != data.card["gpu"]:
+        raise InputError(f"{args.model} is for the {model.gpu}, not the shards' {data.card['gpu']}")
+    with options.output(args.out) as out:
+        others = (fit(data, model.seed + step) for step in range(1, args.splits))
+        splits = [evaluate(each, data) for each in (model, *others)]
+        write_rows(COLUMNS, with_spread(splits), args.format, out)
+    if not splits[0]:
+        options.warn("nothing was scored: too few calls were measured")
+
+
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     steps = parser.add_subparsers(required=True, metavar="STEP")
 
+    def bare_step(name: str, about: str) -> argparse.ArgumentParser:
+        return steps.add_parser(name, help=about, description=about, allow_abbrev=False)
+
     def step(name: str, about: str, out: str) -> argparse.ArgumentParser:
-        sub = steps.add_parser(name, help=about, description=about, allow_abbrev=False)
+        sub = bare_step(name, about)
         sub.add_argument("--out", required=True, type=Path, metavar=out)
         sub.add_argument("--seed", type=options.whole(0), default=0, help="default: 0")
         return sub
@@ -104,9 +169,32 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     kernels.set_defaults(run=_kernels)
 
     tables = step("export", "write the method's tables as CSV, and its ops files", "DIR")
-    tables.add_argument("shards", nargs="+", type=Path, metavar="DIR", help="timed and counted")
-    options.add_format(tables)
     tables.set_defaults(run=_export)
+
+    fitting = step("fit", "fit the method's model to the training rows, and list its parts", "FILE")
+    fitting.set_defaults(run=_fit)
+
+    predict = bare_step("predict", "rank the algorithms with a fitted model")
+    predict.add_argument("--model", required=True, type=Path, metavar="FILE", help="from `fit`")
+    source = predict.add_mutually_exclusive_group(required=True)
+    source.add_argument("--ops", type=Path, metavar="FILE", help="one of the method's ops files")
+    source.add_argument("--problems", metavar="FILE", help="a table of problems, or - for stdin")
+    predict.set_defaults(run=_predict)
+
+    scoring = bare_step("evaluate", "score the method, and seer's approach on the same rows")
+    first = scoring.add_mutually_exclusive_group()
+    first.add_argument("--model", type=Path, metavar="FILE", help="default: fit one")
+    first.add_argument("--seed", type=options.whole(0), default=0, help="of the split; default: 0")
+    about = "also refit on the next seeds, N splits in all, and give the range; default: 1"
+    scoring.add_argument("--splits", type=options.whole(1, 100), default=1, metavar="N", help=about)
+    scoring.set_defaults(run=_evaluate)
+
+    for sub in (tables, fitting, scoring):
+        sub.add_argument("shards", nargs="+", type=Path, metavar="DIR", help="timed and counted")
+    for sub in (predict, scoring):
+        options.add_out(sub)
+    for sub in (tables, fitting, predict, scoring):
+        options.add_format(sub)
 
     args = parser.parse_args(argv)
     args.run(args)

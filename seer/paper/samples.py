@@ -1,0 +1,122 @@
+"""The measured calls that a model is fitted to and scored on."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from math import prod
+from typing import NamedTuple
+
+from seer.errors import InputError
+from seer.occupancy import blocks_per_sm
+from seer.paper.calls import Call, Measured
+from seer.paper.datasets import CTREE, DATASETS, LEAST_MS, MOST_MS, PICK_SET, TEST_SET_II
+from seer.paper.export import check_means, kernel_class, split_of
+from seer.paper.formulas import Metrics
+from seer.paper.points import Shape
+from seer.tables.io import Provenance
+
+_METRICS = ("fp32_instructions", "dram_read_sectors", "dram_write_sectors")
+
+
+class Launched(NamedTuple):
+    """A main kernel, as far as a trace shows it."""
+
+    kernel: str
+    grid: tuple[int, ...]
+    per_sm: int
+
+    @property
+    def blocks(self) -> int:
+        return prod(self.grid)
+
+
+class Sample(NamedTuple):
+    shape: Shape
+    algo: int
+    time_ms: float
+    """The method's meaning: the main kernel's, and for the FFTs the whole call's."""
+    call_ms: float
+    pre_ms: float = 0
+    launched: Launched | None = None
+    """None for the FFTs."""
+    metrics: Metrics | None = None
+    kernel_class: int | None = None
+
+
+class Contest(NamedTuple):
+    """Every algorithm on one shape."""
+
+    shape: Shape
+    times_ms: Mapping[int, float]
+    """Of those that ran."""
+    cudnn_pick: int | None
+
+    @property
+    def best_ms(self) -> float:
+        return min(self.times_ms.values())
+
+
+class Data(NamedTuple):
+    card: Provenance
+    samples: list[Sample]
+    tiling_classes: list[tuple[Shape, int]]
+    contests: Mapping[str, list[Contest]]
+
+    def part(self, split: str, seed: int) -> list[Sample]:
+        return [sample for sample in self.samples if split_of(sample.shape, seed) == split]
+
+
+def _sample(call: Call, card: Provenance) -> Sample | None:
+    (name, shape, algo, _), main = call.point, call.main
+    if algo is None or not call.call_ms:
+        return None
+    if not DATASETS[name].counted:
+        return Sample(shape, algo, call.call_ms, call.call_ms)
+    if not main or not call.main_ms:
+        return None
+    if algo in (0, 1, 2) and not LEAST_MS < call.main_ms < MOST_MS:
+        return None
+    threads = prod(size or 1 for size in main.block)
+    per_sm = blocks_per_sm(card, threads, main.registers or 0, main.shared_bytes or 0)
+    launched = Launched(main.name, tuple(size or 1 for size in main.grid), per_sm)
+    sample = Sample(shape, algo, call.main_ms, call.call_ms, call.others_ms, launched)
+    label = kernel_class(main)
+    if label is None or not {*_METRICS} <= {*main.counters} or not main.counters[_METRICS[0]]:
+        return sample
+    metrics = Metrics(*(main.counters[counter] / launched.blocks for counter in _METRICS))
+    return sample._replace(metrics=metrics, kernel_class=label)
+
+
+def _contests(calls: list[Call], least_ms: float) -> list[Contest]:
+    """A disturbed call spoils its whole contest, since it may have been the winner."""
+    by_shape = defaultdict(list)
+    for call in calls:
+        by_shape[call.point.shape].append(call)
+    contests = []
+    for shape, group in by_shape.items():
+        times = {call.point.algo or 0: call.call_ms or 0 for call in group if call.ran}
+        if times and min(times.values()) > least_ms and not any(c.disturbed for c in group):
+            pick = next((call.point.algo for call in group if call.cudnn_rank == 1), None)
+            contests.append(Contest(shape, times, pick))
+    return contests
+
+
+def data_of(measured: Measured) -> Data:
+    check_means(measured)
+    if not measured.provenance:
+        raise InputError("the shards do not say which card they were measured on")
+    card, by_set = measured.provenance[0], defaultdict(list)
+    for call in sorted(measured.calls, key=lambda call: call.point[:3]):
+        by_set[call.point.dataset].append(call)
+    sound = {name: [c for c in by_set[name] if c.ran and not c.disturbed] for name in DATASETS}
+    timed = [name for name, dataset in DATASETS.items() if dataset.algo is not None]
+    samples = (_sample(call, card) for name in timed if name != CTREE for call in sound[name])
+    labels = ((call.point.shape, kernel_class(call.main)) for call in sound[CTREE] if call.main)
+    return Data(
+        card,
+        list(filter(None, samples)),
+        [(shape, label) for shape, label in labels if label is not None],
+        {
+            TEST_SET_II: _contests(by_set[TEST_SET_II], 0),
+            PICK_SET: _contests(by_set[PICK_SET], LEAST_MS),
+        },
+    )
