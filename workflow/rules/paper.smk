@@ -1,5 +1,5 @@
-# The data sets of the published SEER method. One job of each rule serves all the sets, since
-# starting a profiler costs as much as measuring a hundred points.
+# The published SEER method: its data sets, model and scores. One job of each rule serves all the
+# sets, since starting a profiler costs as much as measuring a hundred points.
 from snakemake.exceptions import WorkflowError
 
 from seer.paper.datasets import TABLES
@@ -21,21 +21,26 @@ def paper_limit(stage):
     return option
 
 
-def paper_table(name, run="paper"):
+def paper_file(name, run="paper"):
     def file(wildcards):
         if not PLAN.shards:
             raise WorkflowError(
                 "the SEER data sets have to be measured, and there is no GPU to measure on "
                 "(`seer doctor` says why); `seer paper export` rebuilds them from recorded shards"
             )
-        return f"{RESULTS}/{run}/tables/{name}.csv"
+        return f"{RESULTS}/{run}/{name}"
 
     return file
+
+
+def paper_table(name, run="paper"):
+    return paper_file(f"tables/{name}.csv", run)
 
 
 rule seer_datasets:
     input:
         paper_table("summary"),
+        paper_file("evaluation.csv"),
 
 
 for table in TABLES:
@@ -154,3 +159,28 @@ rule paper_export:
         seed=PLAN.settings["seed"],
     shell:
         "{SEER} paper export {params.shards:q} --seed {params.seed} --out {params.out:q}"
+
+
+rule paper_fit:
+    input:
+        shards=[*rules.paper_time.output, *rules.paper_count.output],
+    output:
+        f"{PAPER}/model.json",
+    params:
+        shards=lambda wildcards, input: folders(input.shards),
+        seed=PLAN.settings["seed"],
+    shell:
+        "{SEER} paper fit {params.shards:q} --seed {params.seed} --out {output:q}"
+
+
+rule paper_evaluate:
+    input:
+        shards=[*rules.paper_time.output, *rules.paper_count.output],
+        model=rules.paper_fit.output[0],
+    output:
+        f"{PAPER}/evaluation.csv",
+    params:
+        shards=lambda wildcards, input: folders(input.shards),
+    shell:
+        "{SEER} paper evaluate {params.shards:q} --model {input.model:q} --format csv"
+        " --out {output:q}"
