@@ -6,16 +6,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from seer.candidates import ALGORITHMS, LEVELS, candidate_name, level_of
 from seer.errors import InputError, quoted
 from seer.gpu.cards import visible_cards
-from seer.model.algorithms import Estimate, Forecast
 from seer.model.bundle import Model, load_model
+from seer.model.engines import SHORT_LIST
+from seer.model.estimates import Estimate, Forecast
 from seer.model.registry import FILE, find_model, is_model_of, known_gpus
 from seer.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
-from seer.units import parse_bytes
+from seer.units import format_bytes, parse_bytes
 
 _FAR = 3
+_LIMITED_LIST = 64
+"""Variants to time under a workspace limit, which the most promising ones may not meet."""
+_TIE = 1.02
+_TIE_POWER = 0.15
+"""Times tie within 2%, or within this share of the slower one's interval, on a log scale."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +44,7 @@ class Prediction:
     gpu: str
     cudnn_version: str
     basis: str
+    tied: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,8 +57,6 @@ class Demands:
     def __post_init__(self) -> None:
         if self.level not in LEVELS:
             raise InputError(f"unknown level {quoted(self.level)}: use {' or '.join(LEVELS)}")
-        if self.level == "engine":
-            raise InputError("this model ranks algorithms only: use the level algo")
         if self.top is not None and not (hasattr(self.top, "__index__") and self.top >= 1):
             raise InputError(f"top must be a whole number from 1, not {quoted(self.top)}")
         if self.deterministic not in (0, 1):
@@ -59,12 +67,21 @@ class Demands:
         if limit is not None and not (hasattr(limit, "__float__") and limit >= 0):
             raise InputError(f"workspace must be a number of bytes from 0, not {quoted(limit)}")
 
+    def unmet_by(self, estimate: Estimate) -> str | None:
+        """The demand that a candidate misses, if any."""
+        if self.deterministic and not estimate.deterministic:
+            return "it is not deterministic"
+        if self.workspace is not None and estimate.workspace_bytes > self.workspace:
+            return (
+                f"its workspace of about {format_bytes(estimate.workspace_bytes)} is over the limit"
+            )
+        return None
+
     def met_by(self, estimate: Estimate) -> bool:
-        fits = self.workspace is None or estimate.workspace_bytes <= self.workspace
-        return fits and (estimate.deterministic or not self.deterministic)
+        return self.unmet_by(estimate) is None
 
     def costly_exclusion(self, forecast: Forecast) -> Estimate | None:
-        """A far faster algorithm that only its estimated workspace rules out."""
+        """A far faster candidate that only its estimated workspace rules out."""
         fastest = None
         for estimate in forecast.estimates:
             if self.met_by(estimate):
@@ -85,7 +102,7 @@ def predict(
     deterministic: bool = False,
     candidate: str | int | None = None,
 ) -> list[Prediction]:
-    """Rank the algorithms that can run a convolution, fastest first.
+    """Rank the algorithms or the engines that can run a convolution, fastest first.
 
     `gpu` names a shipped model and defaults to the local card; `model` is the folder of your
     own. `workspace` is a limit in bytes, or a size such as "256MiB". With `candidate`, the
@@ -97,13 +114,46 @@ def predict(
     demands = Demands(level, top, limit, deterministic)
     chosen = choose_model(gpu, model)
     runs_as = as_cudnn_runs_it(with_resolved_dtype(conv, chosen.has_tf32))
-    (forecast,) = chosen.algorithms.forecast([runs_as])
     if candidate is None:
-        return rank_all(chosen, forecast, demands)
+        return rank_all(chosen, forecasts(chosen, demands, [runs_as], [()])[0], demands)
     name = candidate_name(candidate, runs_as.pass_)
-    if level_of(name) == "engine":
+    if level_of(name) == "engine" and not chosen.engines:
         raise InputError(f"this model ranks algorithms only, and {name} is an engine")
+    (forecast,) = forecasts(chosen, demands, [runs_as], [[name]])
     return [rank_named(chosen, forecast, demands, [name], runs_as.pass_)[0][1]]
+
+
+def forecasts(
+    model: Model, demands: Demands, convs: Sequence[Conv], names: Sequence[Sequence[str]]
+) -> list[Forecast]:
+    """For problems as cuDNN runs them, each with the candidates that it names.
+
+    One that names none gets those of the demanded level.
+    """
+    engines = model.engines
+    if demands.level == "engine" and not engines:
+        raise InputError("this model ranks algorithms only: use the level algo, or train it anew")
+    breadth = max(demands.top or 0, SHORT_LIST if demands.workspace is None else _LIMITED_LIST)
+    open_level = [not own and demands.level for own in names]
+    levels = [set(map(level_of, own)) for own in names]
+
+    def estimate(matrix: NDArray[np.float32]) -> list[list[Estimate]]:
+        found: list[list[Estimate]] = [[] for _ in convs]
+
+        def add(rows: list[int], answers: list[list[Estimate]]) -> None:
+            for row, estimates in zip(rows, answers, strict=True):
+                found[row] += estimates
+
+        if rows := [at for at, own in enumerate(levels) if "algo" in (*own, open_level[at])]:
+            add(rows, model.algorithms.estimates(matrix[rows]))
+        if engines and (rows := [at for at, level in enumerate(open_level) if level == "engine"]):
+            add(rows, engines.propose(matrix[rows], breadth, demands.deterministic))
+        if engines and (rows := [at for at, own in enumerate(levels) if "engine" in own]):
+            wanted = [[name for name in names[at] if level_of(name) == "engine"] for at in rows]
+            add(rows, engines.named(matrix[rows], wanted))
+        return found
+
+    return model.forecast(convs, estimate)
 
 
 def choose_model(gpu: str | None, folder: str | os.PathLike[str] | None) -> Model:
@@ -140,30 +190,42 @@ def _own_model(folder: Path, _version: tuple[int, int]) -> Model:
     return load_model(folder)
 
 
-def _prediction(model: Model, estimate: Estimate, rank: int, extrapolated: bool) -> Prediction:
-    return Prediction(
-        candidate=estimate.candidate,
-        algo=estimate.algo,
-        rank=rank,
-        time_us=round(estimate.time_us, 2),
-        low_us=round(estimate.low_us, 2),
-        high_us=round(estimate.high_us, 2),
-        workspace_bytes=estimate.workspace_bytes,
-        deterministic=estimate.deterministic,
-        extrapolated=extrapolated,
-        level="algo",
-        gpu=model.gpu,
-        cudnn_version=model.cudnn_version,
-        basis=model.basis,
-    )
+def _ties(ranked: Sequence[Estimate]) -> list[bool]:
+    """Whether each is one of several that the model cannot tell from the fastest."""
+    ties = [
+        item.time_us <= ranked[0].time_us * max(_TIE, (item.high_us / item.low_us) ** _TIE_POWER)
+        for item in ranked
+    ]
+    return ties if sum(ties) > 1 else [False] * len(ties)
+
+
+def _predictions(
+    model: Model, ranked: Sequence[Estimate], extrapolated: bool, top: int | None
+) -> list[Prediction]:
+    return [
+        Prediction(
+            candidate=estimate.candidate,
+            algo=estimate.algo,
+            rank=rank,
+            time_us=round(estimate.time_us, 2),
+            low_us=round(estimate.low_us, 2),
+            high_us=round(estimate.high_us, 2),
+            workspace_bytes=estimate.workspace_bytes,
+            deterministic=estimate.deterministic,
+            extrapolated=extrapolated or estimate.unseen,
+            level=level_of(estimate.candidate),
+            gpu=model.gpu,
+            cudnn_version=model.cudnn_version,
+            basis=model.basis,
+            tied=tied,
+        )
+        for rank, (estimate, tied) in enumerate(zip(ranked[:top], _ties(ranked), strict=False), 1)
+    ]
 
 
 def rank_all(model: Model, forecast: Forecast, demands: Demands) -> list[Prediction]:
     allowed = [estimate for estimate in forecast.estimates if demands.met_by(estimate)]
-    return [
-        _prediction(model, estimate, rank, forecast.extrapolated)
-        for rank, estimate in enumerate(allowed[: demands.top], 1)
-    ]
+    return _predictions(model, allowed, forecast.extrapolated, demands.top)
 
 
 def rank_named(
@@ -175,19 +237,22 @@ def rank_named(
     """
     allowed = {item.candidate: item for item in forecast.estimates if demands.met_by(item)}
     runnable = sorted((allowed[name], at) for at, name in enumerate(names) if name in allowed)
-    ranked = enumerate(runnable, 1)
+    predictions = _predictions(
+        model, [item for item, _ in runnable], forecast.extrapolated, demands.top
+    )
+    ranked = zip((at for _, at in runnable), predictions, strict=False)
     answers = []
     for place, name in enumerate(names):
         if name not in allowed:
             answers.append((place, unranked(model, forecast, name, cudnn_pass)))
-            continue
-        rank, (estimate, position) = next(ranked)
-        if demands.top is None or rank <= demands.top:
-            answers.append((position, _prediction(model, estimate, rank, forecast.extrapolated)))
+        elif answer := next(ranked, None):
+            answers.append(answer)
     return answers
 
 
-def unranked(model: Model, forecast: Forecast, name: str, cudnn_pass: str) -> Prediction:
+def unranked(
+    model: Model, forecast: Forecast, name: str, cudnn_pass: str, level: str | None = None
+) -> Prediction:
     algorithms = ALGORITHMS[cudnn_pass]
     return Prediction(
         candidate=name,
@@ -199,7 +264,7 @@ def unranked(model: Model, forecast: Forecast, name: str, cudnn_pass: str) -> Pr
         workspace_bytes=None,
         deterministic=None,
         extrapolated=forecast.extrapolated,
-        level=level_of(name),
+        level=level or level_of(name),
         gpu=model.gpu,
         cudnn_version=model.cudnn_version,
         basis=model.basis,

@@ -13,7 +13,7 @@ from seer.errors import InputError, SeerError
 from seer.version import __version__
 
 COMMANDS = {
-    "predict": "rank cuDNN's algorithms for a convolution, without a GPU",
+    "predict": "rank cuDNN's algorithms or engines for a convolution, without a GPU",
     "gpus": "list the GPUs that seer has a model for",
     "doctor": "say what is missing on this machine, and how to get it",
     "workflow": "run the Snakemake workflow: generate, measure, train, evaluate",

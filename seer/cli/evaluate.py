@@ -1,27 +1,32 @@
 """Score a model on held-out measurements, beside cuDNN's heuristic and a roofline.
 
-Slowdown is a pick's time over the best algorithm's, as a geometric mean, and a pick is wrong
+Slowdown is a pick's time over the best candidate's, as a geometric mean, and a pick is wrong
 above 1.10. Error is the mean absolute percentage error of the time. Under a workspace limit,
 `over_limit` is the share of first picks that really need more, and give way to the next.
 
+seer's engines are its own proposals, made with no list from cuDNN. One that the tables lack gives
+way to the next too, and `first_measured` is the share that they have.
+
 example:
-  seer evaluate data/h100
+  seer evaluate data/h100 --level engine
 """
 
 import argparse
 from collections.abc import Sequence
 from typing import Any, TextIO
 
+from seer.candidates import LEVELS
 from seer.cli import options
 from seer.selection import choose_model
 from seer.tabular.output import write_rows
 
 _BLOCKS = {
-    "Picks": ("problems", "slowdown", "wrong", "over_limit"),
+    "Picks": ("problems", "slowdown", "wrong", "slowdown_top_3", "over_limit"),
+    "seer's first picks": ("first_measured", "first_runs", "first_unlisted"),
     "Times": ("rows", "error", "median_error", "rmspe", "within_10"),
     "Intervals, support and workspace": ("in_interval", "support_right", "workspace_within_10"),
 }
-_PLAIN = {"problems": "{}", "rows": "{}", "slowdown": "{:.3f}"}
+_PLAIN = {"problems": "{}", "rows": "{}", "slowdown": "{:.3f}", "slowdown_top_3": "{:.3f}"}
 
 
 def _print_for_people(report: list[dict[str, Any]], out: TextIO) -> None:
@@ -45,6 +50,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add("--gpu", metavar="NAME", help="a shipped model; default: that of the tables' card")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
     add("--split", choices=("test", "validation"), default="test", help="default: test")
+    add("--level", type=str.lower, choices=LEVELS, default="algo", help="default: algo")
     options.add_out(parser)
     options.add_format(parser)
     args = parser.parse_args(argv)
@@ -59,7 +65,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             f"the model is of the {model.gpu} with cuDNN {model.cudnn_version}, and the tables "
             f"are of the {card['gpu']} with cuDNN {card['cudnn_version']}"
         )
-    report = evaluate(model, dataset, args.split)
+    report = evaluate(model, dataset, args.split, args.level)
     with options.output(args.out) as out:
         if args.format == "table":
             _print_for_people(report, out)

@@ -5,11 +5,16 @@ example:
 """
 
 import argparse
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
+from seer import guidance
 from seer.cli import options
+from seer.errors import InputError
 from seer.problem import COLUMNS, to_row
 from seer.sampling.sets import SETS, generate
+from seer.selection import choose_model
 from seer.tabular.output import write_rows
 
 MAX_COUNT = 10_000_000
@@ -24,13 +29,26 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add("--skip", type=options.whole(0, MAX_COUNT), default=0, help="leave out the first SKIP")
     add("--shards", type=options.whole(1), default=1, help="deal the set into this many parts")
     add("--shard", type=options.whole(0), default=0, help="the part to print, from 0")
+    add(
+        "--guide",
+        metavar="MODEL",
+        help="a model's folder or a GPU's name: add rows for its engines and, except in the test "
+        "set, favour the problems that it is unsure of",
+    )
     options.add_out(parser)
     options.add_format(parser, default="csv")
     args = parser.parse_args(argv)
 
-    samples = generate(
-        args.set, args.count, args.seed, skip=args.skip, shard=args.shard, shards=args.shards
-    )
+    pool = 1 if args.guide is None or args.set == "test" else guidance.POOL
+    count, skip = args.count * pool, args.skip * pool
+    samples = generate(args.set, count, args.seed, skip=skip, shard=args.shard, shards=args.shards)
+    if args.guide is not None:
+        is_folder = Path(args.guide).exists() or os.sep in args.guide
+        model = choose_model(None, args.guide) if is_folder else choose_model(args.guide, None)
+        if model.engines is None:
+            raise InputError(f"the model {args.guide} ranks algorithms only, so it cannot guide")
+        guided = guidance.with_picks if args.set == "test" else guidance.most_telling
+        samples = guided(model, model.engines, samples)
     seed = None if args.set == "test" else args.seed
     columns = (*COLUMNS, "candidate", "source", "seed")
     rows = ((*to_row(item.conv).values(), item.candidate, item.source, seed) for item in samples)

@@ -1,26 +1,23 @@
-"""Rank cuDNN's algorithms for a convolution, fastest first. No GPU is needed.
+"""Rank cuDNN's algorithms or engines for a convolution, fastest first. No GPU is needed.
 
 examples:
   seer predict --gpu H100 --input 32x64x56x56 --filter 128x3x3 --pad 1 --dtype fp16 --layout nhwc
   seer predict --gpu H100 --problems layers.csv --top 1 --workspace 256MiB --format csv
+  seer predict --gpu H100 --input 8x96x4000 --filter 96x7 --groups 4 --level engine --explain
 """
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, groupby, islice
+from collections.abc import Iterable, Sequence
 
-from seer.candidates import LEVELS, candidate_name, level_of
+from seer.candidates import LEVELS, candidate_name
 from seer.cli import options
-from seer.cli.predictions import Answer, print_for_people, print_rows
+from seer.cli.answers import Answers
+from seer.cli.predictions import print_for_people, print_rows
 from seer.errors import InputError, quoted
-from seer.model.algorithms import Forecast
-from seer.model.bundle import Model
-from seer.problem import Conv, as_cudnn_runs_it, from_sizes, parse_axes, with_resolved_dtype
-from seer.selection import Demands, choose_model, rank_all, rank_named, unranked
+from seer.problem import as_cudnn_runs_it, from_sizes, parse_axes
+from seer.selection import Demands, choose_model
 from seer.tabular.row import ProblemRow
 
-_BATCH = 256
-_MAX_RANKED_TOGETHER = 1024
 _SETTINGS = ("stride", "pad", "dilation", "groups", "transposed", "output_pad", "dtype", "layout")
 
 
@@ -29,10 +26,11 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpu", metavar="NAME", help="see `seer gpus`; default: this machine's")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
     add("--problems", metavar="FILE", help="CSV, TSV, JSON Lines or Parquet; - is standard input")
-    add("--level", type=str.lower, choices=LEVELS, default="algo", help="models have only algo")
+    add("--level", type=str.lower, choices=LEVELS, default="algo", help="default: algo")
     add("--top", type=options.whole(1), metavar="K", help="only the fastest K")
     add("--workspace", type=options.size, metavar="SIZE", help="at most, such as 0 or 256MiB")
     add("--deterministic", action="store_true", help="only those that repeat bit for bit")
+    add("--explain", action="store_true", help="the kernels, what bounds them, and what cannot run")
     options.add_format(parser)
     add = parser.add_argument_group("one problem, in place of --problems").add_argument
     add("--input", metavar="NxCx[Dx][Hx]W", help="in this order, whatever the layout")
@@ -44,7 +42,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", help="fp32, tf32, fp16, bf16, or float32 as PyTorch means it (float32)")
     add("--layout", help="nchw or nhwc (nchw)")
     add("--pass", dest="pass_", metavar="PASS", help="fwd, dgrad or wgrad (fwd)")
-    add("--candidate", metavar="NAME", help="only this algorithm, by name or number")
+    add("--candidate", metavar="NAME", help="only this engine or algorithm")
 
 
 def _one_problem(args: argparse.Namespace) -> ProblemRow:
@@ -65,71 +63,17 @@ def _one_problem(args: argparse.Namespace) -> ProblemRow:
     return ProblemRow(conv, name, (), "the problem")
 
 
-def _groups(rows: Iterable[ProblemRow]) -> Iterator[list[ProblemRow]]:
-    """Adjacent rows that name candidates of one problem. Any other row stands alone."""
-    for conv, alike in groupby(rows, lambda row: row.candidate and row.conv):
-        while group := list(islice(alike, _MAX_RANKED_TOGETHER if conv else 1)):
-            yield group
-
-
-class _Answers:
-    """Predicts in batches, so that a table of any length takes the same memory."""
-
-    def __init__(self, model: Model, demands: Demands) -> None:
-        self._model = model
-        self._demands = demands
-        self._warned: set[str] = set()
-        self._numbers = count()
-
-    def to(self, rows: Iterable[ProblemRow]) -> Iterator[Answer]:
-        groups = _groups(rows)
-        while batch := list(islice(groups, _BATCH)):
-            convs = [with_resolved_dtype(group[0].conv, self._model.has_tf32) for group in batch]
-            runs_as = [as_cudnn_runs_it(conv) for conv in convs]
-            forecasts = self._model.algorithms.forecast(runs_as)
-            for group, conv, cudnn, forecast in zip(batch, convs, runs_as, forecasts, strict=True):
-                yield from self._rank(group, conv, cudnn.pass_, forecast)
-
-    def _rank(
-        self, group: list[ProblemRow], conv: Conv, cudnn_pass: str, forecast: Forecast
-    ) -> Iterator[Answer]:
-        model, first, number = self._model, group[0], next(self._numbers)
-        if first.candidate is None:
-            predictions = rank_all(model, forecast, self._demands)
-            if excluded := self._demands.costly_exclusion(forecast):
-                self._warn_once(
-                    first,
-                    f"the workspace limit rules out {excluded.candidate}, at a high cost. Its "
-                    "workspace is only an estimate: ask cuDNN whether it fits",
-                )
-            if not predictions:
-                self._warn_once(first, "no algorithm can run it as demanded, so its row is empty")
-                predictions = [unranked(model, forecast, "", cudnn_pass)]
-            yield from (Answer(number, first.extras, conv, item) for item in predictions)
-            return
-        names = [row.candidate or "" for row in group]
-        for position, prediction in rank_named(model, forecast, self._demands, names, cudnn_pass):
-            if level_of(prediction.candidate) == "engine":
-                self._warn_once(group[position], "this model has no engines, so these have no time")
-            yield Answer(number, group[position].extras, conv, prediction)
-
-    def _warn_once(self, row: ProblemRow, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            options.warn(f"{row.place}: {message}")
-
-
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     _add_arguments(parser)
     args = parser.parse_args(argv)
     demands = Demands(args.level, args.top, args.workspace, args.deterministic)
 
     def show(rows: Iterable[ProblemRow], extra_columns: Sequence[str]) -> None:
-        answers = _Answers(choose_model(args.gpu, args.model), demands).to(rows)
+        answers = Answers(choose_model(args.gpu, args.model), demands, args.explain)
         if args.format == "table":
-            print_for_people(answers, extra_columns)
+            print_for_people(answers.to(rows), extra_columns, answers.best_engine)
         else:
-            print_rows(answers, extra_columns, args.format)
+            print_rows(answers.to(rows), extra_columns, args.format, args.explain)
 
     if args.problems is None:
         show([_one_problem(args)], ())

@@ -1,12 +1,14 @@
 """Printing predictions: every column for programs, or a block per problem for people."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
 
+from seer.cli.answers import Answer
+from seer.explanation import Explanation
 from seer.problem import COLUMNS, Conv, format_axes, to_row
 from seer.selection import Prediction
 from seer.tabular.output import carried_names, write_rows
@@ -14,26 +16,29 @@ from seer.units import format_bytes
 
 PREDICTED = tuple(field.name for field in fields(Prediction))
 _FOR_PEOPLE = ("rank", "candidate", "time_us", "90% interval", "workspace", "deterministic")
+_WIDTH = 80
+_LONGEST_IN_ROW = 24
+"""Longer names are those of engines. They go last in a row, which may then run on."""
 
 
-class Answer(NamedTuple):
-    number: int
-    """Counts the problems. Answers with the same number were ranked together."""
-    extras: tuple[object, ...]
-    conv: Conv
-    prediction: Prediction
-
-
-def print_rows(answers: Iterable[Answer], extra_columns: Sequence[str], format: str) -> None:
+def print_rows(
+    answers: Iterable[Answer], extra_columns: Sequence[str], format: str, explained: bool
+) -> None:
     def rows() -> Iterator[tuple[object, ...]]:
         cells = attrgetter(*PREDICTED[1:])
         last, problem = -1, ()
-        for number, extras, conv, prediction in answers:
+        for number, extras, conv, prediction, explanation in answers:
             if number != last:
                 last, problem = number, tuple(to_row(conv).values())
-            yield (*extras, *problem, prediction.candidate or None, *cells(prediction))
+            yield (
+                *extras,
+                *problem,
+                prediction.candidate or None,
+                *cells(prediction),
+                *(explanation or ()),
+            )
 
-    own = (*COLUMNS, *PREDICTED)
+    own = (*COLUMNS, *PREDICTED, *Explanation._fields * explained)
     write_rows((*carried_names(extra_columns, own), *own), rows(), format, sys.stdout)
 
 
@@ -64,20 +69,61 @@ def _cells(item: Prediction) -> tuple[object, ...]:
     )
 
 
-def print_for_people(answers: Iterable[Answer], extra_columns: Sequence[str]) -> None:
+def _wrapped(text: str, indent: str = "") -> None:
+    print(textwrap.fill(text, _WIDTH, initial_indent=indent, subsequent_indent=indent + "  "))
+
+
+def _print_explanation(name: str, why: Explanation) -> None:
+    if why.reason:
+        _wrapped(f"{name} cannot run: {why.reason}.")
+        return
+    _wrapped(f"{name} runs as {why.runs_as}:" if why.runs_as else f"{name}:")
+    if why.kernel:
+        _wrapped(f"{why.kernel}", "  ")
+        around = f", with {why.other_kernels}" if why.other_kernels else ""
+        launches = "1 launch" if why.launches == 1 else f"{why.launches} launches"
+        _wrapped(f"{why.blocks} blocks in {why.waves} waves; {launches}{around}", "  ")
+    _wrapped(f"bound by {why.bound}, at {why.roofline_share:.0%} of the roofline", "  ")
+
+
+def _print_ranking(predictions: Sequence[Prediction]) -> None:
+    columns, rows = list(_FOR_PEOPLE), [_cells(item) for item in predictions]
+    if any(len(item.candidate) > _LONGEST_IN_ROW for item in predictions):
+        columns = ["rank", "time_us", "90% interval", "workspace", "det.", "candidate"]
+        rows = [(rank, *rest, name) for rank, name, *rest in rows]
+    write_rows(columns, rows, "table", sys.stdout)
+    if tied := [item.rank for item in predictions if item.tied and item.rank != 1]:
+        ranks = ", ".join(map(str, tied))
+        _wrapped(f"A tie: {'ranks' if len(tied) > 1 else 'rank'} {ranks} may be as fast as rank 1.")
+    elif any(item.tied for item in predictions):
+        print("A tie: the next in rank may be as fast.")
+
+
+def print_for_people(
+    answers: Iterable[Answer],
+    extra_columns: Sequence[str],
+    best_engine: Callable[[Conv], Prediction | None],
+) -> None:
     last = None
     for _, alike in groupby(answers, attrgetter("number")):
         block = list(alike)
-        _, extras, conv, last = block[0]
+        _, extras, conv, last, _ = block[0]
         own = (f"{name} {cell}" for name, cell in zip(extra_columns, extras, strict=True) if cell)
         if label := ", ".join(own):
             print("".join(letter if letter.isprintable() else " " for letter in label))
         print(describe(conv))
-        write_rows(
-            _FOR_PEOPLE, [_cells(answer.prediction) for answer in block], "table", sys.stdout
+        predictions = [answer.prediction for answer in block]
+        _print_ranking(
+            [a.prediction for a in block if a.prediction.rank or not a.explanation] or [last]
         )
-        if last.extrapolated:
-            print("Extrapolated: this problem is outside the range that was measured.")
+        if all(item.level == "algo" for item in predictions) and (engine := best_engine(conv)):
+            _wrapped(f"Best engine: {engine.candidate}, {_number(engine.time_us or 0)} us.")
+        if any(item.extrapolated for item in predictions):
+            print("Extrapolated: this is outside the range that was measured.")
+        for at, answer in enumerate(block):
+            if answer.explanation and answer.prediction.candidate:
+                print(end="" if at else "\n")
+                _print_explanation(answer.prediction.candidate, answer.explanation)
         print()
     if last:
         print(f"Predicted for the {last.gpu} with cuDNN {last.cudnn_version}.")

@@ -1,28 +1,50 @@
 """Fit a model to the measurements of one card. The test split is never used.
 
+The kernels' tables and the answers of `seer survey` are read too, where they lie among them.
+
 example:
   seer train data/h100 --out my-model
 """
 
 import argparse
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from seer.cli import options
 from seer.model.bundle import save_model
 
+_INTERVAL_S = 20
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def show(self, part: str, share: float) -> None:
+        if time.monotonic() - self._last > _INTERVAL_S:
+            self._last = time.monotonic()
+            options.say(f"fitting {part}: {share:.0%}")
+
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     options.add_measurements(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the model's folder")
+    parser.add_argument(
+        "--epochs",
+        type=options.whole(1, 10_000),
+        default=30,
+        help="passes over the data; more take longer and predict a little better (%(default)s)",
+    )
     args = parser.parse_args(argv)
-    from seer.training.dataset import load_dataset
+    from seer.training.dataset import load_dataset, load_kernels, load_survey
     from seer.training.fit import fit_model
 
     dataset = load_dataset(args.tables)
+    kernels, survey = load_kernels(args.tables), load_survey(args.tables, dataset)
     args.out.mkdir(parents=True, exist_ok=True)
     options.say(f"training on the tables of {len(dataset.convs)} problems")
-    about, arrays = fit_model(dataset)
+    about, arrays = fit_model(dataset, kernels, survey, args.epochs, _Progress().show)
     save_model(args.out, about, arrays)
     options.say(
         f"{args.out}: a model of the {about['gpu']} with cuDNN {about['cudnn_version']}, from "

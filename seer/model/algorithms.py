@@ -1,30 +1,23 @@
 """The model of cuDNN's classic algorithms: which run, how long, with what workspace."""
 
-from collections.abc import Mapping, Sequence
-from math import ceil, exp
+from collections.abc import Callable, Mapping, Sequence
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seer.candidates import ALGORITHMS
-from seer.errors import InputError
-from seer.model.features import COLUMN, Machine, feature_matrix
+from seer.model.estimates import Estimate, Timed, factor
+from seer.model.features import COLUMN
 from seer.model.forest import Forest, Rule
-from seer.model.net import Net
-from seer.problem import PASSES, Conv
+from seer.model.regions import Ranges, Region
+from seer.problem import PASSES
 
-RANGE_FEATURES = (
-    *("n", "c", "k", "groups", "group_c", "group_k", "inputs", "outputs", "longest_side"),
-    *("taps", "longest_filter", "stride", "dilation", "pad", "flops", "bytes"),
-)
-"""A problem is extrapolated if one of these is outside what its number of axes had in training."""
+_ROOFLINE, _BYTES, _PASS = (COLUMN[name] for name in ("roofline_us", "bytes", "pass"))
 
-_MAX_LOGARITHM = 200
-_ROOFLINE, _BYTES, _AXES = (COLUMN[name] for name in ("roofline_us", "bytes", "axes"))
-
-Ranges = Mapping[str, Sequence[float]]
-"""The least and the most of some features."""
-_Box = list[tuple[int, float, float]]
+Times = Callable[[NDArray[np.float32], Sequence[int], Sequence[int]], list[Timed]]
+"""Answers for pairs of a row of features and a head."""
 
 
 class Head(NamedTuple):
@@ -36,136 +29,79 @@ class Head(NamedTuple):
     """Over a half where it can run. The next two are such answers too."""
     deterministic: int
     needs_workspace: int
-    time: int
-    """The logarithm of the time over the roofline's. It is blended with the net's answer."""
     workspace: int
     """The logarithm of the workspace over the tensors' bytes times `workspace_feature`."""
     workspace_feature: str
-    low: float
-    """With `high`, the factors on the time that make its 90% interval."""
-    high: float
     wrong: Sequence[Ranges]
     """Around each problem that it computed wrongly, a region where it is never offered."""
 
 
-class Estimate(NamedTuple):
-    time_us: float
-    low_us: float
-    high_us: float
-    candidate: str
-    algo: int
-    workspace_bytes: int
-    deterministic: bool
-
-
-class Forecast(NamedTuple):
-    estimates: list[Estimate]
-    """Of the algorithms that can run, fastest first."""
-    extrapolated: bool
-
-
-class _Entry(NamedTuple):
+class Algorithm(NamedTuple):
     head: Head
-    net_head: int
+    position: int
     algo: int
     runs: Rule
     deterministic: Rule
     workspace_column: int
-    wrong: list[_Box]
+    wrong: Region
 
 
 class AlgorithmModel:
     def __init__(
-        self, about: Mapping[str, Any], machine: Machine, memory: int, forest: Forest, net: Net
+        self, heads: Sequence[Mapping[str, Any]], memory: int, forest: Forest, times: Times
     ) -> None:
-        """`about` is the model's JSON. Raises KeyError, TypeError or ValueError if damaged."""
-        self._machine = machine
+        """Raises KeyError, TypeError or ValueError if damaged."""
         self._memory = memory
         self._forest = forest
-        self._net = net
-        self._net_share = float(about["net_share"])
-        if len(net) != len(about["heads"]) or not 0 <= self._net_share <= 1:
-            raise ValueError("its net does not fit its algorithms")
-        self._entries: dict[str, list[_Entry]] = {name: [] for name in PASSES}
-        for position, stored in enumerate(about["heads"]):
-            head = _checked(Head(**stored), len(forest))
-            entry = _Entry(
+        self._times = times
+        self.of_pass: dict[str, list[Algorithm]] = {name: [] for name in PASSES}
+        for position, stored in enumerate(heads):
+            head = Head(*(stored[name] for name in Head._fields))
+            forest.checked(head.workspace)
+            forest.checked(head.needs_workspace)
+            algorithm = Algorithm(
                 head=head,
-                net_head=position,
+                position=position,
                 algo=ALGORITHMS[head.pass_].index(head.candidate),
-                runs=forest.rule(head.runs),
-                deterministic=forest.rule(head.deterministic),
+                runs=forest.rule(forest.checked(head.runs)),
+                deterministic=forest.rule(forest.checked(head.deterministic)),
                 workspace_column=COLUMN[head.workspace_feature],
-                wrong=[_box(ranges) for ranges in head.wrong],
+                wrong=Region(head.wrong),
             )
-            self._entries[head.pass_].append(entry)
-        self._ranges = {float(axes): _box(ranges) for axes, ranges in about["ranges"].items()}
-        self._seen = {(pass_, dtype) for pass_, dtype in about["seen"]}
+            self.of_pass[head.pass_].append(algorithm)
 
-    def forecast(self, convs: Sequence[Conv]) -> list[Forecast]:
-        """For problems as cuDNN runs them, with their dtypes resolved."""
-        matrix = feature_matrix(convs, self._machine)
+    def estimates(self, matrix: NDArray[np.float32]) -> list[list[Estimate]]:
+        """For each row of features, the algorithms that can run."""
         described: list[list[float]] = matrix.tolist()
         asked = [
-            (row, entry)
-            for row, conv in enumerate(convs)
-            for entry in self._entries[conv.pass_]
-            if entry.runs.holds(described[row])
-            and not (entry.wrong and any(_holds(box, described[row]) for box in entry.wrong))
+            (row, algorithm)
+            for row, values in enumerate(described)
+            for algorithm in self.of_pass[PASSES[int(values[_PASS])]]
+            if algorithm.runs.holds(values) and not algorithm.wrong.holds(values)
         ]
-        of_net = self._net.answers(matrix, [a[0] for a in asked], [a[1].net_head for a in asked])
+        estimates: list[list[Estimate]] = [[] for _ in described]
+        if not asked:
+            return estimates
+        times = self._times(matrix, [a[0] for a in asked], [a[1].position for a in asked])
         of_trees = self._forest.sums(
             matrix,
-            [row for row, _ in asked for _ in range(3)],
-            [
-                ensemble
-                for _, entry in asked
-                for ensemble in (entry.head.time, entry.head.workspace, entry.head.needs_workspace)
-            ],
+            [row for row, _ in asked for _ in range(2)],
+            [at for _, item in asked for at in (item.head.workspace, item.head.needs_workspace)],
         )
-        forecasts = [
-            Forecast([], self._is_outside(conv, values))
-            for conv, values in zip(convs, described, strict=True)
-        ]
-        for index, (row, entry) in enumerate(asked):
-            time, workspace, needs_workspace = of_trees[3 * index : 3 * index + 3]
-            head, values = entry.head, described[row]
-            time_us = values[_ROOFLINE] * _factor(time + self._net_share * (of_net[index] - time))
-            size = values[_BYTES] * values[entry.workspace_column] * _factor(workspace)
+        for (row, algorithm), timed, workspace, needs_workspace in zip(
+            asked, times, of_trees[::2], of_trees[1::2], strict=True
+        ):
+            values = described[row]
+            time_us = values[_ROOFLINE] * timed.ratio
+            size = values[_BYTES] * values[algorithm.workspace_column] * factor(workspace)
             estimate = Estimate(
-                *(time_us, time_us * head.low, time_us * head.high, head.candidate, entry.algo),
+                *(time_us, time_us * timed.low, time_us * timed.high),
+                candidate=algorithm.head.candidate,
+                algo=algorithm.algo,
                 workspace_bytes=ceil(size) if needs_workspace > 0.5 else 0,
-                deterministic=entry.deterministic.holds(values),
+                deterministic=algorithm.deterministic.holds(values),
+                route=timed.route,
             )
             if estimate.workspace_bytes < self._memory:
-                forecasts[row].estimates.append(estimate)
-        for forecast in forecasts:
-            forecast.estimates.sort()
-        return forecasts
-
-    def _is_outside(self, conv: Conv, values: list[float]) -> bool:
-        box = self._ranges.get(values[_AXES])
-        return box is None or (conv.pass_, conv.dtype) not in self._seen or not _holds(box, values)
-
-
-def _factor(logarithm: float) -> float:
-    if not abs(logarithm) < _MAX_LOGARITHM:
-        raise InputError("the model is damaged: it predicts a number far out of range")
-    return exp(logarithm)
-
-
-def _box(ranges: Ranges) -> _Box:
-    return [(COLUMN[name], float(least), float(most)) for name, (least, most) in ranges.items()]
-
-
-def _holds(box: _Box, values: list[float]) -> bool:
-    return all(least <= values[column] <= most for column, least, most in box)
-
-
-def _checked(head: Head, ensembles: int) -> Head:
-    used = (head.runs, head.deterministic, head.needs_workspace, head.time, head.workspace)
-    if not all(type(number) is int and 0 <= number < ensembles for number in used):
-        raise ValueError(f"{head.candidate} names trees that are not there")
-    if not np.isfinite([head.low, head.high]).all():
-        raise ValueError(f"{head.candidate} has an interval that is not a number")
-    return head
+                estimates[row].append(estimate)
+        return estimates

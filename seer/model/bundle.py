@@ -1,4 +1,4 @@
-"""A model's folder: model.json, and the arrays of its trees and net. Nothing in it is a pickle."""
+"""A model's folder: model.json, and the arrays of its trees and nets. Nothing in it is a pickle."""
 
 import hashlib
 import io
@@ -6,7 +6,7 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,23 @@ from numpy.typing import NDArray
 from seer.errors import InputError
 from seer.files import replacing, write_text
 from seer.model.algorithms import AlgorithmModel
-from seer.model.features import COLUMN, Machine
+from seer.model.blend import Blend
+from seer.model.engines import EngineModel
+from seer.model.estimates import Estimate, Forecast
+from seer.model.features import COLUMN, Machine, feature_matrix
 from seer.model.forest import Forest
-from seer.model.net import Net
+from seer.model.kernel_view import KernelView
+from seer.model.regions import Coverage
 from seer.model.registry import FILE, read_about
-from seer.problem import DTYPES
+from seer.problem import DTYPES, Conv
 
 ARRAYS_FILE = "arrays-{}.npz"
 MAX_ARRAY_BYTES = 1 << 30
+
+Estimator = Callable[[NDArray[np.float32]], list[list[Estimate]]]
+"""From rows of features to each one's estimates."""
+
+_PROBE = Conv(n=8, c=64, h=28, w=28, k=64, r=3, s=3, dtype="fp32")
 
 
 class Model:
@@ -39,9 +48,31 @@ class Model:
         if not all(0 < rate < math.inf for rate in rates):
             raise ValueError("the card's rates are not positive numbers")
         columns = [COLUMN[name] for name in about["features"]]
-        forest, net = Forest(arrays, columns), Net(arrays, columns)
-        memory = int(about["memory_bytes"])
-        self.algorithms = AlgorithmModel(about["algorithms"], machine, memory, forest, net)
+        forest, memory = Forest(arrays, columns), int(about["memory_bytes"])
+        heads = about["algorithms"]["heads"]
+        self._coverage = Coverage(about["algorithms"])
+        self.view: KernelView | None = None
+        self.engines: EngineModel | None = None
+        if about["format"] == 1:
+            times = Blend(about["algorithms"], arrays, columns, forest).times
+        else:
+            self.view = KernelView(about["kernels"], arrays, columns, machine.sm_count)
+            times = self.view.algorithm_times
+            if "engine" in self.view.intervals:
+                self.engines = EngineModel(self.view, about["kernels"]["wrong"], memory)
+            # Arrays of the wrong shape show only when they are used.
+            times(feature_matrix([_PROBE], machine), [0], [len(heads) - 1])
+        self.algorithms = AlgorithmModel(heads, memory, forest, times)
+
+    def forecast(self, convs: Sequence[Conv], estimate: Estimator) -> list[Forecast]:
+        """For problems as cuDNN runs them, with their dtypes resolved."""
+        matrix = feature_matrix(convs, self.machine)
+        return [
+            Forecast(sorted(estimates), self._coverage.is_outside(conv, values))
+            for conv, values, estimates in zip(
+                convs, matrix.tolist(), estimate(matrix), strict=True
+            )
+        ]
 
 
 def load_model(folder: Path) -> Model:
@@ -75,7 +106,7 @@ def save_model(folder: Path, about: Mapping[str, Any], arrays: Mapping[str, NDAr
     path = folder / ARRAYS_FILE.format(digest.hexdigest())
     with replacing(path) as scratch, scratch.open("wb") as file:
         np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
-    write_text(folder / FILE, json.dumps({**about, "arrays": path.name}, indent=1) + "\n")
+    write_text(folder / FILE, json.dumps({**about, "arrays": path.name}) + "\n")
     for old in folder.glob(ARRAYS_FILE.format("?" * 8)):
         if old != path:
             old.unlink()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.problem import Conv, element_bytes
+from seer.problem import PASSES, Conv, element_bytes
 
 _TILES = ((32, 32), (64, 64), (128, 32), (128, 64), (128, 128), (256, 128))
 _TILE_NAMES = [(f"waves_{m}x{n}", f"work_{m}x{n}", m, n) for m, n in _TILES]
@@ -173,6 +173,23 @@ def features(conv: Conv, machine: Machine) -> dict[str, float]:
         "fft_tiled_ratio": tile_bytes * (filter_planes + fft_tiles * data_planes) / size,
         "winograd_tiles": winograd_tiles,
         "winograd_ratio": 4 * streams * winograd_points * winograd_planes / size,
+        "pass": PASSES.index(conv.pass_),
+        "compute_us_ratio": flops / machine.flops_per_us[conv.dtype] / roofline,
+        "x_bytes": x_bytes,
+        "w_bytes": w_bytes,
+        "y_bytes": y_bytes,
+        "positions": n * outputs,
+        "input_alignment": min(inputs & -inputs, 64),
+        "batch_alignment": min(n & -n, 64),
+        "position_fill": _padded(outputs, 32) / outputs,
+        "c_fill": _padded(group_c, 32) / group_c,
+        "k_fill": _padded(group_k, 32) / group_k,
+        "stride_h": conv.stride[-2],
+        "stride_w": conv.stride[-1],
+        "reach": max(e * (f - 1) for f, e in zip(conv.filter_size, conv.dilation, strict=True)),
+        "stride_excess": max(u - f for f, u in zip(conv.filter_size, conv.stride, strict=True)),
+        "same_channels": group_c == group_k,
+        "elements": max(x_bytes, y_bytes) // item,
     }
     sm_count = machine.sm_count
     per_step = 2 * _padded(depth, 32) * sm_count / machine.flops_per_us[conv.dtype] / roofline

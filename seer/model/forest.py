@@ -103,6 +103,12 @@ class Forest:
     def __len__(self) -> int:
         return len(self._sizes)
 
+    def checked(self, ensemble: object) -> int:
+        """A stored number of an ensemble. Raises ValueError if there is no such one."""
+        if type(ensemble) is not int or not 0 <= ensemble < len(self):
+            raise ValueError("it names trees that are not there")
+        return ensemble
+
     def rule(self, ensemble: int) -> Rule:
         """An ensemble of one tree, whose answer is yes above a half."""
         (root,) = self._roots[ensemble]

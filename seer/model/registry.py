@@ -7,7 +7,7 @@ from typing import Any
 from seer.errors import InputError, quoted
 from seer.gpu_names import name_key
 
-FORMAT = 1
+FORMAT = 2
 FILE = "model.json"
 
 _SHIPPED = Path(__file__).parent.parent / "models"

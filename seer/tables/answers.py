@@ -6,19 +6,9 @@ from pathlib import Path
 import pandas as pd
 
 from seer.answer import Answer
-from seer.candidates import ALGORITHMS
-from seer.problem import COLUMNS as PROBLEM_COLUMNS
 from seer.problem import to_row
 from seer.tables.io import Provenance, write_shard
-from seer.tables.schema import COLUMNS
-
-NAME = "answers"
-WORKSPACES = [f"workspace_bytes_{algo}" for algo in range(max(map(len, ALGORITHMS.values())))]
-TYPES = {
-    **{name: COLUMNS["measurements"][name] for name in PROBLEM_COLUMNS},
-    **dict.fromkeys(WORKSPACES, "Int64"),
-    **dict.fromkeys(("listed", "runs"), "string"),
-}
+from seer.tables.schema import COLUMNS, WORKSPACES
 
 _KEPT_BITS = 7
 _SMALLEST_FILES = 19
@@ -40,7 +30,8 @@ def write_answers(folder: Path, answers: Sequence[Answer], provenance: Provenanc
         }
         for answer in answers
     ]
-    frame = pd.DataFrame(rows, columns=list(TYPES), dtype=object).astype(TYPES)
+    types = COLUMNS["answers"]
+    frame = pd.DataFrame(rows, columns=list(types), dtype=object).astype(types)
     # Like rows side by side compress better.
     frame = frame.sort_values(["pass", "dtype", "layout", "t", "r", "s", "groups", "c", "k", "w"])
-    write_shard(folder, {NAME: frame}, [provenance], compression_level=_SMALLEST_FILES)
+    write_shard(folder, {"answers": frame}, [provenance], compression_level=_SMALLEST_FILES)

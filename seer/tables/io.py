@@ -139,14 +139,14 @@ def read_tables(sources: Sequence[Path], name: str) -> Table:
     if len(tables) > 1:
         shard = pd.Series(range(len(tables))).repeat([len(table.frame) for table in tables])
         shard.index = frame.index
-        order = shard + len(tables) * _standing(frame) if name == "measurements" else shard
+        order = shard + len(tables) * standing(frame) if name == "measurements" else shard
         first = order.groupby([frame[column] for column in KEY], dropna=False).transform("min")
         frame = frame[order == first].reset_index(drop=True)
     note = next((table.note for table in tables if table.note), None)
     return Table(frame, provenance, note if frame.empty else None)
 
 
-def _standing(measurements: pd.DataFrame) -> "pd.Series[int]":
+def standing(measurements: pd.DataFrame) -> "pd.Series[int]":
     """Lowest for a wrong result, then for a clean time, a flagged one, and a row without any."""
     standing = 1 + measurements["flags"].notna().astype(int)
     standing = standing.mask(measurements["time_us"].isna(), 3)

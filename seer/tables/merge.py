@@ -7,7 +7,7 @@ import pandas as pd
 
 from seer.errors import InputError
 from seer.tables.io import find_tables, one_card, read_table, read_tables, write_csv, write_shard
-from seer.tables.schema import COLUMNS, KEY
+from seer.tables.schema import KEY, MEASURED
 
 _ID_RANGE = 1 << 16
 _SMALLEST_FILES = 19
@@ -20,11 +20,11 @@ def merge(sources: Sequence[Path], out: Path, kernel_share: float, csv: bool) ->
     """
     if files := [source for source in sources if source.is_file()]:
         raise InputError(f"{files[0]} is a file: give the folder of its shard")
-    tables = {name: read_tables(sources, name) for name in COLUMNS if find_tables(sources, name)}
+    tables = {name: read_tables(sources, name) for name in MEASURED if find_tables(sources, name)}
     if not tables:
         raise InputError(f"no tables in {', '.join(map(str, sources))}")
     origins = {name: table.provenance for name, table in tables.items()}
-    for name in COLUMNS:
+    for name in MEASURED:
         # A table that an earlier merge left stays beside the new ones, so it has to match them.
         if name not in tables and (left := out / f"{name}.parquet").is_file():
             origins[str(left)] = read_table(left, name).provenance

@@ -1,5 +1,6 @@
 """The tables' columns and their types. docs/formats.md says what each means."""
 
+from seer.candidates import ALGORITHMS
 from seer.launch import COUNTERS
 
 KEY = ("problem_id", "candidate", "profiler", "cache")
@@ -28,6 +29,11 @@ _KERNEL = {
     "registers": "Int32",
     "shared_bytes": "Int32",
 }
+
+WORKSPACES = [f"workspace_bytes_{algo}" for algo in range(max(map(len, ALGORITHMS.values())))]
+
+MEASURED = ("measurements", "kernels", "counters")
+"""The tables whose rows `KEY` names."""
 
 COLUMNS = {
     "measurements": {
@@ -60,5 +66,10 @@ COLUMNS = {
         **_KERNEL,
         **dict.fromkeys(COUNTERS, "float64"),
         **_ORIGIN,
+    },
+    "answers": {
+        **_PROBLEM,
+        **dict.fromkeys(WORKSPACES, "Int64"),
+        **dict.fromkeys(("listed", "runs"), "string"),
     },
 }

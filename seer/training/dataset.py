@@ -1,6 +1,7 @@
 """The measurements that models learn from and are scored on."""
 
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from seer.errors import InputError
 from seer.problem import COLUMNS, Conv, as_cudnn_runs_it, from_row
 from seer.records import Flag, Status
 from seer.sampling.splits import split_of
-from seer.tables.io import Provenance, read_tables
+from seer.tables.io import Provenance, find_tables, one_card, read_table, read_tables, standing
+from seer.tables.schema import COLUMNS as TABLE_COLUMNS
 
 _SUPPORTED = (Status.OK, Status.WRONG, Status.NO_MEMORY, Status.TIMEOUT)
 """cuDNN accepts the problem, whether or not the run gave a usable time."""
@@ -25,6 +27,24 @@ class Dataset(NamedTuple):
     provenance: list[Provenance]
 
 
+class Survey(NamedTuple):
+    rows: pd.DataFrame
+    """The answers of the training split, with `probed`: the variants tried where `runs` is set."""
+    convs: list[Conv]
+    """One for each row, as cuDNN runs it."""
+
+
+def _layers(rows: pd.DataFrame, where: object) -> list[Conv]:
+    cells = rows[list(COLUMNS)].astype(object)
+    try:
+        return [
+            from_row(dict(zip(COLUMNS, row, strict=True)))
+            for row in cells.where(cells.notna(), None).itertuples(index=False)
+        ]
+    except InputError as error:
+        raise InputError(f"{where}: a measured problem is damaged: {error}") from error
+
+
 def load_dataset(sources: Sequence[Path]) -> Dataset:
     """Warm-cache rows, each problem and candidate once. The split is worked out anew."""
     frame, provenance, _ = read_tables(sources, "measurements")
@@ -36,26 +56,12 @@ def load_dataset(sources: Sequence[Path]) -> Dataset:
     frame = frame.assign(
         supported=frame["status"].isin(_SUPPORTED),
         timed=((frame["status"] == Status.OK) & (frame["time_us"] > 0) & ~disturbed).fillna(False),
-        # Of two rows for one candidate, a wrong result counts before a good time.
-        preference=(frame["status"] != Status.WRONG).astype(int) * (1 + disturbed.astype(int)),
     )
-    frame = frame.sort_values("preference", kind="stable")
+    frame = frame.loc[standing(frame).sort_values(kind="stable").index]
     frame = frame.drop_duplicates(["problem_id", "candidate"]).sort_index()
 
     numbers, _ = pd.factorize(frame["problem_id"])
-    firsts = frame.drop_duplicates("problem_id")[list(COLUMNS)].astype(object)
-    try:
-        layers = [
-            from_row(
-                {
-                    name: None if cell is pd.NA else cell
-                    for name, cell in zip(COLUMNS, cells, strict=True)
-                }
-            )
-            for cells in firsts.itertuples(index=False)
-        ]
-    except InputError as error:
-        raise InputError(f"{where}: a measured problem is damaged: {error}") from error
+    layers = _layers(frame.drop_duplicates("problem_id"), where)
     convs = [as_cudnn_runs_it(layer) for layer in layers]
     about = pd.DataFrame(
         {
@@ -69,3 +75,39 @@ def load_dataset(sources: Sequence[Path]) -> Dataset:
         **{name: about[name].to_numpy()[numbers] for name in ("cudnn_pass", "split", "ndim")},
     )
     return Dataset(frame.astype({"timed": bool}).reset_index(drop=True), convs, provenance)
+
+
+def _beside(sources: Sequence[Path], name: str) -> list[Path]:
+    """A table's files in some folders, and beside the measurements that are given as files."""
+    found = find_tables([source for source in sources if source.is_dir()], name)
+    beside = [source.with_name(f"{name}.parquet") for source in sources if source.is_file()]
+    return list(dict.fromkeys([*found, *filter(Path.is_file, beside)]))
+
+
+def _empty(name: str) -> pd.DataFrame:
+    return pd.DataFrame(columns=list(TABLE_COLUMNS[name])).astype(TABLE_COLUMNS[name])
+
+
+def load_kernels(sources: Sequence[Path]) -> pd.DataFrame:
+    paths = _beside(sources, "kernels")
+    return read_tables(paths, "kernels").frame if paths else _empty("kernels")
+
+
+def load_survey(sources: Sequence[Path], dataset: Dataset) -> Survey:
+    frames, convs = [_empty("answers").assign(probed="")], []
+    for path in _beside(sources, "answers"):
+        frame, provenance, _ = read_table(path, "answers")
+        if frame.empty:
+            continue
+        one_card([("the measurements", dataset.provenance[0]), (path, provenance[0])])
+        layers = _layers(frame, path)
+        learned = [split_of(layer) == "train" for layer in layers]
+        own = [as_cudnn_runs_it(layer) for layer in compress(layers, learned)]
+        probed = {key: " ".join(names) for key, names in provenance[0].get("variants", {}).items()}
+        frames.append(
+            frame[learned].assign(
+                probed=pd.Categorical([probed.get(conv.pass_, "") for conv in own])
+            )
+        )
+        convs += own
+    return Survey(pd.concat(frames, ignore_index=True), convs)

@@ -1,56 +1,79 @@
 """Scoring a model on held-out rows, beside cuDNN's heuristic and a roofline on the same rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from seer.candidates import ALGORITHMS
 from seer.errors import InputError
-from seer.model.algorithms import Estimate
 from seer.model.bundle import Model
-from seer.problem import tensor_bytes
+from seer.model.estimates import Estimate
+from seer.model.features import COLUMN, feature_matrix
 from seer.records import Status
 from seer.sampling.splits import HELD_OUT_NETWORKS
 from seer.training.dataset import Dataset
+from seer.training.scores import error_scores, limited_scores, pick_scores
 
-WRONG_ABOVE = 1.10
 WORKSPACE_LIMITS = {"limit 0": 0, "limit 16MiB": 16 << 20, "limit 256MiB": 256 << 20}
 COLUMNS = (
     *("group", "method", "problems", "slowdown", "wrong", "over_limit", "rows", "error"),
     *("median_error", "rmspe", "within_10", "in_interval", "support_right", "workspace_within_10"),
+    *("slowdown_top_3", "first_measured", "first_runs", "first_unlisted"),
 )
 
-_BATCH = 1024
+_BATCH = 512
+_ESTIMATED = ["time_us", "low_us", "high_us", "workspace_bytes"]
+
+Estimator = Callable[[NDArray[np.float32], Sequence[int]], list[list[Estimate]]]
+"""From the features and the numbers of some problems to each one's estimates."""
 
 
-def _predicted(model: Model, dataset: Dataset, rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows, with the model's estimate where it holds that the algorithm can run."""
-    numbers = rows["problem"].unique()
-    estimates, rooflines = [], {}
-    for start in range(0, len(numbers), _BATCH):
-        batch = numbers[start : start + _BATCH]
-        convs = [dataset.convs[number] for number in batch]
-        forecasts = model.algorithms.forecast(convs)
-        for number, conv, forecast in zip(batch, convs, forecasts, strict=True):
-            size = tensor_bytes(conv)
-            rooflines[number] = model.machine.roofline_us(conv.dtype, conv.flops, size)
-            estimates += [(number, *estimate) for estimate in forecast.estimates]
-    names = [name if name == "candidate" else f"seer_{name}" for name in Estimate._fields]
-    table = pd.DataFrame(estimates, columns=["problem", *names]).astype({"candidate": "string"})
-    merged = rows.merge(table, on=["problem", "candidate"], how="left")
-    return merged.assign(roofline_time_us=merged["problem"].map(rooflines))
+def _estimates(matrix: NDArray[np.float32], numbers: Any, estimate: Estimator) -> pd.DataFrame:
+    """A row for each problem and candidate, with its `place` from 1."""
+    found = []
+    for at in range(0, len(numbers), _BATCH):
+        batch = numbers[at : at + _BATCH]
+        for number, estimates in zip(batch, estimate(matrix[at : at + _BATCH], batch), strict=True):
+            found += [(number, place, *item) for place, item in enumerate(sorted(estimates), 1)]
+    table = pd.DataFrame(found, columns=["problem", "place", *Estimate._fields])
+    table = table[["problem", "candidate", "place", *_ESTIMATED]].astype({"candidate": "string"})
+    return table.rename(columns={name: f"seer_{name}" for name in _ESTIMATED})
+
+
+def predicted(model: Model, dataset: Dataset, rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows of one level, with the model's estimate where it holds that the candidate can run.
+
+    `seer_order` ranks them as seer would with no list from cuDNN: its proposals come first.
+    """
+    numbers, key = rows["problem"].unique(), ["problem", "candidate"]
+    matrix = feature_matrix([dataset.convs[number] for number in numbers], model.machine)
+    rooflines = pd.Series(matrix[:, COLUMN["roofline_us"]], numbers, dtype=float)
+    rows = rows.assign(roofline_time_us=rows["problem"].map(rooflines))
+    if (rows["level"] == "algo").all():
+        table = _estimates(matrix, numbers, lambda part, _: model.algorithms.estimates(part))
+        return rows.merge(table.rename(columns={"place": "seer_order"}), on=key, how="left")
+    engines = model.engines
+    if engines is None:
+        raise InputError("this model ranks algorithms only: use the level algo, or train it anew")
+    names = rows.groupby("problem")["candidate"].agg(list)
+    table = _estimates(matrix, numbers, lambda part, own: engines.named(part, names[own].tolist()))
+    proposals = _estimates(matrix, numbers, lambda part, _: engines.propose(part))
+    rows = rows.merge(table, on=key, how="left")
+    places = rows[key].merge(proposals, on=key, how="left")["place"]
+    return rows.assign(seer_order=places.fillna(rows["place"] + len(proposals)))
 
 
 def _groups(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     yield "all", rows
     for ndim, part in rows.groupby("ndim"):
         yield f"{ndim}D", part
-    if rows["source"].notna().all():
-        yield "real layers", rows[rows["source"] != "random"]
-        yield "random", rows[rows["source"] == "random"]
-    yield "held-out nets", rows[rows["source"].isin(HELD_OUT_NETWORKS)]
+    source = rows.groupby("problem")["source"].transform("first")
+    if source.notna().all():
+        yield "real layers", rows[source != "random"]
+        yield "random", rows[source == "random"]
+    yield "held-out nets", rows[source.isin(HELD_OUT_NETWORKS)]
     depthwise = (rows["groups"] > 1) & (rows["groups"] == rows["c"])
     yield "grouped", rows[(rows["groups"] > 1) & ~depthwise]
     yield "depthwise", rows[depthwise]
@@ -59,65 +82,20 @@ def _groups(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
             yield str(value), part
 
 
-def pick_scores(rows: pd.DataFrame, order: str) -> dict[str, float]:
-    """Score the pick that comes first by a column, on problems with every algorithm recorded.
-
-    A pick that does not run, or computes wrongly, gives way to the next in order. With none
-    left, it scores as the slowest algorithm.
-    """
-    expected = rows["cudnn_pass"].map({name: len(names) for name, names in ALGORITHMS.items()})
-    whole = rows.groupby("problem")["candidate"].transform("size") == expected
-    disturbed = (rows["status"] == Status.OK) & ~rows["timed"]
-    ran = rows[whole & rows["timed"] & ~disturbed.groupby(rows["problem"]).transform("any")]
-    if ran.empty:
-        return {}
-    ordered = ran.sort_values([order, "time_us"], ascending=[True, False], na_position="last")
-    picked = ordered.groupby("problem")["time_us"].first()
-    slowdown = picked / ran.groupby("problem")["time_us"].min()
-    return {
-        "problems": len(slowdown),
-        "slowdown": float(np.exp(np.log(slowdown).mean())),
-        "wrong": float((slowdown > WRONG_ABOVE).mean()),
-    }
-
-
-def error_scores(predicted: "pd.Series[float]", measured: "pd.Series[float]") -> dict[str, float]:
-    errors = (predicted / measured - 1).abs()
-    return {
-        "rows": len(errors),
-        "error": errors.mean(),
-        "median_error": errors.median(),
-        "rmspe": (errors**2).mean() ** 0.5,
-        "within_10": (errors <= 0.1).mean(),
-    }
-
-
 def _model_scores(rows: pd.DataFrame, timed: pd.DataFrame) -> dict[str, float]:
-    offered = rows["seer_time_us"].notna()
-    usable = rows["supported"] & (rows["status"] != Status.WRONG)
+    tried = rows[rows["status"] != Status.SKIPPED]
+    usable = tried["supported"] & (tried["status"] != Status.WRONG)
     workspace = timed["workspace_bytes"].astype(float)
+    firsts = tried[tried["seer_order"] == 1]
     return {
         "in_interval": timed["time_us"].between(timed["seer_low_us"], timed["seer_high_us"]).mean(),
-        "support_right": (offered == usable).mean(),
+        "support_right": (tried["seer_time_us"].notna() == usable).mean(),
         "workspace_within_10": (
             (timed["seer_workspace_bytes"] - workspace).abs() <= 0.1 * workspace
         ).mean(),
-    }
-
-
-def limited_scores(rows: pd.DataFrame, limit: int) -> dict[str, dict[str, float]]:
-    """Picks among the algorithms that really fit. cuDNN knows which do, and seer estimates it."""
-    too_large = (rows["workspace_bytes"] > limit).fillna(False).astype(bool)
-    rows = rows.assign(
-        status=rows["status"].mask(too_large, Status.NO_MEMORY),
-        timed=rows["timed"] & ~too_large,
-        seer_time_us=rows["seer_time_us"].where(rows["seer_workspace_bytes"] <= limit),
-    )
-    firsts = rows.dropna(subset="seer_time_us").sort_values("seer_time_us")
-    over = too_large[firsts.drop_duplicates("problem").index].mean()
-    return {
-        "seer": {**pick_scores(rows, "seer_time_us"), "over_limit": over},
-        "cudnn": pick_scores(rows, "cudnn_rank"),
+        "first_measured": len(firsts) / rows["problem"].nunique(),
+        "first_runs": (firsts["status"] == Status.OK).mean(),
+        "first_unlisted": firsts["cudnn_rank"].isna().mean(),
     }
 
 
@@ -131,16 +109,18 @@ def _report_rows(group: str, scores: dict[str, dict[str, float]]) -> Iterator[di
         yield {**dict.fromkeys(COLUMNS), "group": group, "method": method, **rounded}
 
 
-def evaluate(model: Model, dataset: Dataset, split: str) -> list[dict[str, Any]]:
+def evaluate(
+    model: Model, dataset: Dataset, split: str, level: str = "algo"
+) -> list[dict[str, Any]]:
     """A row for each group of problems and each of seer, cuDNN and the roofline."""
     rows = dataset.rows
-    rows = rows[(rows["split"] == split) & (rows["level"] == "algo")]
+    rows = rows[(rows["split"] == split) & (rows["level"] == level)]
     if not rows["timed"].any():
         raise InputError(
-            f"the tables have no timed algorithm in the {split} split; "
-            "`seer generate test` makes the test set"
+            f"the tables have no timed {'algorithm' if level == 'algo' else level} in the {split} "
+            "split; `seer generate test` makes the test set"
         )
-    rows = _predicted(model, dataset, rows)
+    rows = predicted(model, dataset, rows)
     report: list[dict[str, Any]] = []
     for group, part in _groups(rows):
         timed = part[part["timed"] & part["seer_time_us"].notna()]
@@ -148,7 +128,7 @@ def evaluate(model: Model, dataset: Dataset, split: str) -> list[dict[str, Any]]
             continue
         scores = {
             "seer": {
-                **pick_scores(part, "seer_time_us"),
+                **pick_scores(part, "seer_order"),
                 **error_scores(timed["seer_time_us"], timed["time_us"]),
                 **_model_scores(part, timed),
             },
@@ -156,6 +136,7 @@ def evaluate(model: Model, dataset: Dataset, split: str) -> list[dict[str, Any]]
             "roofline": error_scores(timed["roofline_time_us"], timed["time_us"]),
         }
         report += _report_rows(group, scores)
-    for group, limit in WORKSPACE_LIMITS.items():
+    # The engines that fit a limit are mostly ones that nobody listed, and so were not measured.
+    for group, limit in WORKSPACE_LIMITS.items() if level == "algo" else ():
         report += _report_rows(group, limited_scores(rows, limit))
     return report

@@ -1,7 +1,9 @@
-"""Fitting a model. The trees and the net learn from the training split. The validation split says
+"""Fitting a model. The trees and nets learn from the training split. The validation split says
 when the trees stop and how wide the intervals are. The test split is dropped first of all."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,49 +11,50 @@ from numpy.typing import NDArray
 
 from seer.candidates import ALGORITHMS
 from seer.errors import InputError
-from seer.model.algorithms import RANGE_FEATURES, Head, Ranges
+from seer.model.catalog import Catalog
+from seer.model.encoding import Encoding
 from seer.model.features import COLUMN, NAMES, Machine, feature_matrix
-from seer.model.forest import Forest, Tree, pack
-from seer.model.net import Net
+from seer.model.forest import pack
+from seer.model.kernel_view import KernelView
 from seer.model.registry import FORMAT
 from seer.problem import DTYPES, Conv, tensor_bytes
-from seer.records import Status
-from seer.training.dataset import Dataset
-from seer.training.net import fit_net
-from seer.training.trees import Examples, fit_boosted, fit_rule
+from seer.training.calibration import fit_intervals, refit_spread
+from seer.training.catalog import fit_catalog
+from seer.training.choices import Choices, Head, fit_routes, measured_choices, surveyed_choices
+from seer.training.chooser import fit_chooser
+from seer.training.dataset import Dataset, Survey
+from seer.training.encoding import fit_encoding
+from seer.training.heads import fit_heads
+from seer.training.launches import with_launches, with_variants
+from seer.training.regions import measured_ranges, wrong_engines
+from seer.training.routes import fit_kinds, with_routes
+from seer.training.timer import fit_timer
 from seer.version import __version__
 
 MIN_TRAINING_ROWS = 50
-MIN_INTERVAL_ROWS = 40
-"""An algorithm with fewer validation rows takes the interval of all algorithms together."""
 
-NET_SHARE = 0.5
-"""Of the blend. The net and the trees are about as accurate, and err on different problems."""
-TIME_ROUNDS = 300
-TIME_SETTINGS = {
-    "objective": "reg:pseudohubererror",
-    "huber_slope": 0.3,
-    "max_delta_step": 1.5,
-    "eta": 0.1,
-    "max_depth": 8,
-    "min_child_weight": 2,
-    "colsample_bynode": 0.5,
-    "gamma": 0.01,
-}
-WORKSPACE_ROUNDS = 30
-WORKSPACE_SETTINGS = {"eta": 0.3, "max_depth": 8, "gamma": 0.02, "min_child_weight": 2}
-WORKSPACE_FEATURES = (
-    *("aligned_ratio", "im2col_ratio", "fft_ratio", "fft_oblong_ratio", "fft_tile_ratio"),
-    *("winograd_ratio", "w_ratio"),
-)
-"""Formulas for a workspace. An algorithm's trees correct the one that fits it best."""
-NEEDS_ROUNDS = 70
-NEEDS_SETTINGS = {**WORKSPACE_SETTINGS, "eta": 0.12, "colsample_bynode": 0.5}
+_MEASURED_COPIES = 3
+"""A measured problem teaches the chooser more than a surveyed one, so it is drawn more often."""
+_CHOOSER_EPOCHS = 0.5
+"""For each of the timer's."""
+_EVERY_COLUMN = range(len(NAMES))
+_BATCH = 8192
 
-WRONG_ALIKE = ("precision", "t", "r", "s", "stride", "dilation")
-WRONG_DEPTH_MARGIN = 4
-"""A wrong result bars its algorithm on problems alike in those features, unless their sums are
-this many times shorter."""
+Progress = Callable[[str, float], None]
+"""Takes what is being fitted, and the share of it that is done."""
+
+
+class Material(NamedTuple):
+    """What the nets learn from. Rows have their variant's place in the catalog as `number`."""
+
+    rows: pd.DataFrame
+    routed: pd.DataFrame
+    """The timed rows, with each algorithm as the variant that it ran."""
+    machine: Machine
+    matrix: NDArray[np.float32]
+    """Features of the measured problems, and then of the surveyed ones."""
+    catalog: Catalog
+    heads: list[Head]
 
 
 def fit_machine(rows: pd.DataFrame, convs: list[Conv], sm_count: int) -> Machine:
@@ -74,152 +77,122 @@ def fit_machine(rows: pd.DataFrame, convs: list[Conv], sm_count: int) -> Machine
     )
 
 
-class _Fitter:
-    def __init__(self, matrix: NDArray[np.float32]) -> None:
-        self.matrix = matrix
-        self.ensembles: list[list[Tree]] = []
-
-    def column(self, rows: pd.DataFrame, name: str) -> NDArray[np.float64]:
-        return np.array(self.matrix[rows["problem"].to_numpy(), COLUMN[name]], dtype=float)
-
-    def _examples(self, rows: pd.DataFrame, target: Any, split: str) -> Examples:
-        chosen = (rows["split"] == split).to_numpy()
-        return Examples(self.matrix[rows["problem"].to_numpy()[chosen]], np.asarray(target)[chosen])
-
-    def _keep(self, trees: list[Tree]) -> int:
-        self.ensembles.append(trees)
-        return len(self.ensembles) - 1
-
-    def rule(self, rows: pd.DataFrame, target: "pd.Series[bool]", max_depth: int) -> int:
-        return self._keep(fit_rule(self._examples(rows, target.astype(bool), "train"), max_depth))
-
-    def boosted(
-        self, rows: pd.DataFrame, target: Any, rounds: int, settings: dict[str, Any]
-    ) -> int:
-        train, validation = (self._examples(rows, target, name) for name in ("train", "validation"))
-        return self._keep(fit_boosted(train, validation, rounds, settings))
-
-    def _log_time(self, timed: pd.DataFrame) -> NDArray[np.float64]:
-        ratio = timed["time_us"].to_numpy(float) / self.column(timed, "roofline_us")
-        return np.array(np.log(ratio))
-
-    def head(self, pass_: str, name: str, rows: pd.DataFrame) -> Head:
-        """One algorithm's trees, as yet without an interval."""
-        timed = rows[rows["timed"]]
-        known = rows[rows["supported"] & rows["workspace_bytes"].notna()]
-        needing = known[known["workspace_bytes"] > 0]
-        ratio = needing["workspace_bytes"].to_numpy(float) / self.column(needing, "bytes")
-        targets = {key: np.log(ratio / self.column(needing, key)) for key in WORKSPACE_FEATURES}
-        formula = min(targets, key=lambda key: _scatter(targets[key]))
-        needs = (known["workspace_bytes"] > 0).to_numpy(float)
-        return Head(
-            pass_=pass_,
-            candidate=name,
-            runs=self.rule(rows, rows["supported"], max_depth=14),
-            deterministic=self.rule(known, known["deterministic"].fillna(False), max_depth=8),
-            needs_workspace=self.boosted(known, needs, NEEDS_ROUNDS, NEEDS_SETTINGS),
-            time=self.boosted(timed, self._log_time(timed), TIME_ROUNDS, TIME_SETTINGS),
-            workspace=self.boosted(needing, targets[formula], WORKSPACE_ROUNDS, WORKSPACE_SETTINGS),
-            workspace_feature=formula,
-            low=1,
-            high=1,
-            wrong=[
-                _around(self.matrix[at]) for at in rows["problem"][rows["status"] == Status.WRONG]
-            ],
-        )
-
-    def net(self, heads: list[Head], timed: list[pd.DataFrame]) -> dict[str, NDArray[Any]]:
-        parts = [self._examples(rows, self._log_time(rows), "train") for rows in timed]
-        return fit_net(
-            Examples(*map(np.concatenate, zip(*parts, strict=True))),
-            np.repeat(np.arange(len(parts)), [len(part.target) for part in parts]),
-            [head.pass_ for head in heads],
-        )
-
-    def errors(self, head: Head, timed: pd.DataFrame, net: Net, at: int) -> NDArray[np.float64]:
-        """Of the blend, in log time, on the validation rows. `at` is its head in the net."""
-        held = self._examples(timed, self._log_time(timed), "validation")
-        count = len(held.target)
-        forest = Forest.of([self.ensembles[head.time]], len(NAMES))
-        of_trees = np.array(forest.sums(held.matrix, range(count), [0] * count))
-        of_net = np.array(net.answers(held.matrix, range(count), [at] * count))
-        return np.array(held.target - of_trees - NET_SHARE * (of_net - of_trees))
+def _numbered(rows: pd.DataFrame, catalog: Catalog) -> pd.DataFrame:
+    keys = zip(rows["cudnn_pass"], rows["variant"], strict=True)
+    return rows.assign(number=[catalog.index.get(key, -1) for key in keys])
 
 
-def _around(wrong: NDArray[np.float32]) -> Ranges:
-    depth = float(wrong[COLUMN["depth"]])
-    return {
-        **{name: [float(wrong[COLUMN[name]])] * 2 for name in WRONG_ALIKE},
-        "depth": [depth / WRONG_DEPTH_MARGIN, float(np.finfo(np.float32).max)],
-    }
+def _of(split: str, rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows["split"] == split]
 
 
-def _scatter(values: NDArray[np.float64]) -> float:
-    return float(np.abs(values - np.median(values)).mean()) if len(values) else 0.0
-
-
-def _with_interval(head: Head, errors: NDArray[np.float64]) -> Head:
-    low, high = np.exp(np.quantile(errors, (0.05, 0.95)))
-    return head._replace(low=round(min(float(low), 1), 3), high=round(max(float(high), 1), 3))
-
-
-def _ranges(matrix: NDArray[np.float32]) -> dict[str, dict[str, list[float]]]:
-    ranges = {}
-    for axes in np.unique(matrix[:, COLUMN["axes"]]):
-        part = matrix[matrix[:, COLUMN["axes"]] == axes]
-        least, most = part.min(axis=0).tolist(), part.max(axis=0).tolist()
-        ranges[f"{axes:.0f}"] = {
-            name: [least[COLUMN[name]], most[COLUMN[name]]] for name in RANGE_FEATURES
-        }
-    return ranges
-
-
-def fit_model(dataset: Dataset) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-    """A model's JSON and arrays."""
-    rows = dataset.rows[dataset.rows["split"] != "test"]
-    algorithms = rows[rows["level"] == "algo"]
-    learned = algorithms[algorithms["timed"] & (algorithms["split"] == "train")]
-    checked = algorithms[algorithms["timed"] & (algorithms["split"] == "validation")]
-    if len(learned) < MIN_TRAINING_ROWS or checked.empty:
+def _heads(rows: pd.DataFrame) -> list[Head]:
+    """The algorithms that ran. Refuses too few of them."""
+    timed = rows[rows["timed"] & (rows["level"] == "algo")]
+    learned = _of("train", timed)
+    ran = set(zip(learned["cudnn_pass"], learned["candidate"], strict=True))
+    held = _of("validation", timed)
+    checked = sum(key in ran for key in zip(held["cudnn_pass"], held["candidate"], strict=True))
+    if len(learned) < MIN_TRAINING_ROWS or not checked:
         raise InputError(
             f"too little to train on: {len(learned)} timed algorithms in the training split and "
-            f"{len(checked)} in the validation split, where {MIN_TRAINING_ROWS} and 1 are the least"
+            f"{checked} in the validation split, where {MIN_TRAINING_ROWS} and 1 are the least"
         )
-    card = dataset.provenance[0]
-    timed = rows[rows["timed"] & (rows["split"] == "train")]
-    machine = fit_machine(timed, dataset.convs, card["sm_count"])
-    fitter = _Fitter(feature_matrix(dataset.convs, machine))
-    ran = set(zip(learned["cudnn_pass"], learned["candidate"], strict=True))
-    by_head = algorithms.groupby(["cudnn_pass", "candidate"])
-    parts = {
-        (pass_, name): by_head.get_group((pass_, name))
-        for pass_, names in ALGORITHMS.items()
-        for name in names
-        if (pass_, name) in ran
-    }
-    heads = [fitter.head(*key, part) for key, part in parts.items()]
-    timed_parts = [part[part["timed"]] for part in parts.values()]
-    net_arrays = fitter.net(heads, timed_parts)
-    net = Net(net_arrays, range(len(NAMES)))
-    errors = [fitter.errors(head, timed_parts[at], net, at) for at, head in enumerate(heads)]
-    heads = [
-        _with_interval(head, own if len(own) >= MIN_INTERVAL_ROWS else np.concatenate(errors))
-        for head, own in zip(heads, errors, strict=True)
+    return [
+        (key, name) for key, names in ALGORITHMS.items() for name in names if (key, name) in ran
     ]
+
+
+def prepare(dataset: Dataset, kernels: pd.DataFrame, survey: Survey) -> Material:
+    rows, card = dataset.rows[dataset.rows["split"] != "test"], dataset.provenance[0]
+    heads = _heads(rows)
+    rows = with_launches(with_variants(rows), kernels)
+    timed = rows[rows["timed"]]
+    machine = fit_machine(_of("train", timed), dataset.convs, card["sm_count"])
+    convs = [*dataset.convs, *survey.convs]
+    matrix = np.concatenate(
+        [feature_matrix(convs[at : at + _BATCH], machine) for at in range(0, len(convs), _BATCH)]
+    )
+    routed = with_routes(timed)
+    variants = fit_catalog(_of("train", routed[~routed["twin"]]), matrix, card)
+    catalog = Catalog([variant._asdict() for variant in variants], machine.sm_count)
+    rows, routed = _numbered(rows, catalog), _numbered(routed, catalog)
+    return Material(rows, routed[routed["number"] >= 0], machine, matrix, catalog, heads)
+
+
+def _fit_nets(
+    material: Material, survey: Survey, epochs: int, progress: Progress
+) -> tuple[list[list[int]], dict[str, NDArray[Any]]]:
+    """Each algorithm's routes, and the arrays of the encoding, the chooser and the timer."""
+    matrix, catalog, heads = material.matrix, material.catalog, material.heads
+    rows, routed = _of("train", material.rows), _of("train", material.routed)
+    measured, count = rows["problem"].unique(), len(matrix) - len(survey.convs)
+    arrays = fit_encoding(matrix[measured])
+    inputs = Encoding(arrays, _EVERY_COLUMN).inputs(matrix).astype(np.float32)
+
+    kinds = fit_kinds(routed)
+    routes = fit_routes(routed, kinds, heads, catalog)
+    by_head = dict(zip(heads, routes, strict=True))
+    probed = bool(survey.rows["runs"].notna().any())
+    parts = (
+        measured_choices(rows, routed, count, catalog, by_head, probed),
+        surveyed_choices(survey, catalog, by_head, kinds),
+    )
+    arrays |= fit_chooser(
+        inputs,
+        Choices(*map(np.concatenate, zip(*parts, strict=True))),  # type: ignore[arg-type]
+        np.concatenate([measured.repeat(_MEASURED_COPIES), np.arange(count, len(matrix))]),
+        matrix[:, COLUMN["pass"]].astype(np.intp),
+        *(catalog, routes, round(epochs * _CHOOSER_EPOCHS), partial(progress, "the chooser")),
+    )
+    timed = routed[~routed["twin"]]
+    arrays |= fit_timer(timed, matrix, inputs, catalog, epochs, partial(progress, "the timer"))
+    return routes, arrays
+
+
+def fit_model(
+    dataset: Dataset, kernels: pd.DataFrame, survey: Survey, epochs: int, progress: Progress
+) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    """A model's JSON and arrays."""
+    material = prepare(dataset, kernels, survey)
+    rows, routed, machine, matrix, catalog, keys = material
+    routes, arrays = _fit_nets(material, survey, epochs, progress)
+    of_kernels = {
+        "variants": [variant._asdict() for variant in catalog.variants],
+        "routes": routes,
+        "wrong": wrong_engines(rows, matrix),
+        "intervals": {},
+    }
+
+    def view() -> KernelView:
+        return KernelView(of_kernels, arrays, _EVERY_COLUMN, machine.sm_count)
+
+    timed = rows[rows["timed"]]
+    refit_spread(view(), _of("validation", routed[~routed["twin"]]), matrix, arrays)
+    of_kernels["intervals"] = fit_intervals(view(), _of("validation", timed), matrix, keys)
+    progress("the trees", 0)
+    heads, ensembles = fit_heads(rows, survey, matrix, keys)
+
+    card, learned = dataset.provenance[0], _of("train", timed)
     about = {
         "format": FORMAT,
         "seer_version": __version__,
         **{key: card[key] for key in ("gpu", "device_name", "capability", "cudnn_version")},
         "memory_bytes": card["memory_bytes"],
         "basis": "measured",
-        "trained_on": {"problems": learned["problem"].nunique(), "measurements": len(learned)},
+        "trained_on": {
+            "problems": learned["problem"].nunique(),
+            "measurements": len(learned),
+            "surveyed": len(survey.convs),
+            "epochs": epochs,
+        },
         "machine": machine._asdict(),
         "features": NAMES,
         "algorithms": {
             "heads": [head._asdict() for head in heads],
-            "net_share": NET_SHARE,
-            "ranges": _ranges(fitter.matrix[learned["problem"].unique()]),
+            "ranges": measured_ranges(matrix[learned["problem"].unique()]),
             "seen": sorted(set(zip(learned["cudnn_pass"], learned["dtype"], strict=True))),
         },
+        "kernels": of_kernels,
     }
-    return about, {**pack(fitter.ensembles), **net_arrays}
+    return about, {**pack(ensembles), **arrays}

@@ -1,0 +1,132 @@
+"""From rows of problems to the rows of `seer predict`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import count, groupby, islice
+from typing import NamedTuple
+
+from seer.candidates import ALGORITHMS, level_of
+from seer.cli import options
+from seer.explanation import Explanation, explain, refusal
+from seer.model.bundle import Model
+from seer.model.estimates import Forecast
+from seer.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
+from seer.selection import Demands, Prediction, forecasts, rank_all, rank_named, unranked
+from seer.tabular.row import ProblemRow
+
+_BATCH = 128
+_MAX_RANKED_TOGETHER = 1024
+
+
+class Answer(NamedTuple):
+    number: int
+    """Counts the problems. Answers with the same number were ranked together."""
+    extras: tuple[object, ...]
+    conv: Conv
+    prediction: Prediction
+    explanation: Explanation | None = None
+
+
+def _groups(rows: Iterable[ProblemRow]) -> Iterator[list[ProblemRow]]:
+    """Adjacent rows that name candidates of one problem. Any other row stands alone."""
+    for conv, alike in groupby(rows, lambda row: row.candidate and row.conv):
+        while group := list(islice(alike, _MAX_RANKED_TOGETHER if conv else 1)):
+            yield group
+
+
+def _batches(groups: Iterator[list[ProblemRow]]) -> Iterator[list[list[ProblemRow]]]:
+    batch, rows = [], 0
+    for group in groups:
+        batch.append(group)
+        rows += len(group)
+        if len(batch) == _BATCH or rows > _MAX_RANKED_TOGETHER:
+            yield batch
+            batch, rows = [], 0
+    if batch:
+        yield batch
+
+
+class Answers:
+    """Predicts in batches, so that a table of any length takes the same memory."""
+
+    def __init__(self, model: Model, demands: Demands, explained: bool) -> None:
+        self._model = model
+        self._demands = demands
+        self._explained = explained
+        self._warned: set[str] = set()
+        self._numbers = count()
+
+    def to(self, rows: Iterable[ProblemRow]) -> Iterator[Answer]:
+        for batch in _batches(_groups(rows)):
+            convs = [with_resolved_dtype(group[0].conv, self._model.has_tf32) for group in batch]
+            runs_as = [as_cudnn_runs_it(conv) for conv in convs]
+            names = [[row.candidate for row in group if row.candidate] for group in batch]
+            found = forecasts(self._model, self._demands, runs_as, names)
+            for group, conv, cudnn, forecast in zip(batch, convs, runs_as, found, strict=True):
+                answers = list(self._rank(group, conv, cudnn.pass_, forecast))
+                if self._explained:
+                    answers = self._explain(
+                        answers, cudnn, forecast, named=bool(group[0].candidate)
+                    )
+                yield from answers
+
+    def best_engine(self, conv: Conv) -> Prediction | None:
+        """What the table for people names below the algorithms."""
+        if self._model.engines is None:
+            return None
+        demands = replace(self._demands, level="engine", top=1)
+        (forecast,) = forecasts(self._model, demands, [as_cudnn_runs_it(conv)], [()])
+        return next(iter(rank_all(self._model, forecast, demands)), None)
+
+    def _rank(
+        self, group: list[ProblemRow], conv: Conv, cudnn_pass: str, forecast: Forecast
+    ) -> Iterator[Answer]:
+        model, first, number = self._model, group[0], next(self._numbers)
+        if first.candidate is None:
+            predictions = rank_all(model, forecast, self._demands)
+            if excluded := self._demands.costly_exclusion(forecast):
+                self._warn_once(
+                    first,
+                    f"the workspace limit rules out {excluded.candidate}, at a high cost. Its "
+                    "workspace is only an estimate: ask cuDNN whether it fits",
+                )
+            if not predictions:
+                self._warn_once(first, "no candidate can run it as demanded, so its row is empty")
+                predictions = [unranked(model, forecast, "", cudnn_pass, self._demands.level)]
+            yield from (Answer(number, first.extras, conv, item) for item in predictions)
+            return
+        names = [row.candidate or "" for row in group]
+        for position, prediction in rank_named(model, forecast, self._demands, names, cudnn_pass):
+            if level_of(prediction.candidate) == "engine" and model.engines is None:
+                self._warn_once(group[position], "this model has no engines, so these have no time")
+            yield Answer(number, group[position].extras, conv, prediction)
+
+    def _explain(
+        self, answers: list[Answer], conv: Conv, forecast: Forecast, named: bool
+    ) -> list[Answer]:
+        """Unless candidates were named, adds a row for each algorithm that has no time."""
+        model, demands = self._model, self._demands
+        estimates = {item.candidate: item for item in forecast.estimates}
+        allowed = [item for item in forecast.estimates if demands.met_by(item)]
+        names = [item.candidate for item in allowed]
+        explanations = dict(zip(names, explain(model, conv, allowed), strict=True))
+        if not named and demands.level == "algo":
+            answers = [answer for answer in answers if answer.prediction.candidate] + [
+                answers[0]._replace(prediction=unranked(model, forecast, name, conv.pass_))
+                for name in ALGORITHMS[conv.pass_]
+                if name not in explanations
+            ]
+
+        def explained(name: str) -> Explanation:
+            if name in explanations:
+                return explanations[name]
+            if name in estimates:
+                return Explanation(reason=demands.unmet_by(estimates[name]))
+            return Explanation(reason=refusal(model, conv, name) if name else None)
+
+        return [item._replace(explanation=explained(item.prediction.candidate)) for item in answers]
+
+    def _warn_once(self, row: ProblemRow, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            options.warn(f"{row.place}: {message}")

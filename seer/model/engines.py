@@ -1,0 +1,196 @@
+"""The model of the graph API's engines: proposing them without cuDNN, and timing named ones."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seer.candidates import level_of, parse_engine, with_split
+from seer.model import nets
+from seer.model.catalog import Variant
+from seer.model.estimates import Estimate
+from seer.model.features import COLUMN
+from seer.model.geometry import Numbers, grid
+from seer.model.kernel_view import KernelView, Seen
+from seer.model.regions import Ranges, Region
+from seer.problem import PASSES
+
+SHORT_LIST = 12
+"""Variants that are timed for a problem, unless more are asked for."""
+
+_SURELY_RUNS, _MAY_RUN = 2.5, -3.0
+"""Logits. A proposal that fails costs the user, and so does a listed engine without a time."""
+_BARRED = 1e3
+_WAVES = (1, 2)
+"""Beside the split that cuDNN would choose, those that just fill so many waves are tried."""
+_LEAST_STEPS = 2
+"""In each part of a sum."""
+
+
+def _name(variant: Variant, split: int) -> str:
+    if "*" not in variant.name:
+        return variant.name
+    buffers = split - 1 if variant.buffer_share > 0.6 else int(split * variant.buffer_share)
+    return with_split(variant.name, split, max(1, buffers))
+
+
+def _knobs(variant: str) -> set[str]:
+    return set(variant.split("_"))
+
+
+class EngineModel:
+    def __init__(
+        self, view: KernelView, wrong: Mapping[str, Sequence[Ranges]], memory: int
+    ) -> None:
+        """`wrong` has the regions where engines computed wrongly, by `PASS ENGINE` or variant."""
+        self._view = view
+        self._memory = memory
+        self._catalog = catalog = view.catalog
+        variants = catalog.variants
+        self._is_engine = catalog.by_pass([level_of(item.name) == "engine" for item in variants])
+        self._deterministic = catalog.by_pass([item.deterministic for item in variants])
+        self._wrong = [
+            (Region(boxes), catalog.by_pass([_is_called(item, name) for item in variants]))
+            for name, boxes in wrong.items()
+        ]
+        self._find = functools.lru_cache(maxsize=1 << 14)(self._nearest)
+
+    def _allowed(self, seen: Seen) -> NDArray[np.bool_]:
+        allowed = self._is_engine[seen.passes]
+        for row, values in enumerate(seen.matrix.tolist() if self._wrong else ()):
+            for region, variants in self._wrong:
+                if region.holds(values):
+                    allowed[row] &= ~variants[seen.passes[row]]
+        return allowed
+
+    def propose(
+        self, matrix: NDArray[np.float32], breadth: int = SHORT_LIST, deterministic: bool = False
+    ) -> list[list[Estimate]]:
+        """For each row of features, the most promising variants, each with its best split."""
+        seen = self._view.see(matrix)
+        columns = self._view.chooser.columns
+        allowed = self._allowed(seen)
+        if deterministic:
+            allowed &= self._deterministic[seen.passes]
+        runs = np.where(allowed, seen.choices[:, columns.runs], -_BARRED)
+        # Where nothing surely runs, the likeliest ones have to do.
+        needed = np.minimum(np.maximum(runs.max(axis=1, keepdims=True) - 1, _MAY_RUN), _SURELY_RUNS)
+        worth = np.where(runs >= needed, seen.choices[:, columns.worth], -_BARRED)
+        order = np.argsort(-worth, axis=1)[:, :breadth]
+        rows, place = (worth[np.arange(len(order))[:, None], order] > -_BARRED).nonzero()
+        variants = self._catalog.starts[seen.passes[rows]] + order[rows, place]
+        rows, variants, splits = self._with_splits(seen, rows, variants)
+
+        proposals: list[dict[int, Estimate]] = [{} for _ in matrix]
+        names = [
+            _name(self._catalog.variants[variant], int(split))
+            for variant, split in zip(variants.tolist(), splits.tolist(), strict=True)
+        ]
+        estimates = self._estimates(seen, rows, variants, splits, names)
+        for row, variant, item in zip(rows.tolist(), variants.tolist(), estimates, strict=True):
+            if item.workspace_bytes < self._memory:
+                proposals[row][variant] = min(item, proposals[row].get(variant, item))
+        return [list(best.values()) for best in proposals]
+
+    def _with_splits(
+        self, seen: Seen, rows: NDArray[np.intp], variants: NDArray[np.intp]
+    ) -> tuple[NDArray[np.intp], NDArray[np.intp], Numbers]:
+        """The pairs, with a variant that can split repeated for each split worth trying."""
+        catalog = self._catalog
+        splitting = catalog.can_split[variants]
+        if not splitting.any():
+            return rows, variants, np.ones(len(rows))
+        own_rows, own = rows[splitting], variants[splitting]
+        cut = grid(seen.matrix[own_rows], catalog, own)
+        filling = np.outer(_WAVES, catalog.slots[own] / (cut.per_group * cut.along_g)) // 1
+        options = np.vstack([self._view.chooser.splits(seen.choices, own_rows, own), filling])
+        least, most = catalog.splits[own].T
+        most = np.where(catalog.tensor_core[own], np.minimum(most, cut.steps // _LEAST_STEPS), most)
+        options = np.sort(np.maximum(np.minimum(options, most), least), axis=0)
+        option, at = (
+            np.diff(options, axis=0, prepend=0) * (least <= np.maximum(most, 1))
+        ).nonzero()
+        return (
+            np.concatenate([rows[~splitting], own_rows[at]]),
+            np.concatenate([variants[~splitting], own[at]]),
+            np.concatenate([np.ones((~splitting).sum()), options[option, at]]),
+        )
+
+    def named(
+        self, matrix: NDArray[np.float32], names: Sequence[Sequence[str]]
+    ) -> list[list[Estimate]]:
+        """For each row of features, those of its named engines that can run."""
+        seen = self._view.see(matrix)
+        possible = self._allowed(seen)
+        possible &= seen.choices[:, self._view.chooser.columns.runs] > _MAY_RUN
+        asked = [
+            (row, name, *found)
+            for row, pass_ in enumerate(seen.passes.tolist())
+            for name in dict.fromkeys(names[row])
+            if (found := self._find(PASSES[pass_], name))
+            and possible[row, self._catalog.places[found[0]]]
+        ]
+        answers: list[list[Estimate]] = [[] for _ in matrix]
+        if asked:
+            rows, kept, variants, splits, unseen = zip(*asked, strict=True)
+            arrays = (np.array(rows), np.array(variants), np.array(splits, dtype=float))
+            for row, item, new in zip(
+                rows, self._estimates(seen, *arrays, kept), unseen, strict=True
+            ):
+                if item.workspace_bytes < self._memory:
+                    answers[row].append(item._replace(unseen=True) if new else item)
+        return answers
+
+    def _nearest(self, pass_: str, name: str) -> tuple[int, int, bool] | None:
+        """An engine's variant, its split, and whether it is unlike any that was measured.
+
+        A new combination of known knob settings takes the variant that shares the most of them.
+        """
+        engine, catalog = parse_engine(name), self._catalog
+        at = catalog.index.get((pass_, engine.variant))
+        if at is not None:
+            return at, engine.split, engine.split > 2 * catalog.variants[at].splits[1]
+        wanted = _knobs(engine.variant)
+        alike = {
+            at: _knobs(item.name)
+            for at, item in enumerate(catalog.variants)
+            if _is_called(item, f"{pass_} eng{engine.number}")
+        }
+        if not alike or not wanted <= set().union(*alike.values()):
+            return None
+        return min(alike, key=lambda at: len(alike[at] ^ wanted)), engine.split, True
+
+    def _estimates(
+        self,
+        seen: Seen,
+        rows: NDArray[np.intp],
+        variants: NDArray[np.intp],
+        splits: Numbers,
+        names: Sequence[str],
+    ) -> list[Estimate]:
+        pairs = self._view.time(seen, rows, variants, splits)
+        low, high = self._view.intervals["engine"]
+        ends = pairs.log_time + np.outer((0, low, high), pairs.spread)
+        times = np.exp(ends) * seen.matrix[rows, COLUMN["roofline_us"]]
+        sizes = np.exp(np.minimum(nets.log_workspace(pairs.outputs, pairs.geometry.terms, np), 40))
+        sizes = np.ceil(sizes * (pairs.outputs[:, nets.NEEDS_WORKSPACE] > 0)).astype(np.int64)
+        catalog = self._catalog.variants
+        return [
+            Estimate(*time, name, None, size, catalog[variant].deterministic, (variant, int(split)))
+            for time, name, size, variant, split in zip(
+                times.T.tolist(),
+                names,
+                sizes.tolist(),
+                variants.tolist(),
+                splits.tolist(),
+                strict=True,
+            )
+        ]
+
+
+def _is_called(variant: Variant, name: str) -> bool:
+    """Whether `PASS ENGINE` or `PASS VARIANT` means this variant."""
+    return name in (
+        f"{variant.pass_} {text}" for text in (variant.name, variant.name.split("_")[0])
+    )

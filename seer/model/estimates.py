@@ -1,0 +1,43 @@
+"""What a model answers, at either level."""
+
+from math import exp
+from typing import NamedTuple
+
+from seer.errors import InputError
+
+_MAX_LOGARITHM = 200
+
+
+class Estimate(NamedTuple):
+    time_us: float
+    low_us: float
+    high_us: float
+    candidate: str
+    algo: int | None
+    workspace_bytes: int
+    deterministic: bool
+    route: tuple[int, int] | None = None
+    """The variant that most likely runs, by its place in the catalog, and its split."""
+    unseen: bool = False
+    """Whether an engine's knobs were never measured together, so that a neighbour stands in."""
+
+
+class Forecast(NamedTuple):
+    estimates: list[Estimate]
+    """Of the candidates that can run, fastest first."""
+    extrapolated: bool
+
+
+class Timed(NamedTuple):
+    """An algorithm's time as a factor on the roofline's, and its interval as factors on that."""
+
+    ratio: float
+    low: float
+    high: float
+    route: tuple[int, int] | None = None
+
+
+def factor(logarithm: float) -> float:
+    if not abs(logarithm) < _MAX_LOGARITHM:
+        raise InputError("the model is damaged: it predicts a number far out of range")
+    return exp(logarithm)

@@ -1,0 +1,123 @@
+"""Times from the kernel's view: which variant runs, with what blocks and waves, and for how long."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seer.errors import InputError
+from seer.model import nets
+from seer.model.catalog import Catalog
+from seer.model.chooser import Chooser
+from seer.model.encoding import Arrays, Encoding
+from seer.model.estimates import Timed
+from seer.model.features import COLUMN
+from seer.model.geometry import Geometry, Numbers, geometry
+
+_LEANING = 1.0
+"""How far an algorithm's time leans to its quicker routes. Relative errors are least that way."""
+_MAX_LOGARITHM = 60
+
+
+class Seen(NamedTuple):
+    """Some problems, and what the nets make of them before any variant is named."""
+
+    matrix: NDArray[np.float32]
+    passes: NDArray[np.intp]
+    choices: Numbers
+    trunk: Numbers
+
+
+class Pairs(NamedTuple):
+    """The timer's answers for pairs of a problem and a variant."""
+
+    log_time: Numbers
+    """Over the roofline's."""
+    spread: Numbers
+    """The error to expect in that."""
+    outputs: Numbers
+    state: Numbers
+    geometry: Geometry
+
+
+class Mixture(NamedTuple):
+    log_time: Numbers
+    spread: Numbers
+    variants: NDArray[np.intp]
+    """The likeliest."""
+    splits: Numbers
+
+
+def _weights(arrays: Arrays, net: str) -> dict[str, Numbers]:
+    # In single precision, a problem's answer would depend on the size of its batch.
+    weights = {
+        name.removeprefix(net): array.astype(float)
+        for name, array in arrays.items()
+        if name.startswith(net)
+    }
+    if not np.isfinite([array.sum() for array in weights.values()]).all():
+        raise ValueError("its nets hold weights that are not numbers")
+    return weights
+
+
+class KernelView:
+    def __init__(
+        self, about: Mapping[str, Any], arrays: Arrays, columns: Sequence[int], sm_count: int
+    ) -> None:
+        """Raises KeyError, IndexError, TypeError or ValueError if damaged."""
+        self.catalog = Catalog(about["variants"], sm_count)
+        self.chooser = Chooser(_weights(arrays, "chooser_"), self.catalog, about["routes"])
+        self.intervals = {
+            level: (float(low), float(high)) for level, (low, high) in about["intervals"].items()
+        }
+        """For each level, the ends of the 90% interval in spreads."""
+        self._encoding = Encoding(arrays, columns)
+        self._timer = _weights(arrays, "timer_")
+        if self._timer["output"].shape[1] != nets.TIMER_OUTPUTS:
+            raise ValueError("its timer has the wrong outputs")
+        if len(self._timer["variants"]) != len(self.catalog):
+            raise ValueError("its timer does not fit its catalog")
+        if not all(-1e3 < low <= 0 <= high < 1e3 for low, high in self.intervals.values()):
+            raise ValueError("its intervals are not sound")
+
+    def see(self, matrix: NDArray[np.float32]) -> Seen:
+        inputs = self._encoding.inputs(matrix)
+        passes = matrix[:, COLUMN["pass"]].astype(np.intp)
+        choices = self.chooser.answers(inputs, passes)
+        return Seen(matrix, passes, choices, nets.trunk(self._timer, inputs, np))
+
+    def time(
+        self, seen: Seen, rows: NDArray[np.intp], variants: NDArray[np.intp], splits: Numbers
+    ) -> Pairs:
+        timer = self._timer
+        shape = geometry(seen.matrix[rows], self.catalog, variants, splits)
+        least, most, centre, spread = timer["geometry_scales"]
+        inputs = (np.minimum(np.maximum(shape.inputs, least), most) - centre) / spread
+        state = nets.timer_state(timer, seen.trunk[rows], variants, inputs, np)
+        outputs = state @ timer["output"] + timer["output_bias"]
+        log_time = nets.log_time(outputs, shape.terms, np)
+        if not (np.abs(log_time) < _MAX_LOGARITHM).all():
+            raise InputError("the model is damaged: it predicts a number far out of range")
+        return Pairs(
+            log_time, np.exp(np.minimum(outputs[:, nets.SPREAD], 0)), outputs, state, shape
+        )
+
+    def mixture(self, seen: Seen, rows: NDArray[np.intp], heads: NDArray[np.intp]) -> Mixture:
+        """For pairs of a problem and an algorithm, over the variants that it may run."""
+        asked, variants, chances, starts = self.chooser.routes(seen.choices, rows, heads)
+        splits = self.chooser.splits(seen.choices, rows[asked], variants)
+        log_times, spreads = self.time(seen, rows[asked], variants, splits)[:2]
+        weights = chances**2 * np.exp(-_LEANING * log_times)
+        mean = np.add.reduceat(weights * log_times, starts) / np.add.reduceat(weights, starts)
+        spread = np.add.reduceat(chances * np.hypot(spreads, log_times - mean[asked]), starts)
+        return Mixture(mean, np.minimum(spread, 1), variants[starts], splits[starts])
+
+    def algorithm_times(
+        self, matrix: NDArray[np.float32], rows: Sequence[int], heads: Sequence[int]
+    ) -> list[Timed]:
+        mixed = self.mixture(self.see(matrix), np.array(rows), np.array(heads))
+        low, high = self.intervals["algo"]
+        factors = np.exp([mixed.log_time, low * mixed.spread, high * mixed.spread]).tolist()
+        routes = zip(mixed.variants.tolist(), mixed.splits.astype(int).tolist(), strict=True)
+        return list(map(Timed, *factors, routes))

@@ -1,0 +1,91 @@
+"""Fitting the chooser."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seer.model import nets
+from seer.model.catalog import Catalog
+from seer.model.chooser import Columns
+from seer.problem import PASSES
+from seer.training import descent
+from seer.training.choices import UNKNOWN, Choices
+from seer.training.descent import jax, jnp, optax
+
+SIZE = descent.Size(width=128, gates=160, blocks={"trunk": 4})
+BATCH_PER_PASS = 512
+LEAST_STEPS = 100
+
+_RUNS_WEIGHT = 0.3
+_SPLITS_WEIGHT = 0.5
+
+
+def _batches(
+    inputs: NDArray[np.float32],
+    choices: Choices,
+    pools: Sequence[NDArray[np.intp]],
+    draw: np.random.Generator,
+) -> Iterator[Any]:
+    """Equally many problems of each pass, from that pass's pool."""
+    size = min(BATCH_PER_PASS, max(map(len, pools)))
+    while True:
+        places = np.array([draw.choice(pool, size) for pool in pools])
+        yield inputs[places], Choices(*(part[places] for part in choices))  # type: ignore[arg-type]
+
+
+def _loss(answers: Any, choices: Any, catalog: Catalog, columns: Columns) -> Any:
+    """Summed over some problems of one pass, but for their routes."""
+    runs = optax.sigmoid_binary_cross_entropy(answers[:, columns.runs], choices.runs > 0)
+    worth = jnp.take_along_axis(
+        jax.nn.log_softmax(answers[:, columns.worth]), jnp.array(catalog.places)[choices.worthy], 1
+    )
+    splits = jnp.take_along_axis(answers, jnp.array(columns.splits)[choices.splitting], 1)
+    off = optax.huber_loss(splits, choices.log_splits, delta=0.1) / 0.1
+    return (
+        _RUNS_WEIGHT * (runs * (choices.runs != UNKNOWN)).sum()
+        - (worth * choices.worth).sum()
+        + _SPLITS_WEIGHT * (off * (choices.splitting != UNKNOWN)).sum()
+    )
+
+
+def fit_chooser(
+    inputs: NDArray[np.float32],
+    choices: Choices,
+    pool: NDArray[np.intp],
+    passes: NDArray[np.intp],
+    catalog: Catalog,
+    routes: Sequence[Sequence[int]],
+    epochs: int,
+    progress: descent.Progress,
+) -> dict[str, NDArray[Any]]:
+    """`pool` has the rows to learn from, some of them more than once, and `passes` each row's."""
+    columns, draw = Columns(catalog, routes), np.random.default_rng(0)
+    present = np.unique(passes[pool]).tolist()
+
+    def loss(weights: descent.Weights, batch: Any) -> Any:
+        problems, targets = batch
+        states = nets.trunk(weights, problems.reshape(-1, problems.shape[-1]), jnp)
+        total = 0
+        for at, (pass_, state) in enumerate(
+            zip(present, jnp.split(states, len(present)), strict=True)
+        ):
+            answers = state @ weights["output"][pass_] + weights["output_bias"][pass_]
+            own = Choices(*(part[at] for part in targets))
+            total += _loss(answers, own, catalog, columns)
+            for head, variants in enumerate(routes):
+                if catalog.passes[variants[0]] == pass_ and len(variants) > 1:
+                    start, taken = columns.routes[head, 0], own.routes[:, head]
+                    logits = jax.nn.log_softmax(answers[:, start : start + len(variants)])
+                    total -= (logits * (taken[:, None] == jnp.arange(len(variants)))).sum()
+        return total / len(states)
+
+    weights = {
+        **descent.starting_weights(draw, inputs.shape[1], SIZE),
+        "output": descent.zeros(len(PASSES), SIZE.width, columns.width),
+        "output_bias": descent.zeros(len(PASSES), columns.width),
+    }
+    batches = _batches(inputs, choices, [pool[passes[pool] == pass_] for pass_ in present], draw)
+    steps = max(LEAST_STEPS, epochs * len(np.unique(pool)) // (len(present) * BATCH_PER_PASS))
+    return descent.stored("chooser", descent.descend(weights, loss, batches, steps, progress))

@@ -1,0 +1,95 @@
+"""Gradient descent for the nets, with JAX."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seer.errors import require
+
+# On a machine with a GPU, JAX would take most of its memory from under a measuring job.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+jax = require("jax", "workflow")
+jnp = require("jax.numpy", "workflow")
+optax = require("optax", "workflow")
+
+Weights = dict[str, NDArray[np.float32]]
+Progress = Callable[[float], None]
+"""Takes the share of the work that is done."""
+
+_RATE = 0.015
+_DECAY = 0.1
+_WARM_UP = 1 / 30
+_HIDDEN = ("input", "geometry", "up", "down")
+
+
+class Size(NamedTuple):
+    width: int
+    gates: int
+    """In each block."""
+    blocks: dict[str, int]
+    """By stage."""
+
+
+def random_matrix(draw: np.random.Generator, rows: int, columns: int, gain: float = 1) -> Any:
+    return (draw.normal(size=(rows, columns)) * gain / np.sqrt(rows)).astype(np.float32)
+
+
+def zeros(*shape: int) -> NDArray[np.float32]:
+    return np.zeros(shape, dtype=np.float32)
+
+
+def starting_weights(draw: np.random.Generator, inputs: int, size: Size) -> Weights:
+    """Of the first layer and the blocks."""
+    weights = {"input": random_matrix(draw, inputs, size.width), "input_bias": zeros(size.width)}
+    for stage, count in size.blocks.items():
+        for name in (f"{stage}{at}" for at in range(count)):
+            weights[f"{name}_up"] = random_matrix(draw, size.width, 2 * size.gates, 1.4)
+            weights[f"{name}_bias"] = zeros(2 * size.gates)
+            weights[f"{name}_down"] = random_matrix(draw, size.gates, size.width, 0.15)
+    return weights
+
+
+def descend(
+    weights: Weights,
+    loss: Callable[[Weights, Any], Any],
+    batches: Iterator[Any],
+    steps: int,
+    progress: Progress,
+) -> Weights:
+    """Muon for the hidden matrices, which needs far fewer steps than Adam does, and Adam else."""
+    warm_up = max(1, int(steps * _WARM_UP))
+    rate = optax.join_schedules(
+        [
+            optax.linear_schedule(0, _RATE, warm_up),
+            optax.linear_schedule(_RATE, 0, steps - warm_up),
+        ],
+        [warm_up],
+    )
+    optimizers = {
+        "hidden": optax.contrib.muon(rate, weight_decay=_DECAY, ns_steps=4),
+        "table": optax.adamw(rate, b2=0.99, weight_decay=_DECAY),
+        "bias": optax.adam(rate, b2=0.99),
+    }
+    kinds = {
+        name: "hidden" if name.endswith(_HIDDEN) else "bias" if name.endswith("bias") else "table"
+        for name in weights
+    }
+    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.multi_transform(optimizers, kinds))
+
+    def step(weights: Weights, state: Any, batch: Any) -> Any:
+        updates, state = optimizer.update(jax.grad(loss)(weights, batch), state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    compiled, state = jax.jit(step), optimizer.init(weights)
+    for done in range(1, steps + 1):
+        weights, state = jax.block_until_ready(compiled(weights, state, next(batches)))
+        progress(done / steps)
+    return {name: np.array(array) for name, array in weights.items()}
+
+
+def stored(net: str, weights: Weights) -> dict[str, NDArray[Any]]:
+    """Half precision changes no time by as much as 1%, and halves the file."""
+    return {f"{net}_{name}": array.astype(np.float16) for name, array in weights.items()}

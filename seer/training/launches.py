@@ -1,0 +1,51 @@
+"""Joining what each call launched to its measurement."""
+
+import pandas as pd
+
+from seer.candidates import level_of, parse_engine
+from seer.kernel_names import HELPER_ROLES, MAIN, role_of
+from seer.tables.schema import KEY
+
+_KEY = list(KEY)
+
+
+def with_variants(rows: pd.DataFrame) -> pd.DataFrame:
+    """Adds `variant`, `parts` and `buffers`. An algorithm is its own variant."""
+
+    def described(name: str) -> tuple[str, int, int]:
+        if level_of(name) == "algo":
+            return name, 1, 0
+        engine = parse_engine(name)
+        return engine.variant, engine.split, engine.buffers
+
+    names = rows["candidate"].unique()
+    table = pd.DataFrame(map(described, names), names, ["variant", "parts", "buffers"])
+    return rows.join(table, on="candidate")
+
+
+def with_launches(rows: pd.DataFrame, kernels: pd.DataFrame) -> pd.DataFrame:
+    """Adds the main kernel's name, launch settings and time, and whether each helper role occurs.
+
+    They are empty where the tables kept too little to tell.
+    """
+    roles = kernels["name"].map({name: role_of(name) for name in kernels["name"].dropna().unique()})
+    mains = kernels[(roles == MAIN) & (kernels["kind"] == "kernel")]
+    mains = mains.sort_values("duration_ns", ascending=False).drop_duplicates(_KEY)
+    sizes = mains.select_dtypes("number").astype(float)
+    mains = mains[_KEY].assign(
+        kernel=mains["name"],
+        kernel_calls=sizes["calls"],
+        kernel_us=sizes["duration_ns"] / 1e3,
+        blocks=sizes["grid_x"] * sizes["grid_y"] * sizes["grid_z"],
+        threads=sizes["block_x"] * sizes["block_y"] * sizes["block_z"],
+        registers=sizes["registers"],
+        shared_bytes=sizes["shared_bytes"],
+    )
+    marked = kernels[[*_KEY, "calls"]].assign(**{role: roles == role for role in HELPER_ROLES})
+    helpers = marked.groupby(_KEY, as_index=False).sum()
+    rows = rows.merge(mains, on=_KEY, how="left").merge(helpers, on=_KEY, how="left")
+    # Calls of one launch are always whole, so taking them one by one would favour them.
+    thinned = (rows["calls"] < rows["launches"]).fillna(False).groupby(rows["problem"])
+    unknown = thinned.transform("any").astype(bool)
+    found = {role: rows[role].astype(float).clip(upper=1).mask(unknown) for role in HELPER_ROLES}
+    return rows.drop(columns="calls").assign(**found)

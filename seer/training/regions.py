@@ -1,0 +1,62 @@
+"""Finding the measured ranges, and the regions around wrong results."""
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from seer.model.features import COLUMN
+from seer.model.regions import RANGE_FEATURES, Ranges
+from seer.records import Status
+
+WRONG_ALIKE = ("precision", "t", "r", "s", "stride", "dilation")
+WRONG_DEPTH_MARGIN = 4
+"""A wrong result bars its candidate on problems alike in those features, unless their sums are
+this many times shorter."""
+LONG_SUM = 1 << 19
+"""From so many terms on, rounding explains a wrong result, and the filter has no part in it."""
+
+_ENDLESS = float(np.finfo(np.float32).max)
+
+
+def measured_ranges(matrix: NDArray[np.float32]) -> dict[str, Ranges]:
+    """By number of axes."""
+    ranges: dict[str, Ranges] = {}
+    for axes in np.unique(matrix[:, COLUMN["axes"]]):
+        part = matrix[matrix[:, COLUMN["axes"]] == axes]
+        least, most = part.min(axis=0).tolist(), part.max(axis=0).tolist()
+        ranges[f"{axes:.0f}"] = {
+            name: [least[COLUMN[name]], most[COLUMN[name]]] for name in RANGE_FEATURES
+        }
+    return ranges
+
+
+def around_wrong(
+    wrong: NDArray[np.float32],
+    alike: tuple[str, ...] = WRONG_ALIKE,
+    margin: int = WRONG_DEPTH_MARGIN,
+) -> list[Ranges]:
+    """Boxes around some problems, one for those that differ only in the length of their sums."""
+    shortest: dict[tuple[float, ...], float] = {}
+    for values in wrong.tolist():
+        key = tuple(values[COLUMN[name]] for name in alike)
+        shortest[key] = min(values[COLUMN["depth"]], shortest.get(key, _ENDLESS))
+    return [
+        {
+            **{name: [value] * 2 for name, value in zip(alike, key, strict=True)},
+            "depth": [depth / margin, _ENDLESS],
+        }
+        for key, depth in shortest.items()
+    ]
+
+
+def wrong_engines(rows: pd.DataFrame, matrix: NDArray[np.float32]) -> dict[str, list[Ranges]]:
+    """A long sum bars its variant, and any other wrong result every variant of its engine."""
+    wrong = rows[(rows["level"] == "engine") & (rows["status"] == Status.WRONG)]
+    long = matrix[wrong["problem"].to_numpy(), COLUMN["depth"]] >= LONG_SUM
+    names = wrong["variant"].where(long, wrong["variant"].str.replace(r"_.*", "", regex=True))
+    regions: dict[str, list[Ranges]] = {}
+    for (pass_, name, is_long), part in wrong.groupby([wrong["cudnn_pass"], names, long]):
+        described = matrix[part["problem"].to_numpy()]
+        boxes = around_wrong(described, ("precision",), 2) if is_long else around_wrong(described)
+        regions.setdefault(f"{pass_} {name}", []).extend(boxes)
+    return regions
