@@ -1,4 +1,4 @@
-"""generate -> measure -> tables -> train -> evaluate. docs/workflow.md explains the settings."""
+"""generate -> measure -> tables -> survey -> train -> evaluate. See docs/workflow.md."""
 
 from snakemake.utils import min_version
 
@@ -7,6 +7,7 @@ min_version("9.11")
 
 include: "workflow/rules/common.smk"
 include: "workflow/rules/measure.smk"
+include: "workflow/rules/survey.smk"
 include: "workflow/rules/model.smk"
 include: "workflow/rules/paper.smk"
 
@@ -15,4 +16,5 @@ rule all:
     default_target: True
     input:
         rules.evaluate.output,
+        rules.evaluate_engines.output,
         [paper_table("summary", CUT)] if PLAN.shards and PLAN.settings["datasets_cut"] else [],

@@ -17,17 +17,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import seer
+from seer.candidates import LEVELS
 from seer.gpu import cudnn
 from seer.gpu.cards import visible_cards
 from seer.gpu.classic import ClassicProblem
+from seer.gpu.engines import Graph
 from seer.problem import as_cudnn_runs_it
 from seer.sampling.sets import generate
 
 SEER = [sys.executable, "-m", "seer"]
 ONE_PROBLEM = ["--input", "32x64x56x56", "--filter", "128x3x3", "--pad", "1", "--dtype", "fp16"]
 SEED = 2_000_000
-COLD_RUNS = 15
-TABLE_LENGTHS = (10_000, 50_000)
+COLD_RUNS = 9
+TABLE_LENGTHS = {"algo": (10_000, 30_000), "engine": (2_000, 8_000)}
 
 # A child's peak memory starts at its parent's, so a bare interpreter is put between them.
 _WATCH = """
@@ -54,12 +56,14 @@ def run(command: Sequence[str]) -> tuple[float, float]:
     return seconds, kibibytes * 1024 / 1e6
 
 
-def cold_start(model: list[str]) -> None:
-    commands = ([sys.executable, "-c", "import numpy"], [*SEER, "predict", *model, *ONE_PROBLEM])
+def cold_start(model: list[str], level: str) -> None:
+    predict = [*SEER, "predict", *model, *ONE_PROBLEM, "--level", level]
+    commands = ([sys.executable, "-c", "import numpy"], predict)
     runs = [[run(command) for command in commands] for _ in range(COLD_RUNS + 1)][1:]
     numpy_s, seer_s = (statistics.median(pair[side][0] for pair in runs) for side in (0, 1))
+    peak = max(pair[1][1] for pair in runs)
     print(
-        f"cold start: {seer_s * 1e3:.0f} ms and {max(pair[1][1] for pair in runs):.0f} MB; "
+        f"{level}, cold start: {seer_s * 1e3:.0f} ms and {peak:.0f} MB; "
         f"import numpy: {numpy_s * 1e3:.0f} ms; ratio {seer_s / numpy_s:.2f}"
     )
 
@@ -73,41 +77,46 @@ def median_us(call: Callable[[seer.Conv], object], convs: Sequence[seer.Conv]) -
     return statistics.median(times) * 1e6
 
 
-def one_call(gpu: str | None, folder: str | None) -> None:
+def heuristic_query(level: str) -> Callable[[seer.Conv], object]:
+    """cuDNN's first pick, from the problem's descriptors on."""
+    cudnn.preload_companions()
+    handle = cudnn.library().new_handle(0)
+    if level == "algo":
+        return lambda conv: ClassicProblem(as_cudnn_runs_it(conv)).heuristic(handle)
+    return lambda conv: next(Graph(as_cudnn_runs_it(conv), handle).listed(), None)
+
+
+def one_call(gpu: str | None, folder: str | None, level: str) -> None:
     """Each problem is new to both sides, after others have warmed both up."""
-    convs = [sample.conv for sample in generate("networks", 600, SEED)]
+    convs = [sample.conv for sample in generate("networks", 600, SEED + LEVELS.index(level))]
     warm_up, timed = convs[:200], convs[200:]
 
     def predict(conv: seer.Conv) -> object:
-        return seer.predict(conv, gpu, model=folder)
+        return seer.predict(conv, gpu, model=folder, level=level)
 
     median_us(predict, warm_up)
     seer_us = median_us(predict, timed)
     if not visible_cards():
-        print(f"one call: {seer_us:.0f} us; cuDNN's heuristic query needs a GPU")
+        print(f"{level}, one call: {seer_us:.0f} us; cuDNN's heuristic query needs a GPU")
         return
-    cudnn.preload_companions()
-    handle = cudnn.library().new_handle(0)
-
-    def query(conv: seer.Conv) -> object:
-        return ClassicProblem(as_cudnn_runs_it(conv)).heuristic(handle)
-
+    query = heuristic_query(level)
     median_us(query, warm_up)
     cudnn_us = median_us(query, timed)
     print(
-        f"one call: {seer_us:.0f} us; cuDNN's heuristic query, with its descriptors: "
+        f"{level}, one call: {seer_us:.0f} us; cuDNN's heuristic query, with its descriptors: "
         f"{cudnn_us:.0f} us; ratio {seer_us / cudnn_us:.2f}"
     )
 
 
-def table(model: list[str]) -> None:
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+def table(model: list[str], level: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for length in TABLE_LENGTHS:
+        for length in TABLE_LENGTHS[level]:
             path = str(Path(folder) / "problems.csv")
             run([*SEER, "generate", "random", f"--count={length}", f"--seed={SEED}", "--out", path])
-            seconds, peak = run([*SEER, "predict", *model, "--problems", path, "--format", "csv"])
-            print(f"table of {length}, one core: {length / seconds:.0f} a second, {peak:.0f} MB")
+            options = ["--problems", path, "--level", level, "--format", "csv"]
+            seconds, peak = run([*SEER, "predict", *model, *options])
+            rate = length / seconds
+            print(f"{level}, table of {length}, one core: {rate:.0f} a second, {peak:.0f} MB")
 
 
 def main() -> None:
@@ -119,9 +128,12 @@ def main() -> None:
     which.add_argument("--model")
     args = parser.parse_args()
     model = ["--model", args.model] if args.model else ["--gpu", args.gpu]
-    cold_start(model)
-    one_call(args.gpu, args.model)
-    table(model)
+    for level in LEVELS:
+        cold_start(model, level)
+        one_call(args.gpu, args.model, level)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    for level in LEVELS:
+        table(model, level)
 
 
 if __name__ == "__main__":

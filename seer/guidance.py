@@ -18,6 +18,8 @@ PICKS = 3
 """The model's first proposals, which a problem of the test set gets."""
 
 _TRUSTED, _EXPLORED = 2, 2
+_COMPILING_SHARE = 0.1
+"""Of the problems, those that get run-time compiled engines. Each costs as much as six problems."""
 _SHUFFLE = 0.1
 _EVERY_VARIANT = 1000
 _OVERHEAD_US = 2000
@@ -40,6 +42,9 @@ def _to_try(
     picks: Sequence[Estimate], everything: Sequence[Estimate], draw: random.Random
 ) -> list[Estimate]:
     """The picks, the best variant beside them, and those that gain most if the model is wrong."""
+    if draw.random() > _COMPILING_SHARE:
+        picks, everything = ([x for x in own if not x.compiled] for own in (picks, everything))
+    picks = picks[:_TRUSTED]
     taken = {item.candidate for item in picks}
     others = sorted(item for item in everything if item.candidate not in taken)
     hopes = sorted(others[1:], key=lambda item: item.low_us * draw.lognormvariate(0, _SHUFFLE))
@@ -76,5 +81,5 @@ def most_telling(model: Model, engines: EngineModel, samples: Iterable[Sample]) 
             pool = range(start, min(start + POOL, len(batch)))
             kept += draws[start].choices(pool, [values[at] ** 2 + 1e-30 for at in pool])
         for at, everything in zip(kept, engines.propose(matrix[kept], _EVERY_VARIANT), strict=True):
-            engines_to_try = _to_try(picks[at][:_TRUSTED], everything, draws[at])
+            engines_to_try = _to_try(picks[at], everything, draws[at])
             yield from _with_engines(batch[at], engines_to_try)

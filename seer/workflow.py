@@ -22,10 +22,20 @@ MIN_BUDGET_S = 0.001
 """The rules pass budgets on in whole milliseconds, and zero is no budget."""
 CUT = "paper-cut"
 """The default run's very thin cut of the SEER data sets."""
+SURVEYED_SETS = ("networks", "random")
+SURVEY_SEEDS = 1_000_000
+"""Added to a run's seed, so that the survey asks about other problems than those measured."""
 
+_MAX_ANSWERS_PER_S = 1500
 _CUT_BUDGET = "25s"
 _FIRST_NSYS_CARD = (7, 5)
-_OPTIONAL = {"datasets": list(DATASETS), "datasets_budget": "8m", "datasets_cut": True}
+_OPTIONAL = {
+    "survey": "16s",
+    "earlier": [],
+    "datasets": list(DATASETS),
+    "datasets_budget": "8m",
+    "datasets_cut": True,
+}
 _COUNTING_TIMEOUT_S = (30, 600)
 """For one call under ncu: a tenth of the budget, within these bounds."""
 
@@ -59,6 +69,35 @@ class Plan(NamedTuple):
     message: str
     paper: dict[str, PaperRun]
     """The runs of the SEER data sets, by their folders."""
+
+    @property
+    def seed(self) -> int:
+        """A run that builds on others takes new problems."""
+        return int(self.settings["seed"]) + len(self.settings["earlier"])
+
+    @property
+    def survey_s(self) -> float:
+        """For each surveyed set."""
+        return _survey_s(self.settings) if self.shards else 0
+
+    @property
+    def surveyed(self) -> int:
+        """The most problems of each surveyed set."""
+        return min(math.ceil(self.survey_s * _MAX_ANSWERS_PER_S), MAX_PROBLEMS)
+
+
+def _survey_s(config: Mapping[str, Any]) -> float:
+    text = str(config["survey"])
+    return 0 if text == "0" else max(parse_seconds(text) / len(SURVEYED_SETS), MIN_BUDGET_S)
+
+
+def _check_earlier(config: Mapping[str, Any]) -> None:
+    for run in map(Path, config["earlier"]):
+        if run.resolve() == Path(config["results"]).resolve():
+            raise InputError(f"the earlier run {run} would be written over: choose other results")
+        for name in ("tables/measurements.parquet", "model/model.json"):
+            if not (run / name).is_file():
+                raise InputError(f"the earlier run {run} is not finished: it has no {name}")
 
 
 def _typed(value: Any, schema: Mapping[str, Any]) -> Any:
@@ -136,6 +175,8 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     for kept in (project_file("data"), Path(config.get("recorded", project_file("data")))):
         if results.resolve().is_relative_to(kept.resolve()):
             raise InputError(f"the workflow never writes over {kept}: choose other results")
+    _survey_s(config)
+    _check_earlier(config)
     cards = [] if config["measure"] == "never" else visible_cards()
     paper = _paper_runs(config, cards)
     if cards:

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import xgboost
+from seer.model.net import Encoding, Net
 from sklearn.tree import DecisionTreeClassifier
 
 from seer.model.features import NAMES, Machine, feature_matrix
 from seer.model.forest import Forest, pack
-from seer.model.net import Encoding, Net
 from seer.problem import DTYPES, as_cudnn_runs_it
 from seer.sampling.sets import generate
 from seer.training import net as net_training

@@ -2,11 +2,15 @@
 # `--config budget=1h` or `--configfile mine.yaml`; schema.yaml describes each setting.
 profiler: cupti
 repeats: 5
-budget: 4m
+budget: 150s
+survey: 16s
 seed: 0
 measure: auto
 results: results
 csv: false
+
+# The results of earlier runs, to build on: the last one's model chooses what is measured.
+earlier: []
 
 # The published SEER method's data sets: `snakemake seer_datasets`, and a thin cut in every run.
 datasets_budget: 8m

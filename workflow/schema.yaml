@@ -15,6 +15,15 @@ properties:
   budget:
     description: Measuring time over all sets, in seconds or as 90s, 5m or 1h.
     type: [number, string]
+  survey:
+    description: Time for asking cuDNN about problems that are not measured. 0 leaves that out.
+    type: [number, string]
+  earlier:
+    description: >-
+      The results of earlier runs. The last one's model chooses this run's problems and engines,
+      and this run's model learns from all of them.
+    type: array
+    items: {type: string, minLength: 1}
   seed:
     description: Another seed gives other problems, except in the frozen test set.
     type: integer

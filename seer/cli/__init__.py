@@ -24,7 +24,7 @@ COMMANDS = {
     "tables": "merge measured shards into one set of tables",
     "train": "fit a model to measurements",
     "evaluate": "score a model beside cuDNN's heuristic and a roofline",
-    "paper": "plan, filter and export the data sets of the published SEER method",
+    "paper": "the published SEER method: its data sets, its model and their scores",
 }
 
 
@@ -36,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
 def _run(argv: Sequence[str]) -> int:
     parser = _Parser(
         prog="seer",
-        description="Predict GPU convolution times and pick the fastest cuDNN algorithm.",
+        description="Predict GPU convolution times and pick the fastest cuDNN algorithm or engine.",
     )
     parser.add_argument("--version", action="version", version=f"seer {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")

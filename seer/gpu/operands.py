@@ -74,6 +74,11 @@ class Operands:
             *_three_axes(conv.dilation, 1),
         )
 
+    def release(self) -> None:
+        """Free the tensors and the workspace. The next problem allocates them anew."""
+        self._tensors.release()
+        self.workspace.release()
+
     def _place(self, sizes: dict[str, int]) -> None:
         padded = {name: ceil(size / _ALIGNMENT) * _ALIGNMENT for name, size in sizes.items()}
         try:

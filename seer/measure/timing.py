@@ -73,8 +73,7 @@ class Bench:
 
     def _release_spare_memory(self, needed: int) -> None:
         if max(self._held_bytes, needed) > SPARE_BYTES:
-            self._operands.workspace.release()
-            self._operands._tensors.release()
+            self._operands.release()
         self._held_bytes = needed
 
     def _measure(self, measurement: Measurement, bind: Binder, tolerance: float) -> None:

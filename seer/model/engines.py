@@ -175,18 +175,15 @@ class EngineModel:
         times = np.exp(ends) * seen.matrix[rows, COLUMN["roofline_us"]]
         sizes = np.exp(np.minimum(nets.log_workspace(pairs.outputs, pairs.geometry.terms, np), 40))
         sizes = np.ceil(sizes * (pairs.outputs[:, nets.NEEDS_WORKSPACE] > 0)).astype(np.int64)
-        catalog = self._catalog.variants
-        return [
-            Estimate(*time, name, None, size, catalog[variant].deterministic, (variant, int(split)))
-            for time, name, size, variant, split in zip(
-                times.T.tolist(),
-                names,
-                sizes.tolist(),
-                variants.tolist(),
-                splits.tolist(),
-                strict=True,
-            )
-        ]
+        routes = zip(variants.tolist(), splits.astype(int).tolist(), strict=True)
+        estimates = []
+        for time, name, size, route in zip(
+            times.T.tolist(), names, sizes.tolist(), routes, strict=True
+        ):
+            variant = self._catalog.variants[route[0]]
+            known = (name, None, size, variant.deterministic, route, variant.compiled)
+            estimates.append(Estimate._make((*time, *known, False)))
+        return estimates
 
 
 def _is_called(variant: Variant, name: str) -> bool:

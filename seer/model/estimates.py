@@ -18,6 +18,8 @@ class Estimate(NamedTuple):
     deterministic: bool
     route: tuple[int, int] | None = None
     """The variant that most likely runs, by its place in the catalog, and its split."""
+    compiled: bool = False
+    """Whether cuDNN compiles the engine when its plan is built."""
     unseen: bool = False
     """Whether an engine's knobs were never measured together, so that a neighbour stands in."""
 

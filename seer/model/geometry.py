@@ -50,7 +50,7 @@ class Geometry(NamedTuple):
     inputs: Numbers
     """For the timer."""
     terms: Numbers
-    """Logarithms of the times, over the roofline's, and then of the sizes that the timer adds up."""
+    """What the timer adds up, as logarithms: times over the roofline's, and then sizes."""
 
 
 def _up(size: Any, step: Any) -> Numbers:
@@ -61,7 +61,8 @@ def grid(matrix: NDArray[np.float32], catalog: Catalog, variants: NDArray[np.int
     """`matrix` has a row of features for each variant."""
     rows, columns, depth, groups, group_c, group_k = matrix[:, _SHAPE].T.astype(float)
     taps, strided, precision, pass_, packs = matrix[:, _KIND].T.astype(float)
-    tile_m, tile_n, tile_k, room, cluster_m, cluster_n = catalog.tiles[variants].T
+    tiles: Any = catalog.tiles[variants].T
+    tile_m, tile_n, tile_k, room, cluster_m, cluster_n = tiles
     dgrad, wgrad, flat = pass_ == 1, pass_ == 2, tile_n == FLAT
     packed = np.minimum(np.maximum(packs * room // group_k, 1), groups)
 

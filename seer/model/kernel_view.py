@@ -1,4 +1,4 @@
-"""Times from the kernel's view: which variant runs, with what blocks and waves, and for how long."""
+"""The kernel's view: which variant runs, with what blocks and waves, and for how long."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -24,6 +24,9 @@ _SAMPLE = 200
 _EXPLAINED = 0.5
 """A tile that gives this share of the grids exactly is taken to be the kernel's."""
 
+_Tiling = tuple[tuple[int, ...], tuple[int, ...]]
+"""A tile and a cluster."""
+
 
 def _grids(matrix: NDArray[np.float32], tile: tuple[int, ...], cluster: tuple[int, ...]) -> Any:
     rows, columns, groups, packs = (
@@ -48,14 +51,14 @@ def _fit_tile(
     # A kernel's name gives the filter gradient's output channels first.
     if matrix[0, COLUMN["pass"]] == 2:
         m, n, cluster = n, m, cluster[::-1]
-    shapes = [((m, n), cluster), ((n, m), cluster[::-1])]
+    shapes: list[_Tiling] = [((m, n), cluster), ((n, m), cluster[::-1])]
     if not named:
         shapes += [(sides, cluster) for sides in itertools.product(_SIDES, repeat=2)]
         shapes += [((1 << power, FLAT), cluster) for power in range(12)]
     seen = (launches["blocks"] * launches["kernel_calls"] / launches["parts"]).to_numpy(float)
     persistent = launches["blocks"].max() <= sm_count
 
-    def score(option: tuple[tuple[int, ...], tuple[int, ...]]) -> float:
+    def score(option: _Tiling) -> float:
         grids = _grids(matrix, *option)
         exact = seen == grids
         return float((exact | (persistent & (grids > sm_count))).mean() + 0.01 * exact.mean())
@@ -84,7 +87,8 @@ def _variant(
     knobs = dict(parse_engine(with_split(name, 1, 1)).knobs) if level_of(name) == "engine" else {}
     cluster = tuple(max(1, knobs.get(knob, 1)) for knob in _CLUSTER_KNOBS)
     traced = rows.dropna(subset=["kernel", "blocks", "threads", "registers", "shared_bytes"])
-    kernel, share, tile, tiled, slots = "", 0.0, (*_STAND_IN, 1), False, int(card["sm_count"])
+    tile: tuple[int, ...] = (*_STAND_IN, 1)
+    kernel, share, tiled, slots = "", 0.0, False, int(card["sm_count"])
     if len(traced):
         families = traced["kernel"].map(family_of)
         launches = traced[families == families.mode().iloc[0]]

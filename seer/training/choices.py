@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -77,7 +77,7 @@ def _places(routes: Iterable[Sequence[int]]) -> list[dict[int, int]]:
     return [{variant: at for at, variant in enumerate(variants)} for variants in routes]
 
 
-def _first(rows: pd.DataFrame, order: str) -> tuple[pd.DataFrame, tuple[NDArray[np.intp], ...]]:
+def _first(rows: pd.DataFrame, order: str) -> tuple[pd.DataFrame, tuple[NDArray[Any], ...]]:
     """Each problem's first few rows, and their cells in an array with a row for each problem."""
     kept = rows.sort_values(order, kind="stable").groupby("problem").head(_KEPT)
     return kept, (kept["problem"].to_numpy(), kept.groupby("problem").cumcount().to_numpy())
@@ -100,7 +100,7 @@ def measured_choices(
         alike = (numbers[:, None] == numbers) & (catalog.passes[:, None] == catalog.passes)
         choices.runs[listed["problem"].unique()] = 0
         for variant, problems in listed.groupby("number")["problem"].unique().items():
-            choices.runs[np.ix_(problems, catalog.places[alike[variant]])] = UNKNOWN  # type: ignore[call-overload]
+            choices.runs[np.ix_(problems, catalog.places[alike[variant]])] = UNKNOWN
     refused = engines["status"].isin(_REFUSED).to_numpy()
     # A variant that can split may have been refused for that one split.
     telling = ~(refused & catalog.can_split[engines["number"]])
@@ -148,7 +148,7 @@ def surveyed_choices(
     @functools.cache
     def places_of(pass_: str, variants: str) -> NDArray[np.intp]:
         numbers = [catalog.index.get((pass_, name), UNKNOWN) for name in variants.split()]
-        return catalog.places[[number for number in numbers if number != UNKNOWN]]
+        return np.take(catalog.places, np.array([at for at in numbers if at != UNKNOWN], np.intp))
 
     texts = survey.rows[["listed", "runs", "probed"]].itertuples(index=False)
     supported = survey.rows[WORKSPACES].notna().to_numpy()

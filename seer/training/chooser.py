@@ -32,7 +32,7 @@ def _batches(
     size = min(BATCH_PER_PASS, max(map(len, pools)))
     while True:
         places = np.array([draw.choice(pool, size) for pool in pools])
-        yield inputs[places], Choices(*(part[places] for part in choices))  # type: ignore[arg-type]
+        yield inputs[places], Choices(*(part[places] for part in choices))
 
 
 def _loss(answers: Any, choices: Any, catalog: Catalog, columns: Columns) -> Any:

@@ -1,6 +1,6 @@
 """Scoring a model on held-out rows, beside cuDNN's heuristic and a roofline on the same rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ COLUMNS = (
 _BATCH = 512
 _ESTIMATED = ["time_us", "low_us", "high_us", "workspace_bytes"]
 
-Estimator = Callable[[NDArray[np.float32], Sequence[int]], list[list[Estimate]]]
+Estimator = Callable[[NDArray[np.float32], NDArray[np.intp]], list[list[Estimate]]]
 """From the features and the numbers of some problems to each one's estimates."""
 
 

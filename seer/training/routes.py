@@ -40,7 +40,7 @@ def _engine(variant: str) -> str:
 def with_routes(timed: pd.DataFrame) -> pd.DataFrame:
     """Sets each algorithm's `variant` and `parts` to those of the engine that it ran, if any.
 
-    `twin` says that this engine was timed on the same problem. Rows that cannot be told are dropped.
+    `twin` says that this engine was timed on the same problem. Rows that are unclear are dropped.
     """
     is_algo = timed["level"] == "algo"
     traced = timed[timed["kernel"].notna()]

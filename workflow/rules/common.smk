@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from seer.errors import InputError, SeerError
-from seer.workflow import CUT, make_plan
+from seer.workflow import CUT, SURVEY_SEEDS, SURVEYED_SETS, make_plan
 
 
 configfile: Path(workflow.basedir) / "workflow/config.yaml"
@@ -42,3 +42,8 @@ def shard_tables():
 
 def folders(files):
     return list(dict.fromkeys(str(Path(file).parent) for file in files))
+
+
+def earlier(pattern):
+    """Some files of the earlier runs that this one builds on."""
+    return [str(file) for run in PLAN.settings["earlier"] for file in sorted(Path(run).glob(pattern))]

@@ -2,6 +2,8 @@
 
 
 rule generate:
+    input:
+        earlier("model/model.json")[-1:],
     output:
         f"{RESULTS}/problems/{{shard}}.csv",
     params:
@@ -9,10 +11,11 @@ rule generate:
         problems=shard_setting("problems"),
         number=shard_setting("number"),
         shards=shard_setting("shards"),
-        seed=PLAN.settings["seed"],
+        seed=PLAN.seed,
+        guide=lambda wildcards, input: ["--guide", input[0]] if input else [],
     shell:
         "{SEER} generate {params.set} --count {params.problems} --seed {params.seed}"
-        " --shard {params.number} --shards {params.shards} --out {output:q}"
+        " --shard {params.number} --shards {params.shards} {params.guide:q} --out {output:q}"
 
 
 rule measure:
@@ -50,3 +53,17 @@ rule counters:
     shell:
         "{SEER} measure --problems {input:q} --out {params.out:q} --journal {params.journal:q}"
         " --profiler ncu --fall-back --budget {params.budget:.3f} --threads 0"
+
+
+rule tables:
+    input:
+        shard_tables(),
+    output:
+        f"{RESULTS}/tables/measurements.parquet",
+        f"{RESULTS}/tables/kernels.parquet",
+    params:
+        shards=lambda wildcards, input: folders(input),
+        out=subpath(output[0], parent=True),
+        csv="--csv" if PLAN.settings["csv"] else "",
+    shell:
+        "{SEER} tables {params.shards:q} --out {params.out:q} {params.csv}"

@@ -1,36 +1,32 @@
-rule tables:
-    input:
-        shard_tables(),
-    output:
-        f"{RESULTS}/tables/measurements.parquet",
-        f"{RESULTS}/tables/kernels.parquet",
-    params:
-        shards=lambda wildcards, input: folders(input),
-        out=subpath(output[0], parent=True),
-        csv="--csv" if PLAN.settings["csv"] else "",
-    shell:
-        "{SEER} tables {params.shards:q} --out {params.out:q} {params.csv}"
-
-
 rule train:
     input:
-        rules.tables.output[0],
+        tables=[*earlier("tables/measurements.parquet"), rules.tables.output[0]],
+        answers=[
+            *earlier("survey/*/answers.parquet"),
+            *expand(rules.survey.output, set=SURVEYED_SETS if PLAN.surveyed else []),
+        ],
     output:
         f"{RESULTS}/model/model.json",
     params:
+        sources=lambda wildcards, input: folders(input),
         out=subpath(output[0], parent=True),
     shell:
-        "{SEER} train {input:q} --out {params.out:q}"
+        "{SEER} train {params.sources:q} --out {params.out:q}"
 
 
-rule evaluate:
-    input:
-        table=rules.tables.output[0],
-        model=rules.train.output[0],
-    output:
-        f"{RESULTS}/evaluation.csv",
-    params:
-        split="test" if "test-0" in PLAN.shards or PLAN.recorded else "validation",
-    shell:
-        "{SEER} evaluate {input.table:q} --model {input.model:q} --split {params.split}"
-        " --format csv --out {output:q}"
+for level, name in (("algo", "evaluation"), ("engine", "evaluation-engines")):
+
+    rule:
+        name:
+            "evaluate" if level == "algo" else "evaluate_engines"
+        input:
+            tables=rules.train.input.tables,
+            model=rules.train.output[0],
+        output:
+            f"{RESULTS}/{name}.csv",
+        params:
+            split="test" if "test-0" in PLAN.shards or PLAN.recorded else "validation",
+            level=level,
+        shell:
+            "{SEER} evaluate {input.tables:q} --model {input.model:q} --split {params.split}"
+            " --level {params.level} --format csv --out {output:q}"
