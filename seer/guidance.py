@@ -18,7 +18,7 @@ PICKS = 3
 """The model's first proposals, which a problem of the test set gets."""
 
 _TRUSTED, _EXPLORED = 2, 2
-_COMPILING_SHARE = 0.1
+_COMPILING_SHARE = 0.03
 """Of the problems, those that get run-time compiled engines. Each costs as much as six problems."""
 _SHUFFLE = 0.1
 _EVERY_VARIANT = 1000
