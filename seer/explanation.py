@@ -60,7 +60,7 @@ def explain(model: Model, conv: Conv, estimates: Sequence[Estimate]) -> list[Exp
     )
     explanations = []
     for at, estimate in enumerate(estimates):
-        variant, outputs = view.catalog.variants[variants[at]], pairs.outputs[at].tolist()
+        variant, outputs = view.catalog.variants[variants[at]], pairs.outputs[:, at].mean(axis=0)
         # The timer has learnt where a grid is not the tile's, as when a kernel splits by itself.
         correction = exp(min(outputs[nets.BLOCKS], 30))
         if variant.tiled and correction < _OTHER_GRID:

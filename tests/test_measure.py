@@ -284,14 +284,15 @@ def test_only_a_clock_that_drops_during_a_problem_is_flagged(clocks, flags):
     assert health.sm_clock_mhz == clocks[8]
 
 
-def test_compiling_stops_when_its_share_is_spent(shard, tmp_path):
+@pytest.mark.parametrize("threads", [0, 4])
+def test_compiling_stops_when_its_share_is_spent(shard, tmp_path, threads):
     assert set(read_shard(shard).query("candidate == @COMPILED")["status"]) == {"skipped"}
     convs = [layer(n) for n in range(1, 5)]
-    arguments = ("--level", "engine", "--engines", 3, "--later-engines", 0, "--threads", 0)
+    arguments = ("--level", "engine", "--engines", 3, "--later-engines", 0, "--threads", threads)
     measure(tmp_path, convs, *arguments, "--compile-share", "1%", compile_s=0.3)
     rows = read_shard(tmp_path)
     compiled = rows[rows["candidate"] == COMPILED]
-    assert list(compiled["status"]) == ["ok", "skipped", "skipped", "skipped"]
+    assert sorted(compiled["status"]) == ["ok", "skipped", "skipped", "skipped"]
     assert list(rows["build_ms"].dropna() >= 300) == [True]
     assert set(rows["level"]) == {"engine"}
 
@@ -301,7 +302,7 @@ def test_only_cudnns_first_pick_may_use_the_whole_compile_share(monkeypatch):
     budget = planning.CompileBudget(0.1)
     monkeypatch.setattr(planning.time, "monotonic", lambda: 100)
     allowed = []
-    for budget.waited_s in (4, 6, 11):
+    for budget.spent_s in (4, 6, 11):
         allowed.append((budget.allows(1), budget.allows(2)))
     assert allowed == [(True, True), (True, False), (False, False)]
 

@@ -40,7 +40,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workspace", "skip what needs more", type=options.size, default="8GiB", metavar="SIZE")
     add(
         "--compile-share",
-        "of the time, at most, to wait for engines compiled at run time",
+        "of the time, at most, for compiling engines that no row names",
         type=options.share,
         default=limits.compile_share,
         metavar="SHARE",
@@ -50,7 +50,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         "--threads",
         "that query cuDNN and compile ahead of the timing",
         type=options.whole(0, 256),
-        default=min(8, (os.cpu_count() or 2) // 2),
+        default=min(limits.threads, (os.cpu_count() or 2) // 2),
     )
     add("--device", "which of the visible GPUs", type=options.whole(0), default=0)
 

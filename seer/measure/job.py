@@ -57,12 +57,13 @@ class Limits:
     budget_s: float | None = None
     timeout_s: float = 30
     compile_share: float = 0.1
-    threads: int = 4
+    threads: int = 2
+    """Two keep ahead of the timing. More only take the interpreter from it."""
     device: int = 0
 
     @property
     def tasks_ahead(self) -> int:
-        """How far planning may run ahead of timing. Far enough to hide a compilation."""
+        """How far planning may run ahead of timing. Far enough to hide a slow query."""
         return 32 * self.threads
 
 

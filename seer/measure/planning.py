@@ -1,6 +1,7 @@
 """Choosing a task's candidates and asking cuDNN to get each ready. Nothing is launched here."""
 
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from ctypes import c_void_p
@@ -40,19 +41,22 @@ def note_error(measurement: Measurement, error: CudnnError) -> None:
 
 
 class CompileBudget:
-    """Keeps the time that measuring waits for compilers under a share of the time it has run.
+    """Keeps the time spent compiling under a share of the time that measuring has run.
 
-    cuDNN's first pick may use the whole share, and the engines behind it half.
+    cuDNN's first pick may use the whole share, and the engines behind it half. All of a build
+    counts, whichever thread makes it: cuDNN compiles one at a time, and timing stalls meanwhile.
     """
 
     def __init__(self, share: float) -> None:
         self._share = share
         self._start = time.monotonic()
-        self.waited_s = 0.0
+        self.spent_s = 0.0
+        self.turn = threading.Lock()
+        """Held from asking until the build is paid for."""
 
     def allows(self, rank: int) -> bool:
         share = self._share if rank == 1 else self._share / 2
-        return self.waited_s < share * (time.monotonic() - self._start)
+        return self.spent_s < share * (time.monotonic() - self._start)
 
 
 class Planner:
@@ -167,15 +171,21 @@ class Planner:
         if reason := exclusion(config.notes, self._conv.dtype):
             measurement.status, measurement.reason = Status.UNSUPPORTED, reason
             return None
-        compiles = RUNTIME_COMPILATION in config.notes
-        if compiles and not self._may_compile(measurement):
-            measurement.status = Status.SKIPPED
-            measurement.reason = "the share of the budget for compiling was spent"
-            return None
-        start = time.perf_counter()
-        plan = graph.plan(config)
-        if compiles:
-            measurement.build_ms = round((time.perf_counter() - start) * 1e3, 1)
+        if RUNTIME_COMPILATION not in config.notes:
+            plan = graph.plan(config)
+        else:
+            with self._budget.turn:
+                if not self._may_compile(measurement):
+                    measurement.status = Status.SKIPPED
+                    measurement.reason = "the share of the budget for compiling was spent"
+                    return None
+                start = time.perf_counter()
+                try:
+                    plan = graph.plan(config)
+                finally:
+                    seconds = time.perf_counter() - start
+                    self._budget.spent_s += seconds
+            measurement.build_ms = round(seconds * 1e3, 1)
         measurement.workspace_bytes = plan.workspace_bytes
         return plan.bind
 

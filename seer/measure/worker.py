@@ -128,7 +128,6 @@ class Worker:
         try:
             for position, task in enumerate(tasks):
                 planning()
-                start = time.monotonic()
                 if position < self._job.careful or not threads:
                     planned = self._plan(task, planning)
                 else:
@@ -136,8 +135,6 @@ class Worker:
                     for later in tasks[position + len(ahead) : end]:
                         ahead.append(pool.submit(self._plan, later, lambda _: None))
                     planned = ahead.popleft().result()
-                if any(measurement.build_ms for measurement, _ in planned):
-                    self._compiling.waited_s += time.monotonic() - start
                 yield planned
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

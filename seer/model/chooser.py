@@ -47,8 +47,8 @@ class Routes(NamedTuple):
     """Where each algorithm's begin, with its likeliest."""
 
 
-_MOST_ROUTES = 4
-_LEAST_CHANCE = 0.08
+_MOST_ROUTES = 6
+_LEAST_CHANCE = 0.01
 """Against the likeliest route's."""
 
 

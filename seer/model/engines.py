@@ -22,6 +22,7 @@ SHORT_LIST = 12
 _SURELY_RUNS, _MAY_RUN = 2.5, -3.0
 """Logits. A proposal that fails costs the user, and so does a listed engine without a time."""
 _BARRED = 1e3
+_MAX_LOG_BYTES = 40
 _WAVES = (1, 2)
 """Beside the split that cuDNN would choose, those that just fill so many waves are tried."""
 _LEAST_STEPS = 2
@@ -173,8 +174,10 @@ class EngineModel:
         low, high = self._view.intervals["engine"]
         ends = pairs.log_time + np.outer((0, low, high), pairs.spread)
         times = np.exp(ends) * seen.matrix[rows, COLUMN["roofline_us"]]
-        sizes = np.exp(np.minimum(nets.log_workspace(pairs.outputs, pairs.geometry.terms, np), 40))
-        sizes = np.ceil(sizes * (pairs.outputs[:, nets.NEEDS_WORKSPACE] > 0)).astype(np.int64)
+        log_sizes = np.sort(nets.log_workspace(pairs.outputs, pairs.geometry.terms, np), axis=0)
+        sizes = np.exp(np.minimum(log_sizes[len(log_sizes) // 2], _MAX_LOG_BYTES))
+        needed = pairs.outputs[..., nets.NEEDS_WORKSPACE].sum(axis=0) > 0
+        sizes = np.ceil(sizes * needed).astype(np.int64)
         routes = zip(variants.tolist(), splits.astype(int).tolist(), strict=True)
         estimates = []
         for time, name, size, route in zip(

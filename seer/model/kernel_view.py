@@ -17,6 +17,7 @@ from seer.model.geometry import Geometry, Numbers, geometry
 
 _LEANING = 1.0
 """How far an algorithm's time leans to its quicker routes. Relative errors are least that way."""
+_LEAST_DISAGREEMENT = 0.01
 _MAX_LOGARITHM = 60
 
 
@@ -36,7 +37,10 @@ class Pairs(NamedTuple):
     """Over the roofline's."""
     spread: Numbers
     """The error to expect in that."""
+    disagreement: Numbers
+    """Between the timer's nets, as a logarithm."""
     outputs: Numbers
+    """Of each net, as is the state."""
     state: Numbers
     geometry: Geometry
 
@@ -74,9 +78,9 @@ class KernelView:
         """For each level, the ends of the 90% interval in spreads."""
         self._encoding = Encoding(arrays, columns)
         self._timer = _weights(arrays, "timer_")
-        if self._timer["output"].shape[1] != nets.TIMER_OUTPUTS:
+        if self._timer["output"].shape[2] != nets.TIMER_OUTPUTS:
             raise ValueError("its timer has the wrong outputs")
-        if len(self._timer["variants"]) != len(self.catalog):
+        if self._timer["variants"].shape[1] != len(self.catalog):
             raise ValueError("its timer does not fit its catalog")
         if not all(-1e3 < low <= 0 <= high < 1e3 for low, high in self.intervals.values()):
             raise ValueError("its intervals are not sound")
@@ -94,14 +98,16 @@ class KernelView:
         shape = geometry(seen.matrix[rows], self.catalog, variants, splits)
         least, most, centre, spread = timer["geometry_scales"]
         inputs = (np.minimum(np.maximum(shape.inputs, least), most) - centre) / spread
-        state = nets.timer_state(timer, seen.trunk[rows], variants, inputs, np)
+        state = nets.timer_state(timer, seen.trunk[:, rows], variants, inputs, np)
         outputs = state @ timer["output"] + timer["output_bias"]
-        log_time = nets.log_time(outputs, shape.terms, np)
-        if not (np.abs(log_time) < _MAX_LOGARITHM).all():
+        log_times = nets.log_time(outputs, shape.terms, np)
+        if not np.abs(log_times).max(initial=0) < _MAX_LOGARITHM:
             raise InputError("the model is damaged: it predicts a number far out of range")
-        return Pairs(
-            log_time, np.exp(np.minimum(outputs[:, nets.SPREAD], 0)), outputs, state, shape
-        )
+        share = 1 / len(outputs)
+        log_time = log_times.sum(axis=0) * share
+        apart = np.log(np.abs(log_times - log_time).sum(axis=0) * share + _LEAST_DISAGREEMENT)
+        log_spread = outputs[..., nets.SPREAD].sum(axis=0) * share + timer["disagreement"] * apart
+        return Pairs(log_time, np.exp(np.minimum(log_spread, 0)), apart, outputs, state, shape)
 
     def mixture(self, seen: Seen, rows: NDArray[np.intp], heads: NDArray[np.intp]) -> Mixture:
         """For pairs of a problem and an algorithm, over the variants that it may run."""

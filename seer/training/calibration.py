@@ -17,7 +17,7 @@ sklearn_linear = require("sklearn.linear_model", "workflow")
 _ROWS_PER_WEIGHT = 40
 """With fewer validation rows, the spreads stay as the timer learnt them."""
 _LEAST_ERROR = 0.005
-_RIDGE = 0.02
+_RIDGE = 0.1
 
 
 def _seen(
@@ -40,20 +40,23 @@ def _timed(
 def refit_spread(
     view: KernelView, routed: pd.DataFrame, matrix: NDArray[np.float32], arrays: dict[str, Any]
 ) -> None:
-    """Changes the timer's last layer in `arrays`.
+    """Changes the timer's last layer in `arrays`, and the weight of its nets' disagreement.
 
     The timer learnt its spreads from rows that it had fitted, and is surest of the rarest ones.
     """
-    if len(routed) < _ROWS_PER_WEIGHT * len(arrays["timer_output"]):
+    members, width, _ = arrays["timer_output"].shape
+    if len(routed) < _ROWS_PER_WEIGHT * members * width:
         return
     pairs, errors = _timed(view, routed, matrix)
-    centre, scale = pairs.state.mean(axis=0), pairs.state.std(axis=0) + 1e-6
-    learnt = pairs.outputs[:, nets.SPREAD]
+    inputs = np.column_stack([*pairs.state, pairs.disagreement])
+    centre, scale = inputs.mean(axis=0), inputs.std(axis=0) + 1e-6
     fit = sklearn_linear.GammaRegressor(alpha=_RIDGE, max_iter=300).fit(
-        (pairs.state - centre) / scale, (np.abs(errors) + _LEAST_ERROR) / np.exp(learnt)
+        (inputs - centre) / scale, (np.abs(errors) + _LEAST_ERROR) / pairs.spread
     )
-    arrays["timer_output"][:, nets.SPREAD] += fit.coef_ / scale
-    arrays["timer_output_bias"][nets.SPREAD] += fit.intercept_ - (fit.coef_ / scale) @ centre
+    weights = fit.coef_ / scale
+    arrays["timer_output"][..., nets.SPREAD] += members * weights[:-1].reshape(members, width)
+    arrays["timer_output_bias"][..., nets.SPREAD] += fit.intercept_ - weights @ centre
+    arrays["timer_disagreement"] += weights[-1]
 
 
 def _ends(in_spreads: NDArray[np.float64]) -> list[float]:

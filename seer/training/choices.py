@@ -1,6 +1,7 @@
 """What the chooser learns from: cuDNN's lists and refusals, and which engines were fastest."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +11,10 @@ from numpy.typing import NDArray
 
 from seer.candidates import ALGORITHMS, parse_engine
 from seer.model.catalog import Catalog
-from seer.problem import PASSES
 from seer.records import Status
 from seer.tables.schema import WORKSPACES
 from seer.training.dataset import Survey
-from seer.training.routes import Kind
+from seer.training.routes import Case, Kind
 
 UNKNOWN = -1
 
@@ -56,21 +56,18 @@ def _blank(count: int, catalog: Catalog, heads: int) -> Choices:
 
 
 def fit_routes(
-    routed: pd.DataFrame, kinds: Mapping[Head, Kind], heads: Sequence[Head], catalog: Catalog
+    routed: pd.DataFrame, kinds: Mapping[Case, Kind], heads: Sequence[Head], catalog: Catalog
 ) -> list[list[int]]:
     """For each algorithm, the variants that it was seen to run, and the others of their kind."""
     seen = routed[routed["level"] == "algo"].groupby(["cudnn_pass", "candidate"])["number"].unique()
-    return [
-        sorted(
-            {int(number) for number in seen[head]}
-            | {
-                number
-                for (pass_, name), number in catalog.index.items()
-                if pass_ == head[0] and head in kinds and kinds[head].includes(name)
-            }
-        )
-        for head in heads
-    ]
+    routes = {head: {int(number) for number in seen[head]} for head in heads}
+    for case, kind in kinds.items():
+        routes[case.pass_, case.algorithm] |= {
+            number
+            for (pass_, name), number in catalog.index.items()
+            if pass_ == case.pass_ and kind.includes(name)
+        }
+    return [sorted(numbers) for numbers in routes.values()]
 
 
 def _places(routes: Iterable[Sequence[int]]) -> list[dict[int, int]]:
@@ -126,19 +123,13 @@ def surveyed_choices(
     survey: Survey,
     catalog: Catalog,
     routes: Mapping[Head, Sequence[int]],
-    kinds: Mapping[Head, Kind],
+    kinds: Mapping[Case, Kind],
 ) -> Choices:
     choices = _blank(len(survey.convs), catalog, len(routes))
-    following = {
-        pass_: [
-            (column, ALGORITHMS[pass_].index(head[1]), kinds[head], places)
-            for column, (head, places) in enumerate(
-                zip(routes, _places(routes.values()), strict=True)
-            )
-            if head in kinds and head[0] == pass_
-        ]
-        for pass_ in PASSES
-    }
+    heads, all_places, following = list(routes), _places(routes.values()), defaultdict(list)
+    for (pass_, name, layout, dtype, is_3d), kind in kinds.items():
+        column, algo = heads.index((pass_, name)), ALGORITHMS[pass_].index(name)
+        following[pass_, layout, dtype, is_3d].append((column, algo, kind, all_places[column]))
 
     @functools.cache
     def entry(pass_: str, name: str) -> tuple[str, int, int]:
@@ -164,7 +155,9 @@ def surveyed_choices(
             choices.runs[row, catalog.places[number]] = 1
             if catalog.can_split[number]:
                 choices.splitting[row, at], choices.log_splits[row, at] = number, np.log(split)
-        for column, algo, kind, places in following[conv.pass_]:
+        for column, algo, kind, places in following[
+            conv.pass_, conv.layout, conv.dtype, conv.ndim == 3
+        ]:
             if supported[row, algo]:
                 route = kind.route([variant for variant, _, _ in entries])
                 number = catalog.index.get((conv.pass_, route), UNKNOWN)

@@ -14,12 +14,13 @@ from seer.training import descent
 from seer.training.choices import UNKNOWN, Choices
 from seer.training.descent import jax, jnp, optax
 
-SIZE = descent.Size(width=128, gates=160, blocks={"trunk": 4})
+SIZE = descent.Size(width=160, gates=160, blocks={"trunk": 4})
 BATCH_PER_PASS = 512
 LEAST_STEPS = 100
 
 _RUNS_WEIGHT = 0.3
 _SPLITS_WEIGHT = 0.5
+_ROUTES_WEIGHT = 2.5
 
 
 def _batches(
@@ -78,7 +79,8 @@ def fit_chooser(
                 if catalog.passes[variants[0]] == pass_ and len(variants) > 1:
                     start, taken = columns.routes[head, 0], own.routes[:, head]
                     logits = jax.nn.log_softmax(answers[:, start : start + len(variants)])
-                    total -= (logits * (taken[:, None] == jnp.arange(len(variants)))).sum()
+                    hit = taken[:, None] == jnp.arange(len(variants))
+                    total -= _ROUTES_WEIGHT * (logits * hit).sum()
         return total / len(states)
 
     weights = {
@@ -88,4 +90,5 @@ def fit_chooser(
     }
     batches = _batches(inputs, choices, [pool[passes[pool] == pass_] for pass_ in present], draw)
     steps = max(LEAST_STEPS, epochs * len(np.unique(pool)) // (len(present) * BATCH_PER_PASS))
-    return descent.stored("chooser", descent.descend(weights, loss, batches, steps, progress))
+    (fitted,) = descent.descend([descent.Start(weights, batches)], loss, steps, progress)
+    return descent.stored("chooser", fitted)

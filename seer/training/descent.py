@@ -1,7 +1,11 @@
 """Gradient descent for the nets, with JAX."""
 
+import itertools
 import os
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +37,11 @@ class Size(NamedTuple):
     """By stage."""
 
 
+class Start(NamedTuple):
+    weights: Weights
+    batches: Iterator[Any]
+
+
 def random_matrix(draw: np.random.Generator, rows: int, columns: int, gain: float = 1) -> Any:
     return (draw.normal(size=(rows, columns)) * gain / np.sqrt(rows)).astype(np.float32)
 
@@ -53,13 +62,12 @@ def starting_weights(draw: np.random.Generator, inputs: int, size: Size) -> Weig
 
 
 def descend(
-    weights: Weights,
-    loss: Callable[[Weights, Any], Any],
-    batches: Iterator[Any],
-    steps: int,
-    progress: Progress,
-) -> Weights:
-    """Muon for the hidden matrices, which needs far fewer steps than Adam does, and Adam else."""
+    starts: Sequence[Start], loss: Callable[[Weights, Any], Any], steps: int, progress: Progress
+) -> list[Weights]:
+    """Fit some nets of one shape.
+
+    The hidden matrices take Muon, which needs far fewer steps than Adam does, and the rest Adam.
+    """
     warm_up = max(1, int(steps * _WARM_UP))
     rate = optax.join_schedules(
         [
@@ -75,7 +83,7 @@ def descend(
     }
     kinds = {
         name: "hidden" if name.endswith(_HIDDEN) else "bias" if name.endswith("bias") else "table"
-        for name in weights
+        for name in starts[0].weights
     }
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.multi_transform(optimizers, kinds))
 
@@ -83,11 +91,25 @@ def descend(
         updates, state = optimizer.update(jax.grad(loss)(weights, batch), state, weights)
         return optax.apply_updates(weights, updates), state
 
-    compiled, state = jax.jit(step), optimizer.init(weights)
-    for done in range(1, steps + 1):
-        weights, state = jax.block_until_ready(compiled(weights, state, next(batches)))
-        progress(done / steps)
-    return {name: np.array(array) for name, array in weights.items()}
+    compiled, stop = jax.jit(step), threading.Event()
+    compiling, done = threading.Lock(), itertools.count(1)
+
+    def fit(start: Start) -> Weights:
+        weights, state = start.weights, optimizer.init(start.weights)
+        for at, batch in enumerate(itertools.islice(start.batches, steps)):
+            with nullcontext() if at else compiling:
+                weights, state = jax.block_until_ready(compiled(weights, state, batch))
+            progress(next(done) / (steps * len(starts)))
+            if stop.is_set():
+                break
+        return {name: np.array(array) for name, array in weights.items()}
+
+    # One net's matrices are too small to keep two cores busy.
+    with ThreadPoolExecutor(len(starts)) as pool:
+        try:
+            return list(pool.map(fit, starts))
+        finally:
+            stop.set()
 
 
 def stored(net: str, weights: Weights) -> dict[str, NDArray[Any]]:

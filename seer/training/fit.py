@@ -130,7 +130,7 @@ def _fit_nets(
     arrays = fit_encoding(matrix[measured])
     inputs = Encoding(arrays, _EVERY_COLUMN).inputs(matrix).astype(np.float32)
 
-    kinds = fit_kinds(routed)
+    kinds = fit_kinds(rows, routed)
     routes = fit_routes(routed, kinds, heads, catalog)
     by_head = dict(zip(heads, routes, strict=True))
     probed = bool(survey.rows["runs"].notna().any())

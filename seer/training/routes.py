@@ -5,17 +5,25 @@ The kinds are not documented, so they are read from the kernels that both levels
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from seer.kernel_names import family_of
+from seer.kernel_names import family_of, plain_name
 
 _SAME_TIME = 0.1
 _LEAST_MATCHES = 3
 _OF_ITS_KIND = 0.3
 """An engine is of an algorithm's kind if, this often when it leads the list, they match."""
 _FOLLOWS_LIST = 0.9
+
+
+class Case(NamedTuple):
+    pass_: str
+    algorithm: str
+    layout: str
+    dtype: str
+    is_3d: bool
 
 
 class Kind(NamedTuple):
@@ -35,6 +43,11 @@ class Kind(NamedTuple):
 
 def _engine(variant: str) -> str:
     return variant.partition("_")[0]
+
+
+def _template(kernel: str) -> str:
+    """Kernels of one tile can be of different engines, as `wgrad_alg0` and `wgrad_alg1` are."""
+    return " ".join([family_of(kernel), *plain_name(kernel).split("_")[:2]])
 
 
 def with_routes(timed: pd.DataFrame) -> pd.DataFrame:
@@ -57,7 +70,7 @@ def with_routes(timed: pd.DataFrame) -> pd.DataFrame:
 
     # Without a twin, the kernel names the engine if other problems had one with such a kernel.
     names = algos["kernel"].unique()
-    families = algos["kernel"].map(dict(zip(names, map(family_of, names), strict=True)))
+    families = algos["kernel"].map(dict(zip(names, map(_template, names), strict=True)))
     for _, alike in routed.loc[algos.index].groupby(["cudnn_pass", "candidate", families]):
         known = alike.loc[alike["twin"] & (alike["parts"] == 1), "variant"].value_counts()
         if len(known) and known.iloc[0] >= max(_LEAST_MATCHES, 0.8 * alike["twin"].sum()):
@@ -70,22 +83,32 @@ def with_routes(timed: pd.DataFrame) -> pd.DataFrame:
     return routed[timed["kernel"].notna() | (has_engines < _OF_ITS_KIND)]
 
 
-def fit_kinds(routed: pd.DataFrame) -> dict[tuple[str, str], Kind]:
-    """For each pass and algorithm whose engine follows from cuDNN's list."""
-    listed = routed[(routed["level"] == "engine") & routed["cudnn_rank"].notna()]
-    lists = listed.sort_values("cudnn_rank").groupby("problem")["variant"].agg(list)
+def _lists(rows: pd.DataFrame) -> "pd.Series[Any]":
+    """Each problem's variants in cuDNN's order, up to the first entry that was not recorded."""
+    listed = rows[(rows["level"] == "engine") & rows["cudnn_rank"].notna()].sort_values(
+        "cudnn_rank"
+    )
+    unbroken = listed["cudnn_rank"] == listed.groupby("problem").cumcount() + 1
+    return listed[unbroken].groupby("problem")["variant"].agg(list)
+
+
+def fit_kinds(rows: pd.DataFrame, routed: pd.DataFrame) -> dict[Case, Kind]:
+    """For each case in which an algorithm's engine follows from cuDNN's list."""
+    lists = _lists(rows)
     algos = routed[(routed["level"] == "algo") & routed["problem"].isin(lists.index)]
+    algos = algos[algos["kernel"].notna()]
     kinds = {}
-    for (pass_, name), rows in algos[algos["kernel"].notna()].groupby(["cudnn_pass", "candidate"]):
-        own_lists, ran = lists[rows["problem"]].tolist(), rows["variant"].tolist()
+    for (pass_, name), own in algos.groupby(["cudnn_pass", "candidate"]):
+        own_lists = lists[own["problem"]].tolist()
         leads = [_engine(variants[0]) for variants in own_lists]
-        matches = pd.Series([a == _engine(b) for a, b in zip(leads, ran, strict=True)], leads)
-        shares = matches.groupby(level=0).mean()
+        shares = pd.Series(own["variant"].map(_engine).to_numpy() == leads).groupby(leads).mean()
         kind = Kind(frozenset(shares.index[shares >= _OF_ITS_KIND]), "")
-        guesses = pd.DataFrame({"guess": map(kind.route, own_lists), "ran": ran})
-        found = guesses["guess"] != ""
-        if found.any() and (guesses["guess"] == guesses["ran"])[found].mean() >= _FOLLOWS_LIST:
-            otherwise = [*guesses["ran"][~found].mode(), str(name)][0]
-            if kind.engines != {_engine(otherwise)}:
-                kinds[str(pass_), str(name)] = kind._replace(otherwise=otherwise)
+        guessed = own.assign(guess=list(map(kind.route, own_lists)))
+        for (layout, dtype, is_3d), part in guessed.groupby(["layout", "dtype", own["ndim"] == 3]):
+            found, ran = part["guess"] != "", part["variant"]
+            if found.any() and (part["guess"] == ran)[found].mean() >= _FOLLOWS_LIST:
+                otherwise = [*ran[~found].mode(), str(name)][0]
+                if kind.engines != {_engine(otherwise)}:
+                    case = Case(str(pass_), str(name), str(layout), str(dtype), bool(is_3d))
+                    kinds[case] = kind._replace(otherwise=otherwise)
     return kinds

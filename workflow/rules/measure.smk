@@ -36,7 +36,7 @@ rule measure:
     shell:
         "{SEER} measure --problems {input:q} --out {params.out:q} --journal {params.journal:q}"
         " --profiler {params.profiler} --fall-back --repeats {params.repeats}"
-        " --budget {params.budget:.3f} --threads {threads}"
+        " --budget {params.budget:.3f}"
 
 
 rule counters:

@@ -1,0 +1,67 @@
+"""`seer survey`, on the fake GPU."""
+
+import pandas as pd
+import pytest
+
+from seer.tables.io import read_table
+from seer.training.dataset import load_dataset, load_survey
+from tests.conftest import ROOT, assert_refused, fake_machine, read_shard, run_seer
+from tests.fakes.runs import layer, measure, write_problems
+
+HELD_OUT = layer(c=64, k=64)
+
+
+def survey(folder, convs, *arguments, **order):
+    problems = write_problems(folder / "asked.csv", convs)
+    command = ("survey", "--problems", problems, "--out", folder, "--processes", 1, *arguments)
+    return run_seer(*command, env=fake_machine(**order))
+
+
+@pytest.fixture(scope="module")
+def surveyed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("surveyed")
+    measure(folder, [layer()], "--engines", 5, "--later-engines", 0, engines=6)
+    convs = [layer(3), layer(4, stride=2), layer(3), HELD_OUT]
+    done = survey(folder, convs, "--engines-of", folder, engines=6, log=str(folder / "log"))
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def test_it_records_support_and_workspaces_and_launches_nothing(surveyed):
+    rows = read_shard(surveyed, "answers").set_index("n")
+    assert sorted(rows.index) == [2, 3, 4]
+    assert rows.loc[3, "workspace_bytes_0"] == 0
+    assert 1 <= rows.loc[3, "workspace_bytes_2"] / (4 * 3 * 8 * 14 * 14) < 1.02
+    assert rows.loc[4, "workspace_bytes_2"] is pd.NA
+    assert not (surveyed / "log").exists()
+
+
+def test_it_records_cudnns_list_and_which_variants_can_run(surveyed):
+    rows = read_shard(surveyed, "answers").set_index("n")
+    listed = rows.loc[3, "listed"].split()
+    assert [name.split("_")[0] for name in listed] == ["eng0", "eng2", "eng3", "eng4", "eng5"]
+    assert rows.loc[3, "runs"].split() == listed[:-1]
+    assert rows.loc[4, "runs"] is pd.NA
+
+
+def test_training_takes_no_answer_of_a_held_out_layer(surveyed):
+    answers = load_survey([surveyed], load_dataset([surveyed]))
+    assert sorted(conv.n for conv in answers.convs) == [3, 4]
+
+
+def test_answers_of_another_card_are_not_trained_on(cli, surveyed, tmp_path):
+    sources = (ROOT / "data/h100/algorithms-1", tmp_path)
+    (tmp_path / "answers.parquet").write_bytes((surveyed / "answers.parquet").read_bytes())
+    assert_refused(cli("train", *sources, "--out", tmp_path / "model"), "never merged")
+
+
+def test_a_crash_in_cudnn_keeps_the_answers_so_far(surveyed, tmp_path):
+    convs = [*(layer(n, pass_="dgrad") for n in range(1, 65)), layer()]
+    done = survey(tmp_path, convs, "--engines-of", surveyed, engines=2, crash_building="eng0")
+    assert done.returncode == 0
+    assert "cuDNN crashed" in done.stderr
+    assert len(read_table(tmp_path / "answers.parquet", "answers").frame) == 64
+
+
+def test_it_needs_a_gpu(tmp_path):
+    assert_refused(survey(tmp_path, [layer()], no_device=True), "GPU", status=1)
