@@ -3,14 +3,17 @@
 import numpy as np
 import pytest
 import xgboost
-from seer.model.net import Encoding, Net
 from sklearn.tree import DecisionTreeClassifier
 
+from seer.model.encoding import Encoding
 from seer.model.features import NAMES, Machine, feature_matrix
 from seer.model.forest import Forest, pack
+from seer.model.nets import trunk
+from seer.model.weights import weights_of
 from seer.problem import DTYPES, as_cudnn_runs_it
 from seer.sampling.sets import generate
-from seer.training import net as net_training
+from seer.training import descent
+from seer.training.encoding import fit_encoding
 from seer.training.trees import constant, export_booster, export_classifier
 
 EVERY_COLUMN = range(len(NAMES))
@@ -62,24 +65,19 @@ def test_stored_features_are_found_by_their_columns(matrix, target):
     assert mirrored == Forest(arrays, EVERY_COLUMN).sums(matrix, range(50), [0] * 50)
 
 
-@pytest.fixture(scope="module")
-def fitted(matrix, target):
-    heads = np.arange(len(matrix)) % 3
-    encoding = net_training.fit_encoding(matrix)
-    codes = net_training.head_codes(["fwd", "fwd", "wgrad"])
-    inputs = np.hstack([Encoding(encoding, EVERY_COLUMN).inputs(matrix), codes[heads]])
-    regressor = net_training.fit_regressor(inputs.astype(np.float32), target + np.float32(heads))
-    net = Net({**encoding, **net_training.export_regressor(regressor, codes, 5)}, EVERY_COLUMN)
-    return net, heads, regressor.predict(inputs) + 5
+def test_numpy_runs_a_stored_net_as_jax_does(matrix):
+    inputs = Encoding(fit_encoding(matrix), EVERY_COLUMN).inputs(matrix)
+    size = descent.Size(width=16, gates=8, blocks={"trunk": 2})
+    weights = descent.starting_weights(np.random.default_rng(0), inputs.shape[1], size)
+    expected = np.array(trunk(weights, inputs, descent.jnp))
+    stored = weights_of("net", descent.stored("net", weights))
+    answers = trunk(stored, inputs, np)
+    assert expected.std() > 0.3
+    assert answers == pytest.approx(expected, abs=0.005)
+    assert (trunk(stored, inputs[77:78], np) == answers[77]).all()
 
 
-def test_the_net_agrees_with_scikit_learn(matrix, fitted):
-    net, heads, expected = fitted
-    assert np.std(expected) > 1
-    assert net.answers(matrix, range(len(matrix)), heads) == pytest.approx(expected, abs=1e-4)
-
-
-def test_the_net_stops_growing_outside_its_range(matrix, fitted):
-    far = np.outer([1e3, 1e9], matrix.max(axis=0) + 64).astype(np.float32)
-    near, further = fitted[0].answers(far, [0, 1], [0, 0])
+def test_a_nets_inputs_stop_growing_outside_their_range(matrix):
+    far = np.outer([1e3, 1e9], matrix.max(axis=0) + 2**22).astype(np.float32)
+    near, further = Encoding(fit_encoding(matrix), EVERY_COLUMN).inputs(far)
     assert near == pytest.approx(further)

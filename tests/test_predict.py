@@ -21,7 +21,7 @@ ONE = ("predict", "--gpu", "H100", "--input", "32x64x56x56", "--filter", "128x3x
 CONV = seer.Conv(n=32, c=64, h=56, w=56, k=128, r=3, s=3, pad=1)
 PREDICTED = [
     *("candidate", "algo", "rank", "time_us", "low_us", "high_us", "workspace_bytes"),
-    *("deterministic", "extrapolated", "level", "gpu", "cudnn_version", "basis"),
+    *("deterministic", "extrapolated", "level", "gpu", "cudnn_version", "basis", "tied"),
 ]
 
 
@@ -53,12 +53,15 @@ def test_the_command_and_the_library_give_the_same_rows(cli):
     assert (rows[0]["candidate"], rows[0]["algo"]) == ("IMPLICIT_PRECOMP_GEMM", 1)
 
 
-def test_an_answer_does_not_depend_on_the_rows_around_it(cli, tmp_path):
+@pytest.mark.parametrize("level", ["algo", "engine"])
+def test_an_answer_does_not_depend_on_the_rows_around_it(cli, tmp_path, level):
     cli("generate", "random", "--count", 300, "--seed", 9, "--out", tmp_path / "p.csv")
-    done = cli(*ONE[:3], "--problems", tmp_path / "p.csv", "--format", "json", "--top", 1)
+    done = cli(
+        *ONE[:3], "--problems", tmp_path / "p.csv", "--format=json", "--top=1", "--level", level
+    )
     rows = json.loads(done.stdout)
     assert len(rows) == 300
-    alone = [seer.predict(from_row(row), "H100")[0].time_us for row in rows]
+    alone = [seer.predict(from_row(row), "H100", level=level)[0].time_us for row in rows]
     assert [row["time_us"] for row in rows] == alone
 
 
@@ -159,7 +162,7 @@ def test_the_table_for_people_fits_a_terminal(cli):
         (("--top", 0), "--top"),
         (("--gpu", "Voodoo 2"), "known GPUs: H100"),
         (("--gpu", "H100 PCIe"), "known GPUs: H100"),
-        (("--level", "engine"), "algorithms only"),
+        (("--level", "kernel"), "--level"),
         (("--problems", "p.csv"), "make it a column"),
     ],
 )

@@ -29,6 +29,13 @@ def share(items, holds):
     return mean(bool(holds(item)) for item in items)
 
 
+def test_extremes_reach_what_the_other_sets_seldom_do():
+    extremes, usual = [sample.conv for sample in generate("extremes", 300)], convs("random")
+    assert "test" not in set(map(split_of, extremes))
+    for holds in (lambda conv: conv.s > 30, lambda conv: rough_cost_us(conv) > 3000):
+        assert share(extremes, holds) > max(0.03, 3 * share(usual, holds))
+
+
 def test_the_test_set_is_frozen():
     text = "\n".join(f"{problem_id(sample.conv)} {sample.source}" for sample in samples("test"))
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "85363c5578b1230f"

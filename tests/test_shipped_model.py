@@ -3,9 +3,12 @@
 import pytest
 
 from seer.model.bundle import load_model
+from seer.model.features import feature_matrix
+from seer.model.geometry import geometry
 from seer.model.registry import find_model, read_about
-from seer.training.dataset import load_dataset
+from seer.training.dataset import load_dataset, load_kernels
 from seer.training.evaluate import evaluate
+from seer.training.launches import with_launches, with_variants
 from tests.conftest import ROOT
 
 
@@ -17,21 +20,52 @@ def dataset():
 def test_it_is_small_and_was_trained_on_all_of_the_data(dataset):
     folder, rows = find_model("H100"), dataset.rows
     assert sum(path.stat().st_size for path in folder.iterdir()) < 4 << 20
-    learned = rows[rows["timed"] & (rows["level"] == "algo") & (rows["split"] == "train")]
+    learned = rows[rows["timed"] & (rows["split"] == "train")]
     assert read_about(folder)["trained_on"]["measurements"] == len(learned)
 
 
-def test_the_test_split_has_the_promised_size(dataset):
+def test_the_data_and_its_test_split_have_the_promised_size(dataset):
     problems = dataset.rows.drop_duplicates("problem")
+    assert len(problems) >= 20_000
     held_out = problems[problems["split"] == "test"]["ndim"].value_counts()
     assert held_out[2] >= 3000
     assert min(held_out[1], held_out[3]) >= 600
 
 
-def test_it_beats_cudnn_on_held_out_problems(dataset):
-    report = evaluate(load_model(find_model("H100")), dataset, "test")
-    scores = {row["method"]: row for row in report if row["group"] == "all"}
-    assert scores["seer"]["wrong"] < scores["cudnn"]["wrong"]
-    assert scores["seer"]["slowdown"] < scores["cudnn"]["slowdown"]
-    assert scores["seer"]["support_right"] >= 0.99
-    assert 0.85 <= scores["seer"]["in_interval"] <= 0.95
+def scores_of(dataset, level):
+    report = evaluate(load_model(find_model("H100")), dataset, "test", level)
+    return {(row["group"], row["method"]): row for row in report}
+
+
+def test_its_algorithms_beat_cudnns_on_held_out_problems(dataset):
+    scores = scores_of(dataset, "algo")
+    own, cudnn = scores["all", "seer"], scores["all", "cudnn"]
+    assert own["wrong"] < min(cudnn["wrong"], 0.03)
+    assert own["slowdown"] < min(cudnn["slowdown"], 1.015)
+    assert own["support_right"] >= 0.99
+    assert 0.85 <= own["in_interval"] <= 0.95
+
+
+def test_its_engines_beat_cudnns_on_held_out_problems(dataset):
+    scores = scores_of(dataset, "engine")
+    for group, slowdown, error in (("1D", 1.05, 0.09), ("2D", 1.025, 0.06), ("3D", 1.05, 0.09)):
+        assert scores[group, "seer"]["slowdown"] < min(scores[group, "cudnn"]["slowdown"], slowdown)
+        assert scores[group, "seer"]["error"] < error
+    own = scores["all", "seer"]
+    assert min(own["first_measured"], own["first_runs"]) >= 0.99
+    assert 0.85 <= own["in_interval"] <= 0.95
+
+
+def test_its_tiles_give_the_grids_of_held_out_launches(dataset):
+    model, rows = load_model(find_model("H100")), dataset.rows
+    rows = rows[(rows["split"] == "test") & (rows["level"] == "engine") & rows["timed"]][:20_000]
+    rows = with_launches(with_variants(rows), load_kernels([ROOT / "data/h100"]))
+    catalog = model.view.catalog
+    keys = zip(rows["cudnn_pass"], rows["variant"], strict=True)
+    rows = rows.assign(number=[catalog.index.get(key, -1) for key in keys])
+    # Hopper's own kernels are persistent: they launch one wave, however many tiles there are.
+    rows = rows[(rows["number"] >= 0) & rows["kernel"].str.startswith("sm80_xmma", na=False)]
+    matrix = feature_matrix([dataset.convs[at] for at in rows["problem"]], model.machine)
+    shape = geometry(matrix, catalog, rows["number"].to_numpy(), rows["parts"].to_numpy(float))
+    assert len(rows) > 1000
+    assert (shape.blocks == rows["blocks"] * rows["kernel_calls"]).mean() > 0.8

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from seer.model.bundle import save_model
+from seer.tables.io import read_table
 from tests.conftest import ROOT, assert_refused
 
 STORED = ROOT / "tests/fixtures/formats"
@@ -20,6 +21,11 @@ def model(tmp_path):
     return shutil.copytree(STORED / "model-1", tmp_path / "model")
 
 
+@pytest.fixture
+def model_2(tmp_path):
+    return shutil.copytree(STORED / "model-2", tmp_path / "model")
+
+
 def edit(model, change):
     about = json.loads((model / "model.json").read_text())
     with np.load(model / about["arrays"]) as stored:
@@ -28,9 +34,12 @@ def edit(model, change):
     save_model(model, about, arrays)
 
 
-def test_a_model_of_format_1_gives_the_answers_that_it_gave(cli):
-    expected = [json.loads(line) for line in (STORED / "model-1.jsonl").read_text().splitlines()]
-    arguments = ("--model", STORED / "model-1", "--problems", STORED / "problems.csv")
+@pytest.mark.parametrize(
+    ("name", "problems"), [("model-1", "problems.csv"), ("model-2", "problems-2.csv")]
+)
+def test_a_stored_model_gives_the_answers_that_it_gave(cli, name, problems):
+    expected = [json.loads(line) for line in (STORED / f"{name}.jsonl").read_text().splitlines()]
+    arguments = ("--model", STORED / name, "--problems", STORED / problems)
     rows = json.loads(cli("predict", *arguments, "--format", "json").stdout)
     for row, known in zip(rows, expected, strict=True):
         assert row["candidate"] == known.pop("candidate")
@@ -43,6 +52,13 @@ def test_a_table_of_format_1_opens_whole(cli, tmp_path):
         expected = pd.read_csv(STORED / f"tables-1/{name}.csv")
         assert len(expected)
         assert pd.read_csv(tmp_path / f"{name}.csv")[expected.columns].equals(expected)
+
+
+def test_a_table_of_answers_opens_whole():
+    frame = read_table(STORED / "answers-1/answers.parquet", "answers").frame
+    expected = pd.read_csv(STORED / "answers-1/answers.csv", dtype=frame.dtypes.to_dict())
+    assert len(expected)
+    assert frame[expected.columns].equals(expected)
 
 
 def test_a_newer_format_asks_for_an_upgrade(cli, model):
@@ -71,6 +87,38 @@ DAMAGES = {
 def test_damaged_content_is_refused(cli, model, damage):
     edit(model, DAMAGES[damage])
     assert_refused(cli("predict", "--model", model, *PROBLEM), "damaged")
+
+
+def first_variant(**changes):
+    return lambda about, _: about["kernels"]["variants"][0].update(changes)
+
+
+def cut(name):
+    return lambda _, arrays: arrays.update({name: arrays[name][..., :-1]})
+
+
+KERNEL_DAMAGES = {
+    "no kernels": lambda about, _: about.pop("kernels"),
+    "a variant too few": lambda about, _: about["kernels"]["variants"].pop(),
+    "empty tile": first_variant(tile=[0, 0, 0, 0]),
+    "no slots": first_variant(slots=None),
+    "far route": lambda about, _: about["kernels"]["routes"][0].append(10**6),
+    "a route too few": lambda about, _: about["kernels"]["routes"].pop(),
+    "no intervals": lambda about, _: about["kernels"]["intervals"].pop("algo"),
+    "crossed interval": lambda about, _: about["kernels"]["intervals"].update(engine=[2, -2]),
+    "no layer": lambda _, arrays: arrays.pop("timer_pair0_down"),
+    "no first block": lambda _, arrays: arrays.pop("timer_pair0_up"),
+    "narrow chooser": cut("chooser_output"),
+    "narrow timer": cut("timer_geometry"),
+    "NaN": lambda _, arrays: arrays["chooser_input"].fill(np.nan),
+    "huge weights": lambda _, arrays: arrays["timer_output"].fill(6e4),
+}
+
+
+@pytest.mark.parametrize("damage", KERNEL_DAMAGES)
+def test_a_damaged_view_of_the_kernels_is_refused(cli, model_2, damage):
+    edit(model_2, KERNEL_DAMAGES[damage])
+    assert_refused(cli("predict", "--model", model_2, *PROBLEM, "--level", "engine"), "damaged")
 
 
 @pytest.mark.parametrize("pattern", ["model.json", "*.npz"])

@@ -10,20 +10,21 @@ import pytest
 import seer
 from seer.problem import COLUMNS, from_row
 from seer.tables.io import read_table, write_shard
-from seer.training.evaluate import error_scores, limited_scores, pick_scores
-from tests.conftest import ROOT, assert_refused, run_seer
+from seer.training.scores import error_scores, limited_scores, pick_scores
+from tests.conftest import ROOT, assert_refused, read_shard, run_seer
 
 
 @pytest.fixture(scope="module")
 def recorded():
     table = read_table(ROOT / "data/h100/default/measurements.parquet", "measurements")
-    rows = table.frame
-    return table._replace(frame=rows[(rows["problem_id"] < "2") & (rows["level"] == "algo")])
+    return table._replace(frame=table.frame[table.frame["problem_id"] < "1"])
 
 
 def train(folder, table, rows):
-    write_shard(folder, {"measurements": rows}, table.provenance)
-    done = run_seer("train", folder, "--out", folder / "model")
+    kernels = read_shard(ROOT / "data/h100/default", "kernels")
+    kernels = kernels[kernels["problem_id"].isin(rows["problem_id"])]
+    write_shard(folder, {"measurements": rows, "kernels": kernels}, table.provenance)
+    done = run_seer("train", folder, "--out", folder / "model", "--epochs", 1)
     assert done.returncode == 0, done.stderr
     return folder
 
@@ -46,12 +47,14 @@ def test_the_test_split_has_no_part_in_a_model(tmp_path, recorded, trained):
     assert (tmp_path / "model/model.json").read_text() == (trained / "model/model.json").read_text()
 
 
-def test_an_algorithm_is_never_offered_where_it_computed_wrongly(tmp_path, recorded, trained):
+def test_a_candidate_is_never_offered_where_it_computed_wrongly(tmp_path, recorded, trained):
     rows = recorded.frame.copy()
     plain = (rows["r"] == 3) & (rows["pass"] == "fwd") & (rows["transposed"] == 0)
     ran = (rows["candidate"] == "IMPLICIT_PRECOMP_GEMM") & (rows["status"] == "ok")
     at = rows.index[(plain & ran & (rows["split"] == "train")).fillna(False)][0]
-    rows.loc[at, "status"] = "wrong"
+    engines = rows[(rows["problem_id"] == rows.loc[at, "problem_id"]) & (rows["level"] == "engine")]
+    engine_at = engines["time_us"].idxmin()
+    rows.loc[[at, engine_at], "status"] = "wrong"
     cells = {name: None if rows.loc[at, name] is pd.NA else rows.loc[at, name] for name in COLUMNS}
     train(tmp_path, recorded, rows)
 
@@ -63,6 +66,11 @@ def test_an_algorithm_is_never_offered_where_it_computed_wrongly(tmp_path, recor
     assert not offered(tmp_path)
     assert not offered(tmp_path, n=cells["n"] + 1)
     assert offered(tmp_path, r=1)
+    conv, engine = from_row(cells), rows.loc[engine_at, "candidate"]
+    assert seer.predict(conv, model=trained / "model", candidate=engine)[0].time_us
+    assert not seer.predict(conv, model=tmp_path / "model", candidate=engine)[0].time_us
+    proposed = seer.predict(conv, model=tmp_path / "model", level="engine", top=500)
+    assert engine.split("_")[0] not in {item.candidate.split("_")[0] for item in proposed}
 
 
 def test_evaluate_puts_three_methods_on_the_same_rows(cli, recorded, trained):
@@ -84,6 +92,7 @@ def problem_rows(problem, times, order, timed=True):
         {
             "problem": problem,
             "cudnn_pass": "dgrad",
+            "level": "algo",
             "candidate": names,
             "time_us": times,
             "status": times.notna().map({True: "ok", False: "unsupported"}),
@@ -106,7 +115,18 @@ def test_pick_scores_of_a_worked_example():
         ignore_index=True,
     )
     expected = {"problems": 4, "slowdown": (4 * 1.05 * 2) ** 0.25, "wrong": 0.5}
-    assert pick_scores(rows, "order") == pytest.approx(expected)
+    assert pick_scores(rows, "order") == pytest.approx({**expected, "slowdown_top_3": 1})
+
+
+def test_engine_picks_are_scored_only_where_cudnns_first_was_tried():
+    def engines(problem, times, first_status):
+        rows = problem_rows(problem, times, [5, 1, 2, 3, 4]).assign(level="engine")
+        rows.loc[0, "status"] = first_status
+        return rows.assign(cudnn_rank=range(1, 7))
+
+    cases = [engines(0, [10, 30, 20, 40, 15], "ok"), engines(1, [None, 90, 10], "skipped")]
+    expected = {"problems": 1, "slowdown": 3, "wrong": 1, "slowdown_top_3": 2}
+    assert pick_scores(pd.concat(cases, ignore_index=True), "order") == pytest.approx(expected)
 
 
 def test_scores_under_a_limit_of_a_worked_example():
@@ -122,8 +142,8 @@ def test_scores_under_a_limit_of_a_worked_example():
     cases = [rows(0, 5, 5), rows(1, 500, 500), rows(2, 500, 5), rows(3, 5, 500)]
     scores = limited_scores(pd.concat(cases, ignore_index=True), 100)
     expected = {"problems": 4, "slowdown": 4**0.25, "wrong": 0.25, "over_limit": 0.25}
-    assert scores["seer"] == pytest.approx(expected)
-    assert scores["cudnn"] == {"problems": 4, "slowdown": 1, "wrong": 0}
+    assert scores["seer"] == pytest.approx({**expected, "slowdown_top_3": 1})
+    assert scores["cudnn"] == {"problems": 4, "slowdown": 1, "wrong": 0, "slowdown_top_3": 1}
 
 
 def test_error_scores_of_a_worked_example():

@@ -14,6 +14,7 @@ import yaml
 from seer import workflow
 from seer.errors import InputError
 from seer.measure.job import MAX_PROBLEMS
+from seer.model.registry import read_about
 from seer.tables.io import read_table, write_shard
 from seer.units import parse_seconds
 from tests.conftest import ROOT, SEER, fake_machine, read_shard
@@ -58,8 +59,9 @@ def state_of(results):
 
 def assert_finished(results):
     assert (results / "model" / "model.json").is_file()
-    with (results / "evaluation.csv").open() as file:
-        assert "seer" in {row["method"] for row in csv.DictReader(file)}
+    for name in ("evaluation.csv", "evaluation-engines.csv"):
+        with (results / name).open() as file:
+            assert "seer" in {row["method"] for row in csv.DictReader(file)}
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +71,7 @@ def measured(tmp_path_factory):
         "random": {"count": 40, "shards": 2},
         "algorithms": {"count": 6, "profiler": "nsys", "counters": 1},
     }
-    folder = checkout(tmp_path_factory.mktemp("a checkout"), sets=sets, repeats=2)
+    folder = checkout(tmp_path_factory.mktemp("a checkout"), sets=sets, repeats=2, survey=6)
     messages = run(folder, *SNAKEMAKE, log=str(folder / "log"), engines=4)
     return folder, messages
 
@@ -83,6 +85,22 @@ def test_a_bare_run_ends_in_tables_a_model_and_an_evaluation(measured):
     counted = set(read_shard(folder / "results" / "tables", "counters")["problem_id"])
     assert set() < counted <= set(rows.query("profiler == 'nsys'")["problem_id"])
     assert_finished(folder / "results")
+
+
+def test_a_later_run_is_guided_by_the_model_and_learns_from_both(measured):
+    folder, _ = measured
+    sets = "sets={random: {count: 5, shards: 1}, test: {count: 0}, algorithms: {count: 0}}"
+    settings = ("earlier=[results]", "results=later", "datasets_cut=false", "survey=0", sets)
+    run(folder, *SNAKEMAKE, "--until", "train", "--config", *settings, engines=4)
+    with (folder / "later" / "problems" / "random-0.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert {row["seed"] for row in rows} == {"1"}
+    assert 5 == sum(not row["candidate"] for row in rows) < len(rows)
+    first, later = (
+        read_about(folder / run / "model")["trained_on"] for run in ("results", "later")
+    )
+    assert later["problems"] > first["problems"]
+    assert later["surveyed"] == first["surveyed"] > 0
 
 
 def test_a_bare_run_never_times_two_shards_at_once(measured):
@@ -211,6 +229,9 @@ def plan(monkeypatch, tmp_path):
         ({"sets": {"random": {"count": 9, "counters": float("nan")}}}, "at sets.random.counters"),
         ({"results": str(ROOT / "data" / "mine")}, "never writes over"),
         ({"results": "kept/new", "recorded": "kept"}, "never writes over"),
+        ({"survey": "briefly"}, "not a time"),
+        ({"earlier": ["results"]}, "would be written over"),
+        ({"earlier": ["nowhere"]}, "is not finished"),
         ({"recorded": "nowhere"}, "no recorded tables"),
     ],
 )
@@ -226,8 +247,9 @@ def test_settings_from_the_command_line_get_their_types(plan):
     assert settings["sets"] == {"random": {"count": 10, "weight": 0.5, "profiler": "nsys"}}
 
 
-def test_settings_from_before_the_seer_data_sets_still_serve():
-    earlier = {key: value for key, value in DEFAULTS.items() if not key.startswith("datasets")}
+def test_a_file_with_only_the_required_settings_serves():
+    names = ("profiler", "repeats", "budget", "seed", "measure", "results", "csv", "sets")
+    earlier = {name: DEFAULTS[name] for name in names}
     assert workflow.make_plan(earlier).settings == workflow.make_plan(DEFAULTS).settings
 
 

@@ -14,6 +14,7 @@ from seer.model.encoding import Arrays, Encoding
 from seer.model.estimates import Timed
 from seer.model.features import COLUMN
 from seer.model.geometry import Geometry, Numbers, geometry
+from seer.model.weights import weights_of
 
 _LEANING = 1.0
 """How far an algorithm's time leans to its quicker routes. Relative errors are least that way."""
@@ -53,31 +54,19 @@ class Mixture(NamedTuple):
     splits: Numbers
 
 
-def _weights(arrays: Arrays, net: str) -> dict[str, Numbers]:
-    # In single precision, a problem's answer would depend on the size of its batch.
-    weights = {
-        name.removeprefix(net): array.astype(float)
-        for name, array in arrays.items()
-        if name.startswith(net)
-    }
-    if not np.isfinite([array.sum() for array in weights.values()]).all():
-        raise ValueError("its nets hold weights that are not numbers")
-    return weights
-
-
 class KernelView:
     def __init__(
         self, about: Mapping[str, Any], arrays: Arrays, columns: Sequence[int], sm_count: int
     ) -> None:
         """Raises KeyError, IndexError, TypeError or ValueError if damaged."""
         self.catalog = Catalog(about["variants"], sm_count)
-        self.chooser = Chooser(_weights(arrays, "chooser_"), self.catalog, about["routes"])
+        self.chooser = Chooser(weights_of("chooser", arrays), self.catalog, about["routes"])
         self.intervals = {
             level: (float(low), float(high)) for level, (low, high) in about["intervals"].items()
         }
         """For each level, the ends of the 90% interval in spreads."""
         self._encoding = Encoding(arrays, columns)
-        self._timer = _weights(arrays, "timer_")
+        self._timer = weights_of("timer", arrays)
         if self._timer["output"].shape[2] != nets.TIMER_OUTPUTS:
             raise ValueError("its timer has the wrong outputs")
         if self._timer["variants"].shape[1] != len(self.catalog):

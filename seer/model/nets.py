@@ -23,7 +23,7 @@ TIMER_OUTPUTS = HELPERS.stop
 def _blocks(weights: Weights, stage: str, values: Any, xp: Any) -> Any:
     """Gated residual blocks, as many as the stage has weights for."""
     at = 0
-    while f"{stage}{at}_up" in weights:
+    while f"{stage}{at}_up" in weights or f"{stage}{at}_down" in weights:
         name = f"{stage}{at}"
         scaled = values / xp.sqrt(
             (values * values).sum(-1, keepdims=True) / values.shape[-1] + 0.01
