@@ -3,12 +3,13 @@
 import pandas as pd
 import pytest
 
+from seer.sampling.splits import split_of
 from seer.tables.io import read_table
 from seer.training.dataset import load_dataset, load_survey
 from tests.conftest import ROOT, assert_refused, fake_machine, read_shard, run_seer
 from tests.fakes.runs import layer, measure, write_problems
 
-HELD_OUT = layer(c=64, k=64)
+ASKED = [layer(3), layer(4, stride=2), layer(3), layer(c=64, k=64)]
 
 
 def survey(folder, convs, *arguments, **order):
@@ -21,8 +22,7 @@ def survey(folder, convs, *arguments, **order):
 def surveyed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("surveyed")
     measure(folder, [layer()], "--engines", 5, "--later-engines", 0, engines=6)
-    convs = [layer(3), layer(4, stride=2), layer(3), HELD_OUT]
-    done = survey(folder, convs, "--engines-of", folder, engines=6, log=str(folder / "log"))
+    done = survey(folder, ASKED, "--engines-of", folder, engines=6, log=str(folder / "log"))
     assert done.returncode == 0, done.stderr
     return folder
 
@@ -46,7 +46,8 @@ def test_it_records_cudnns_list_and_which_variants_can_run(surveyed):
 
 def test_training_takes_no_answer_of_a_held_out_layer(surveyed):
     answers = load_survey([surveyed], load_dataset([surveyed]))
-    assert sorted(conv.n for conv in answers.convs) == [3, 4]
+    assert [split_of(conv) for conv in ASKED] == ["train", "validation", "train", "test"]
+    assert answers.convs == [layer(3)]
 
 
 def test_answers_of_another_card_are_not_trained_on(cli, surveyed, tmp_path):
