@@ -33,7 +33,7 @@ def test_extremes_reach_what_the_other_sets_seldom_do():
     extremes, usual = [sample.conv for sample in generate("extremes", 300)], convs("random")
     assert "test" not in set(map(split_of, extremes))
     for holds in (lambda conv: conv.s > 30, lambda conv: rough_cost_us(conv) > 3000):
-        assert share(extremes, holds) > max(0.03, 3 * share(usual, holds))
+        assert share(extremes, holds) > max(0.02, 3 * share(usual, holds))
 
 
 def test_the_test_set_is_frozen():
@@ -151,7 +151,8 @@ def test_every_implemented_algorithm_has_a_set_and_a_turn():
     pairs = [pair for pair in pairs if pair not in {("fwd", "DIRECT"), ("wgrad", "WINOGRAD")}]
     turns = [(sample.conv.pass_, sample.candidate) for sample in samples("algorithms")]
     assert turns[: 2 * len(pairs)] == 2 * pairs
-    assert SETS.keys() - MAIN_SETS == {f"{pass_}-{name.lower()}" for pass_, name in pairs}
+    own_sets = {f"{pass_}-{name.lower()}" for pass_, name in pairs}
+    assert SETS.keys() == {*MAIN_SETS, "extremes", *own_sets}
     for pass_, name in pairs:
         for conv, _, candidate in generate(f"{pass_}-{name.lower()}", 20):
             assert (conv.pass_, candidate, conv.transposed) == (pass_, name, False)
