@@ -56,7 +56,7 @@ def of_formulas(view: KernelView, rows: pd.DataFrame, matrix: NDArray[np.float32
         for own in map(np.asarray, rows.groupby(keys).indices.values()):
             if len(known := own[learned[own]]) >= least:
                 answers[own] = terms[own] @ fit_formula(terms[known], times[known].tolist())
-    return np.log(answers)
+    return np.asarray(np.log(answers))
 
 
 def of_trees(view: KernelView, rows: pd.DataFrame, matrix: NDArray[np.float32]) -> Numbers:
