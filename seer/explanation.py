@@ -12,7 +12,7 @@ from seer.candidates import ALGORITHMS, level_of
 from seer.errors import InputError
 from seer.kernel_names import HELPER_ROLES
 from seer.model import nets
-from seer.model.algorithms import Algorithm
+from seer.model.algorithms import TOO_MANY_ELEMENTS, Algorithm
 from seer.model.bundle import Model
 from seer.model.estimates import Estimate
 from seer.model.features import COLUMN, feature_matrix
@@ -138,8 +138,10 @@ def refusal(model: Model, conv: Conv, name: str) -> str:
     algorithms = {item.head.candidate: item for item in model.algorithms.of_pass[conv.pass_]}
     if name not in algorithms:
         return "it never ran on this card"
-    algorithm = algorithms[name]
-    if algorithm.wrong.holds(feature_matrix([conv], model.machine)[0].tolist()):
+    algorithm, values = algorithms[name], feature_matrix([conv], model.machine)[0].tolist()
+    if values[COLUMN["elements"]] >= TOO_MANY_ELEMENTS:
+        return "only engines take a tensor of 2^31 elements or more"
+    if algorithm.wrong.holds(values):
         return "it computed wrongly on similar problems"
     if _runs(model, algorithm, conv, ()):
         return "its workspace would not fit the card"

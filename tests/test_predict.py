@@ -100,9 +100,17 @@ def test_a_limit_that_costs_much_is_warned_of(cli):
 
 
 def test_a_workspace_larger_than_the_card_cannot_run():
-    ranked = seer.predict(changed(n=1024, c=512, h=224, w=224, k=512), "H100")
-    assert max(item.workspace_bytes for item in ranked) < 80 << 30
-    assert "FFT" not in [item.candidate for item in ranked]
+    wide = changed(n=1, c=1024, h=224, w=224, k=1024)
+    assert "FFT" not in names(wide)
+    assert max(item.workspace_bytes for item in seer.predict(wide, "H100")) < 80 << 30
+
+
+@pytest.mark.parametrize("pass_", ["fwd", "dgrad", "wgrad"])
+def test_only_engines_take_a_tensor_of_over_two_billion_elements(pass_):
+    assert names(changed(n=4095, h=64, w=64, pass_=pass_))
+    huge = changed(n=4096, h=64, w=64, pass_=pass_)
+    assert not names(huge)
+    assert names(huge, level="engine")
 
 
 def test_a_transposed_layer_is_its_mirror_s_data_gradient():
@@ -113,7 +121,7 @@ def test_a_transposed_layer_is_its_mirror_s_data_gradient():
 
 @pytest.mark.parametrize(
     "fields",
-    [{"n": 50_000}, {"h": 3000, "w": 3000}, {"dilation": 20_000, "pad": 20_000}, {"c": 2**20}],
+    [{"n": 4000}, {"n": 1, "h": 20_000}, {"dilation": 400, "pad": 400}, {"n": 1, "c": 2**17}],
 )
 def test_problems_outside_the_measured_range_are_flagged(fields):
     assert not seer.predict(CONV, "H100")[0].extrapolated

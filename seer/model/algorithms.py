@@ -14,7 +14,12 @@ from seer.model.forest import Forest, Rule
 from seer.model.regions import Ranges, Region
 from seer.problem import PASSES
 
-_ROOFLINE, _BYTES, _PASS = (COLUMN[name] for name in ("roofline_us", "bytes", "pass"))
+TOO_MANY_ELEMENTS = 1 << 31
+"""For a tensor of the classic API. Too few problems are so large for the trees to learn this."""
+
+_ROOFLINE, _BYTES, _PASS, _ELEMENTS = (
+    COLUMN[name] for name in ("roofline_us", "bytes", "pass", "elements")
+)
 
 Times = Callable[[NDArray[np.float32], Sequence[int], Sequence[int]], list[Timed]]
 """Answers for pairs of a row of features and a head."""
@@ -76,6 +81,7 @@ class AlgorithmModel:
         asked = [
             (row, algorithm)
             for row, values in enumerate(described)
+            if values[_ELEMENTS] < TOO_MANY_ELEMENTS
             for algorithm in self.of_pass[PASSES[int(values[_PASS])]]
             if algorithm.runs.holds(values) and not algorithm.wrong.holds(values)
         ]
