@@ -10,7 +10,7 @@ import numpy as np
 
 from seer.candidates import ALGORITHMS, level_of
 from seer.errors import InputError
-from seer.kernel_names import HELPER_ROLES
+from seer.kernel_names import HELPER_ROLES, general_name
 from seer.model import nets
 from seer.model.algorithms import TOO_MANY_ELEMENTS, Algorithm
 from seer.model.bundle import Model
@@ -78,15 +78,15 @@ def explain(model: Model, conv: Conv, estimates: Sequence[Estimate]) -> list[Exp
             "memory": memory > (compute if variant.tensor_core else fp32),
             "arithmetic": True,
         }
-        usual = variant.kernel_share >= _HALF
+        kernel = general_name(variant.kernel)
+        if kernel and variant.kernel_share < _HALF:
+            kernel = f"varies, as {kernel}"
         explanations.append(
             Explanation(
                 runs_as=variant.name
                 if level_of(variant.name) != level_of(estimate.candidate)
                 else None,
-                kernel=(variant.kernel if usual else f"varies, as {variant.kernel}")
-                if variant.kernel
-                else None,
+                kernel=kernel or None,
                 other_kernels=", ".join(roles) or None,
                 launches=max(1 + len(roles), round(exp(min(outputs[nets.LAUNCHES], 30)))),
                 blocks=blocks if variant.kernel else None,
@@ -98,8 +98,10 @@ def explain(model: Model, conv: Conv, estimates: Sequence[Estimate]) -> list[Exp
     return explanations
 
 
-def _sized(conv: Conv, names: str, size: Callable[[int], int]) -> dict[str, Any]:
-    return {name: size(getattr(conv, name)) for name in names if getattr(conv, name) is not None}
+def _sized(conv: Conv, names: str, size: int) -> dict[str, Any]:
+    """For the axes that the problem has. cuDNN runs a 1D problem as one row."""
+    names = names[2:] if conv.d is None and conv.h == conv.r == 1 else names
+    return {name: size for name in names if getattr(conv, name) is not None}
 
 
 def _flat(conv: Conv) -> dict[str, Any]:
@@ -114,11 +116,11 @@ _CURES: dict[str, Callable[[Conv], dict[str, Any]]] = {
     "the nchw layout": lambda conv: {"layout": "nchw"},
     "another dtype": lambda conv: {"dtype": "fp32"},
     "no groups": lambda conv: {"groups": 1},
-    "another filter size": lambda conv: _sized(conv, "trs", lambda _: 3),
+    "another filter size": lambda conv: _sized(conv, "trs", 3),
     "less padding": lambda conv: {"pad": tuple(min(pad, 1) for pad in conv.pad)},
-    "another input size": lambda conv: _sized(conv, "dhw", lambda _: 16),
+    "another input size": lambda conv: _sized(conv, "dhw", 16),
     "a smaller batch": lambda conv: {"n": 1},
-    "a 1D problem": lambda conv: {"h": 1, "r": 1, "pad": (*conv.pad[:-2], 0, conv.pad[-1])},
+    "a 1D problem": lambda conv: {**_flat(conv), "h": 1, "r": 1, "pad": (0, conv.pad[-1])},
 }
 
 

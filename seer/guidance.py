@@ -6,7 +6,7 @@ from itertools import islice
 from math import log, sqrt
 
 from seer.model.bundle import Model
-from seer.model.engines import EngineModel
+from seer.model.engines import EVERY_VARIANT, EngineModel
 from seer.model.estimates import Estimate
 from seer.model.features import feature_matrix
 from seer.problem import as_cudnn_runs_it, problem_id
@@ -21,7 +21,6 @@ _TRUSTED, _EXPLORED = 2, 2
 _COMPILING_SHARE = 0.03
 """Of the problems, those that get run-time compiled engines. Each costs as much as six problems."""
 _SHUFFLE = 0.1
-_EVERY_VARIANT = 1000
 _OVERHEAD_US = 2000
 """What a measurement costs beside its calls."""
 _CALLS = 3
@@ -65,6 +64,11 @@ def with_picks(model: Model, engines: EngineModel, samples: Iterable[Sample]) ->
             yield from _with_engines(sample, sorted(proposals)[:PICKS])
 
 
+def pools_of_shard(samples: Iterable[Sample], shard: int, shards: int) -> Iterator[Sample]:
+    """Whole pools are dealt, so that the shards together hold what the whole set would."""
+    return (item for at, item in enumerate(samples) if at // POOL % shards == shard)
+
+
 def most_telling(model: Model, engines: EngineModel, samples: Iterable[Sample]) -> Iterator[Sample]:
     """One of every `POOL` problems, each followed by rows for the engines to try.
 
@@ -80,6 +84,6 @@ def most_telling(model: Model, engines: EngineModel, samples: Iterable[Sample]) 
         for start in range(0, len(batch), POOL):
             pool = range(start, min(start + POOL, len(batch)))
             kept += draws[start].choices(pool, [values[at] ** 2 + 1e-30 for at in pool])
-        for at, everything in zip(kept, engines.propose(matrix[kept], _EVERY_VARIANT), strict=True):
+        for at, everything in zip(kept, engines.propose(matrix[kept], EVERY_VARIANT), strict=True):
             engines_to_try = _to_try(picks[at], everything, draws[at])
             yield from _with_engines(batch[at], engines_to_try)

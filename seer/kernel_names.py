@@ -23,6 +23,10 @@ _TILES = (
     r"cutlass\w+?_(\d+)x(\d+)_(\d+)x\d+",
 )
 _TILE_AS_EXPONENTS = r"Li(?:128|512|1024)ELi([5-7])ELi([5-8])ELi(3)E"
+_PARTICULARS = (
+    r"_(?:stage|warp|align).*|_(?:c?[bt]?f(?:16|32))+(?![^_])|_(?i:nhwc|nchw)[kcrs]*(?![^_])"
+    r"|_float|(?<=_)s168\d+|_indexed"
+)
 _LAUNCHERS = ("Kernel", "Kernel2", "kernel")
 
 
@@ -59,6 +63,11 @@ def plain_name(name: str) -> str:
     if names and names[-1] in _LAUNCHERS:
         names += _identifiers(re.sub(r"^IN?(S\w?_)?", "", rest))[0]
     return names[-1] if names else name
+
+
+def general_name(plain: str) -> str:
+    """Without the parts that change with a problem's dtype, layout and edges."""
+    return re.sub(_PARTICULARS, "", plain)
 
 
 @functools.lru_cache(maxsize=4096)

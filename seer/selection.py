@@ -13,15 +13,13 @@ from seer.candidates import ALGORITHMS, LEVELS, candidate_name, level_of
 from seer.errors import InputError, quoted
 from seer.gpu.cards import visible_cards
 from seer.model.bundle import Model, load_model
-from seer.model.engines import SHORT_LIST
+from seer.model.engines import EVERY_VARIANT, SHORT_LIST, EngineModel
 from seer.model.estimates import Estimate, Forecast
 from seer.model.registry import FILE, find_model, is_model_of, known_gpus
 from seer.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
 from seer.units import format_bytes, parse_bytes
 
 _FAR = 3
-_LIMITED_LIST = 64
-"""Variants to time under a workspace limit, which the most promising ones may not meet."""
 _TIE = 1.02
 _TIE_POWER = 0.15
 """Times tie within 2%, or within this share of the slower one's interval, on a log scale."""
@@ -123,6 +121,17 @@ def predict(
     return [rank_named(chosen, forecast, demands, [name], runs_as.pass_)[0][1]]
 
 
+def _proposals(
+    engines: EngineModel, matrix: NDArray[np.float32], demands: Demands
+) -> list[list[Estimate]]:
+    """The short list knows no workspace limit, so where one binds, every variant is timed."""
+    proposals = engines.propose(matrix, max(demands.top or 0, SHORT_LIST), demands.deterministic)
+    for at, own in enumerate(proposals):
+        if not own or not all(map(demands.met_by, sorted(own)[: demands.top or 1])):
+            (proposals[at],) = engines.propose(matrix[[at]], EVERY_VARIANT, demands.deterministic)
+    return proposals
+
+
 def forecasts(
     model: Model, demands: Demands, convs: Sequence[Conv], names: Sequence[Sequence[str]]
 ) -> list[Forecast]:
@@ -133,7 +142,6 @@ def forecasts(
     engines = model.engines
     if demands.level == "engine" and not engines:
         raise InputError("this model ranks algorithms only: use the level algo, or train it anew")
-    breadth = max(demands.top or 0, SHORT_LIST if demands.workspace is None else _LIMITED_LIST)
     open_level = [not own and demands.level for own in names]
     levels = [set(map(level_of, own)) for own in names]
 
@@ -147,7 +155,7 @@ def forecasts(
         if rows := [at for at, own in enumerate(levels) if "algo" in (*own, open_level[at])]:
             add(rows, model.algorithms.estimates(matrix[rows]))
         if engines and (rows := [at for at, level in enumerate(open_level) if level == "engine"]):
-            add(rows, engines.propose(matrix[rows], breadth, demands.deterministic))
+            add(rows, _proposals(engines, matrix[rows], demands))
         if engines and (rows := [at for at, own in enumerate(levels) if "engine" in own]):
             wanted = [[name for name in names[at] if level_of(name) == "engine"] for at in rows]
             add(rows, engines.named(matrix[rows], wanted))

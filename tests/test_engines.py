@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import math
+import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -178,3 +180,61 @@ def test_a_table_can_mix_the_levels(cli, tmp_path):
     done = cli(*ONE[:3], "--problems", tmp_path / "p.csv", "--format", "csv")
     ranked = [(row["candidate"], row["rank"]) for row in csv.DictReader(io.StringIO(done.stdout))]
     assert ranked == [(names[1], "1"), (names[0], "2"), ("eng0", "3")]
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_a_workspace_limit_finds_what_a_search_of_every_variant_finds(layout):
+    for sample in generate("networks", 25, seed=3):
+        conv = replace(sample.conv, layout=layout)
+        if engines(conv)[0].workspace_bytes:
+            fitting = [item for item in engines(conv, top=1000) if not item.workspace_bytes]
+            found = engines(conv, workspace=0)
+            assert [item.time_us for item in found] == [item.time_us for item in fitting]
+
+
+def test_a_costly_limit_is_warned_of_once_for_all_engines(cli, tmp_path):
+    assert cli("generate", "networks", "--count", 40, "--out", tmp_path / "p.csv").returncode == 0
+    done = cli(*ONE[:3], "--problems", tmp_path / "p.csv", "--level=engine", "--workspace=0")
+    assert done.stderr.count("rules out") == 1
+
+
+@pytest.mark.parametrize(
+    ("knobs", "flagged"),
+    [("33_k17=66", False), ("99999_k17=66", True), ("33_k17=0", True), ("0_k17=66", True)],
+)
+def test_a_split_unlike_any_measured_is_flagged(knobs, flagged):
+    conv = changed(c=256, k=256, groups=256, pass_="wgrad")
+    (answer,) = seer.predict(conv, "H100", candidate=f"eng61_k2=2_k12={knobs}")
+    assert answer.time_us
+    assert answer.extrapolated == flagged
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "tf32"])
+def test_an_explained_kernel_names_no_dtype(cli, dtype):
+    done = cli(*ONE, "--dtype", dtype, "--level=engine", "--top=99", "--explain", "--format=json")
+    kernels = " ".join(row["kernel"] or "" for row in rows_of(done))
+    assert "implicit_gemm_tilesize" in kernels
+    assert not re.search("f16|f32|nhwc|nchw", kernels)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "taps", "reason"),
+    [
+        ("4x32x3x10x10", "32x3x3x3", "it needs a 1D problem"),
+        ("2x384x512", "768x3", "it needs another input size"),
+    ],
+)
+def test_a_reason_asks_for_nothing_that_the_problem_has(cli, sizes, taps, reason):
+    problem = ("--input", sizes, "--filter", taps, "--pad", 1, "--pass", "wgrad")
+    done = cli(*ONE[:3], *problem, "--candidate", "FFT_TILING", "--explain", "--format", "json")
+    assert rows_of(done)[0]["reason"] == reason
+
+
+def test_guided_shards_make_up_the_guided_set(cli):
+    def lines(*shard):
+        return cli("generate", "random", "--count", 10, "--guide", "H100", *shard).stdout.split()[
+            1:
+        ]
+
+    dealt = [line for at in range(4) for line in lines("--shards", 4, "--shard", at)]
+    assert sorted(dealt) == sorted(lines()) != []

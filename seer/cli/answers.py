@@ -89,6 +89,7 @@ class Answers:
                     first,
                     f"the workspace limit rules out {excluded.candidate}, at a high cost. Its "
                     "workspace is only an estimate: ask cuDNN whether it fits",
+                    topic=excluded.candidate if excluded.algo is not None else "an engine",
                 )
             if not predictions:
                 self._warn_once(first, "no candidate can run it as demanded, so its row is empty")
@@ -126,7 +127,7 @@ class Answers:
 
         return [item._replace(explanation=explained(item.prediction.candidate)) for item in answers]
 
-    def _warn_once(self, row: ProblemRow, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+    def _warn_once(self, row: ProblemRow, message: str, topic: str = "") -> None:
+        if (topic := topic or message) not in self._warned:
+            self._warned.add(topic)
             options.warn(f"{row.place}: {message}")

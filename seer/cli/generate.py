@@ -39,16 +39,20 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     options.add_format(parser, default="csv")
     args = parser.parse_args(argv)
 
-    pool = 1 if args.guide is None or args.set == "test" else guidance.POOL
-    count, skip = args.count * pool, args.skip * pool
-    samples = generate(args.set, count, args.seed, skip=skip, shard=args.shard, shards=args.shards)
+    part = {"skip": args.skip, "shard": args.shard, "shards": args.shards}
+    samples = generate(args.set, args.count, args.seed, **part)
     if args.guide is not None:
         is_folder = Path(args.guide).exists() or os.sep in args.guide
         model = choose_model(None, args.guide) if is_folder else choose_model(args.guide, None)
         if model.engines is None:
             raise InputError(f"the model {args.guide} ranks algorithms only, so it cannot guide")
-        guided = guidance.with_picks if args.set == "test" else guidance.most_telling
-        samples = guided(model, model.engines, samples)
+        if args.set == "test":
+            samples = guidance.with_picks(model, model.engines, samples)
+        else:
+            count, skip = args.count * guidance.POOL, args.skip * guidance.POOL
+            drawn = generate(args.set, count, args.seed, skip=skip)
+            pools = guidance.pools_of_shard(drawn, args.shard, args.shards)
+            samples = guidance.most_telling(model, model.engines, pools)
     seed = None if args.set == "test" else args.seed
     columns = (*COLUMNS, "candidate", "source", "seed")
     rows = ((*to_row(item.conv).values(), item.candidate, item.source, seed) for item in samples)

@@ -75,7 +75,7 @@ def _wrapped(text: str, indent: str = "") -> None:
 
 def _print_explanation(name: str, why: Explanation) -> None:
     if why.reason:
-        _wrapped(f"{name} cannot run: {why.reason}.")
+        _wrapped(f"{name} is left out: {why.reason}.")
         return
     _wrapped(f"{name} runs as {why.runs_as}:" if why.runs_as else f"{name}:")
     if why.kernel:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.candidates import level_of, parse_engine, with_split
+from seer.candidates import Engine, level_of, parse_engine, with_split
 from seer.model import nets
 from seer.model.catalog import Variant
 from seer.model.estimates import Estimate
@@ -16,8 +16,9 @@ from seer.model.kernel_view import KernelView, Seen
 from seer.model.regions import Ranges, Region
 from seer.problem import PASSES
 
-SHORT_LIST = 12
+SHORT_LIST = 24
 """Variants that are timed for a problem, unless more are asked for."""
+EVERY_VARIANT = 1 << 30
 
 _SURELY_RUNS, _MAY_RUN = 2.5, -3.0
 """Logits. A proposal that fails costs the user, and so does a listed engine without a time."""
@@ -34,6 +35,18 @@ def _name(variant: Variant, split: int) -> str:
         return variant.name
     buffers = split - 1 if variant.buffer_share > 0.6 else int(split * variant.buffer_share)
     return with_split(variant.name, split, max(1, buffers))
+
+
+def _is_usual_split(engine: Engine, variant: Variant) -> bool:
+    """Whether its parts and their buffers are about as many as in the measured engines."""
+    least, most = variant.splits
+    usual = parse_engine(_name(variant, engine.split))
+    return (
+        least / 2 <= engine.split <= 2 * most
+        and engine.buffers <= max(engine.split, usual.buffers)
+        and (engine.buffers > 0) == (usual.buffers > 0)
+        and parse_engine(with_split(variant.name, engine.split, engine.buffers)) == engine
+    )
 
 
 def _knobs(variant: str) -> set[str]:
@@ -151,7 +164,7 @@ class EngineModel:
         engine, catalog = parse_engine(name), self._catalog
         at = catalog.index.get((pass_, engine.variant))
         if at is not None:
-            return at, engine.split, engine.split > 2 * catalog.variants[at].splits[1]
+            return at, engine.split, not _is_usual_split(engine, catalog.variants[at])
         wanted = _knobs(engine.variant)
         alike = {
             at: _knobs(item.name)
