@@ -182,6 +182,15 @@ def test_without_counters_only_the_ffts_are_fitted(cli, tmp_path):
         (tmp_path / f"{name}.parquet").write_bytes((H100 / f"{name}.parquet").read_bytes())
     done = cli("paper", "fit", tmp_path, "--out", tmp_path / "model.json", "--format", "json")
     assert {row["algo"] for row in json.loads(done.stdout)} == {4, 5}
+    assert "the FFTs alone" in done.stderr
+    (tmp_path / "p.csv").write_text("n,c,h,w,k,r,s,dtype\n128,64,56,56,64,3,3,fp32\n")
+    asked = ("--model", tmp_path / "model.json", "--problems", tmp_path / "p.csv")
+    assert "the FFTs alone" in cli("paper", "predict", *asked).stderr
+
+
+def test_shards_with_thinned_kernels_are_refused(cli, tmp_path):
+    assert cli("tables", H100, "--out", tmp_path, "--kernel-share", 0.25).returncode == 0
+    assert_refused(cli("paper", "export", tmp_path, "--out", tmp_path / "csv"), "--kernel-share")
 
 
 def test_an_empty_model_predicts_nothing(cli, tmp_path):

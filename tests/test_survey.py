@@ -66,3 +66,18 @@ def test_a_crash_in_cudnn_keeps_the_answers_so_far(surveyed, tmp_path):
 
 def test_it_needs_a_gpu(tmp_path):
     assert_refused(survey(tmp_path, [layer()], no_device=True), "GPU", status=1)
+
+
+def test_an_earlier_survey_is_never_written_over(surveyed):
+    before = (surveyed / "answers.parquet").read_bytes()
+    assert_refused(survey(surveyed, [layer()]), "earlier survey")
+    assert (surveyed / "answers.parquet").read_bytes() == before
+
+
+def test_merging_says_that_it_leaves_a_survey_out(cli, surveyed, tmp_path):
+    assert "answers.parquet is a survey" in cli("tables", surveyed, "--out", tmp_path).stderr
+
+
+def test_tables_without_engines_are_warned_of(tmp_path):
+    done = survey(tmp_path, [layer()], "--engines-of", ROOT / "data/h100/algorithms-1")
+    assert (done.returncode, "no listed engine" in done.stderr) == (0, True)

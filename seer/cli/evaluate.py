@@ -5,7 +5,9 @@ above 1.10. Error is the mean absolute percentage error of the time. Under a wor
 `over_limit` is the share of first picks that really need more, and give way to the next.
 
 seer's engines are its own proposals, made with no list from cuDNN. One that the tables lack gives
-way to the next too, and `first_measured` is the share that they have.
+way to the next too, and the last to the other engines in the tables, in seer's order.
+`first_measured` is the share of first picks that the tables have: far under 100%, the slowdowns
+are too high, and `seer generate test --guide` names the rows to add.
 
 example:
   seer evaluate data/h100 --level engine

@@ -30,6 +30,7 @@ from seer.tabular.problems import open_problems
 USUAL_MEMORY = 80 << 30
 """Taken for the card's where the planning machine has none."""
 _TOO_LITTLE = "no kernel had enough training rows with counters, nor any FFT enough rows"
+_ONLY_FFTS = "it ranks the FFTs alone, since no other kernel had enough training rows with counters"
 
 
 def _time(seconds: float) -> str:
@@ -103,12 +104,16 @@ def _fit(args: argparse.Namespace) -> None:
     write_rows(COLUMNS, parts(model), args.format, sys.stdout)
     if model.is_empty:
         options.warn(f"{args.out} predicts nothing: {_TOO_LITTLE}")
+    elif not model.families:
+        options.warn(f"{args.out}: {_ONLY_FFTS}")
 
 
 def _predict(args: argparse.Namespace) -> None:
     model = load_model(args.model)
     if model.is_empty:
         raise InputError(f"{args.model} predicts nothing: {_TOO_LITTLE}")
+    if not model.families:
+        options.warn(f"{args.model}: {_ONLY_FFTS}")
     if args.ops:
         with options.output(args.out) as out:
             rows = predictions.for_ops(model, read_ops(args.ops))

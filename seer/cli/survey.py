@@ -3,7 +3,7 @@
 `seer train` learns from these answers too, and they cost far less than measurements.
 
 example:
-  seer survey --problems problems.csv --engines-of results/mine --out results/mine --budget 1m
+  seer survey --problems problems.csv --engines-of results/mine --out results/survey --budget 1m
 """
 
 import argparse
@@ -52,6 +52,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     from seer.tables.answers import write_answers
 
+    if (kept := args.out / "answers.parquet").exists():
+        raise InputError(f"{kept} holds an earlier survey: choose another --out")
     card = find_card(0)
     with open_problems(args.problems) as table:
         rows = list(islice(table, MAX_PROBLEMS + 1))
@@ -59,6 +61,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         raise InputError(f"{rows[-1].place}: over {MAX_PROBLEMS} problems; split the table")
     convs = list(dict.fromkeys(with_resolved_dtype(row.conv, card.has_tf32) for row in rows))
     variants = _variants(args.engines_of) if args.engines_of else {}
+    if args.engines_of and not variants:
+        options.warn("the tables of --engines-of have no listed engine, so none is tried")
     origin = provenance(card, variants)
     args.out.mkdir(parents=True, exist_ok=True)
     processes = args.processes or min(8, os.cpu_count() or 1)

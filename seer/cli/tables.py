@@ -24,7 +24,10 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         help="of the problems that keep all their kernels; the rest keep each call's main one",
     )
     args = parser.parse_args(argv)
+    from seer.tables.io import find_tables
     from seer.tables.merge import merge
 
+    for path in find_tables([shard for shard in args.shards if shard.is_dir()], "answers"):
+        options.warn(f"{path} is a survey, which is not merged: keep it, and train on it too")
     counts = merge(args.shards, args.out, args.kernel_share, args.csv)
     options.say(f"{args.out}: " + ", ".join(f"{rows} {name}" for name, rows in counts.items()))

@@ -121,6 +121,15 @@ def _calls(row: Mapping[str, Any], kernels: list[Kernel], counted: list[Kernel])
             )
 
 
+def _refuse_thinned(calls: pd.DataFrame, kernels: pd.DataFrame) -> None:
+    """A main kernel is known by its place among all the kernels of its call."""
+    kept = calls.merge(kernels.groupby(list(KEY), as_index=False)["calls"].sum(), on=list(KEY))
+    if thinned := (kept["calls"] < kept["launches"]).sum():
+        raise InputError(
+            f"{thinned} calls lack some of their kernels: merge the shards without --kernel-share"
+        )
+
+
 def read_calls(shards: Sequence[Path]) -> Measured:
     """The calls of the method's data sets, from folders of shards. Other rows are passed over."""
     if files := [shard for shard in shards if shard.is_file()]:
@@ -133,7 +142,9 @@ def read_calls(shards: Sequence[Path]) -> Measured:
             f"the measurements in {', '.join(map(str, shards))} have no column {SET_COLUMN}: "
             "they are not of problems from `seer paper plan`"
         )
-    kernels = _grouped(read_tables(shards, "kernels").frame, KEY)
+    launched = read_tables(shards, "kernels").frame
+    _refuse_thinned(frame[frame[SET_COLUMN].notna()], launched)
+    kernels = _grouped(launched, KEY)
     counted, no_counters = {}, None
     if find_tables(shards, "counters"):
         counters, origins, no_counters = read_tables(shards, "counters")
