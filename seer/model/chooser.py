@@ -47,8 +47,8 @@ class Routes(NamedTuple):
     """Where each algorithm's begin, with its likeliest."""
 
 
-_MOST_ROUTES = 6
-_LEAST_CHANCE = 0.01
+_MOST_ROUTES = 8
+_LEAST_CHANCE = 0.002
 """Against the likeliest route's."""
 
 

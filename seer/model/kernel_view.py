@@ -16,8 +16,6 @@ from seer.model.features import COLUMN
 from seer.model.geometry import Geometry, Numbers, geometry
 from seer.model.weights import weights_of
 
-_LEANING = 1.0
-"""How far an algorithm's time leans to its quicker routes. Relative errors are least that way."""
 _LEAST_DISAGREEMENT = 0.01
 _MAX_LOGARITHM = 60
 
@@ -103,7 +101,8 @@ class KernelView:
         asked, variants, chances, starts = self.chooser.routes(seen.choices, rows, heads)
         splits = self.chooser.splits(seen.choices, rows[asked], variants)
         log_times, spreads = self.time(seen, rows[asked], variants, splits)[:2]
-        weights = chances**2 * np.exp(-_LEANING * log_times)
+        # Missing a quick route costs the larger relative error, so quick ones weigh more.
+        weights = chances * np.exp(-log_times)
         mean = np.add.reduceat(weights * log_times, starts) / np.add.reduceat(weights, starts)
         spread = np.add.reduceat(chances * np.hypot(spreads, log_times - mean[asked]), starts)
         return Mixture(mean, np.minimum(spread, 1), variants[starts], splits[starts])
