@@ -82,6 +82,12 @@ def test_an_engine_is_never_offered_where_it_computed_wrongly():
     assert offered(2) - offered(4) >= {76}
 
 
+def test_an_engine_that_is_often_wrong_is_offered_nowhere():
+    conv = changed(n=2, c=512, h=12, w=16, k=1024, dtype="bf16", layout="nhwc", pass_="wgrad")
+    assert "eng70" not in [item.candidate for item in engines(conv, top=500)]
+    assert seer.predict(conv, "H100", candidate="eng70")[0].time_us is None
+
+
 def test_demands_hold_for_engines():
     gradient = changed(dtype="fp32", pass_="wgrad")
     assert {item.deterministic for item in engines(gradient, top=50)} == {True, False}

@@ -14,6 +14,8 @@ WRONG_DEPTH_MARGIN = 4
 this many times shorter."""
 LONG_SUM = 1 << 19
 """From so many terms on, rounding explains a wrong result, and the filter has no part in it."""
+UNTRUSTED = 1 / 500
+"""An engine with this share of other wrong results has not been run enough to tell where."""
 
 _ENDLESS = float(np.finfo(np.float32).max)
 
@@ -51,12 +53,16 @@ def around_wrong(
 
 def wrong_engines(rows: pd.DataFrame, matrix: NDArray[np.float32]) -> dict[str, list[Ranges]]:
     """A long sum bars its variant, and any other wrong result every variant of its engine."""
-    wrong = rows[(rows["level"] == "engine") & (rows["status"] == Status.WRONG)]
+    ran = rows[(rows["level"] == "engine") & rows["status"].isin([Status.OK, Status.WRONG])]
+    ran = ran.assign(engine=ran["variant"].str.replace(r"_.*", "", regex=True))
+    wrong, calls = ran[ran["status"] == Status.WRONG], ran.groupby(["cudnn_pass", "engine"]).size()
     long = matrix[wrong["problem"].to_numpy(), COLUMN["depth"]] >= LONG_SUM
-    names = wrong["variant"].where(long, wrong["variant"].str.replace(r"_.*", "", regex=True))
+    names = wrong["variant"].where(long, wrong["engine"])
     regions: dict[str, list[Ranges]] = {}
     for (pass_, name, is_long), part in wrong.groupby([wrong["cudnn_pass"], names, long]):
         described = matrix[part["problem"].to_numpy()]
         boxes = around_wrong(described, ("precision",), 2) if is_long else around_wrong(described)
+        if not is_long and len(part) >= UNTRUSTED * calls[pass_, name]:
+            boxes = [{}]
         regions.setdefault(f"{pass_} {name}", []).extend(boxes)
     return regions
