@@ -29,7 +29,8 @@ ROUNDS = 1500
 BOOSTING = {
     "objective": "reg:pseudohubererror",
     "huber_slope": 0.5,
-    "base_score": 0,
+    "base_score": 1,
+    "max_delta_step": 0.5,  # Far from the target this loss has no curvature, and steps explode.
     "eta": 0.1,
     "max_depth": 10,
     "min_child_weight": 3,

@@ -2,7 +2,7 @@
 # `--config budget=1h` or `--configfile mine.yaml`; schema.yaml describes each setting.
 profiler: cupti
 repeats: 5
-budget: 150s
+budget: 200s
 survey: 16s
 seed: 0
 measure: auto

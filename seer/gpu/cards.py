@@ -5,6 +5,7 @@ import uuid
 from typing import NamedTuple
 
 from seer.errors import InputError, SeerError
+from seer.gpu_names import short_name
 
 _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
 OCCUPANCY_LIMITS = {
@@ -80,3 +81,15 @@ def _describe(driver: ctypes.CDLL, ordinal: int) -> Card:
         memory_bytes=memory.value,
         occupancy_limits={key: attribute(number) for key, number in OCCUPANCY_LIMITS.items()},
     )
+
+
+def described(card: Card) -> dict[str, object]:
+    """For a table's provenance."""
+    return {
+        "gpu": short_name(card.name),
+        "device_name": card.name,
+        "capability": list(card.capability),
+        "sm_count": card.sm_count,
+        "l2_bytes": card.l2_bytes,
+        "memory_bytes": card.memory_bytes,
+    }

@@ -58,7 +58,7 @@ class Limits:
     timeout_s: float = 30
     compile_share: float = 0.1
     threads: int = 2
-    """Two keep ahead of the timing. More only take the interpreter from it."""
+    """Two keep ahead of the timing, with which they share the interpreter's lock."""
     device: int = 0
 
     @property

@@ -16,11 +16,10 @@ from typing import Any
 from seer.answer import Answer
 from seer.candidates import ALGORITHMS, Engine, parse_engine, with_split
 from seer.gpu import cudnn
-from seer.gpu.cards import Card
+from seer.gpu.cards import Card, described
 from seer.gpu.classic import ClassicProblem
 from seer.gpu.cudnn import CudnnError
 from seer.gpu.engines import RUNTIME_COMPILATION, Graph, exclusion
-from seer.gpu_names import short_name
 from seer.problem import Conv, as_cudnn_runs_it
 from seer.version import __version__
 
@@ -129,12 +128,7 @@ def survey(
 
 def provenance(card: Card, variants: Variants) -> dict[str, Any]:
     return {
-        "gpu": short_name(card.name),
-        "device_name": card.name,
-        "capability": list(card.capability),
-        "sm_count": card.sm_count,
-        "l2_bytes": card.l2_bytes,
-        "memory_bytes": card.memory_bytes,
+        **described(card),
         "cudnn_version": cudnn.library().version,
         "seer_version": __version__,
         "variants": variants,

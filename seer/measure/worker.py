@@ -20,12 +20,11 @@ from typing import Any
 
 from seer.errors import InputError, SeerError
 from seer.gpu import cudnn
-from seer.gpu.cards import find_card
+from seer.gpu.cards import described, find_card
 from seer.gpu.cupti import CuptiTracer
 from seer.gpu.device import Device, DeviceFaultError
 from seer.gpu.sensors import INTERVAL_S, Sensors
 from seer.gpu.tracers import EventTracer, RangeTracer, Tracer
-from seer.gpu_names import short_name
 from seer.measure.heartbeat import Heartbeat, Phase
 from seer.measure.job import IN_PROCESS, Fault, Job, Task
 from seer.measure.journal import Entry, Journal
@@ -79,12 +78,7 @@ class Worker:
     def _provenance(self) -> dict[str, Any]:
         card, cuda = self._device.card, self._device.runtime.runtimeGetVersion()
         return {
-            "gpu": short_name(card.name),
-            "device_name": card.name,
-            "capability": list(card.capability),
-            "sm_count": card.sm_count,
-            "l2_bytes": card.l2_bytes,
-            "memory_bytes": card.memory_bytes,
+            **described(card),
             **card.occupancy_limits,
             "driver_version": self._sensors.driver_version,
             "cuda_version": f"{cuda // 1000}.{cuda % 1000 // 10}",
