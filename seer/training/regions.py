@@ -55,14 +55,15 @@ def wrong_engines(rows: pd.DataFrame, matrix: NDArray[np.float32]) -> dict[str, 
     """A long sum bars its variant, and any other wrong result every variant of its engine."""
     ran = rows[(rows["level"] == "engine") & rows["status"].isin([Status.OK, Status.WRONG])]
     ran = ran.assign(engine=ran["variant"].str.replace(r"_.*", "", regex=True))
-    wrong, calls = ran[ran["status"] == Status.WRONG], ran.groupby(["cudnn_pass", "engine"]).size()
+    ran["calls"] = ran.groupby(["cudnn_pass", "engine"])["status"].transform("size")
+    wrong = ran[ran["status"] == Status.WRONG]
     long = matrix[wrong["problem"].to_numpy(), COLUMN["depth"]] >= LONG_SUM
     names = wrong["variant"].where(long, wrong["engine"])
     regions: dict[str, list[Ranges]] = {}
     for (pass_, name, is_long), part in wrong.groupby([wrong["cudnn_pass"], names, long]):
         described = matrix[part["problem"].to_numpy()]
         boxes = around_wrong(described, ("precision",), 2) if is_long else around_wrong(described)
-        if not is_long and len(part) >= UNTRUSTED * calls[pass_, name]:
+        if not is_long and len(part) >= UNTRUSTED * part["calls"].iloc[0]:
             boxes = [{}]
         regions.setdefault(f"{pass_} {name}", []).extend(boxes)
     return regions
