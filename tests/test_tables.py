@@ -247,9 +247,12 @@ def test_private_details_would_be_noticed(text):
 @pytest.mark.parametrize("path", DATA, ids=lambda path: str(path.relative_to(ROOT)))
 def test_each_of_the_projects_tables_opens_and_tells_nothing_of_its_machine(path):
     frame, provenance, _ = read_table(path, path.stem)
-    assert list(frame) == list(COLUMNS[path.stem])
+    own = ["dataset"] * path.match("h100-paper/measurements.parquet")
+    assert list(frame) == [*COLUMNS[path.stem], *own]
     assert set(pq.read_schema(path).metadata) == {METADATA_KEY}
     recorded = {"driver_version", "cuda_version", "seer_version", *CARD}
+    if path.stem == "answers":
+        recorded = {"seer_version", "variants", *CARD} - {"method"}
     optional = {"profiler_version", *OCCUPANCY_LIMITS}
     assert {key for entry in provenance for key in entry} - optional == recorded
     texts = [json.dumps(provenance)]
