@@ -2,8 +2,9 @@
 
 import pandas as pd
 
-from seer.training.launches import with_variants
+from seer.training.launches import with_launches, with_variants
 from seer.training.routes import Case, fit_kinds, with_routes
+from tests.conftest import ROOT, read_shard
 
 ALG0 = "_Z17wgrad_alg0_engineIfLi128ELi6ELi7ELi3ELi3E"
 ALG1 = "_Z17wgrad_alg1_engineIfLi128ELi6ELi7ELi3ELi3E"
@@ -63,3 +64,16 @@ def test_entries_behind_a_gap_in_the_list_do_not_count():
 
     assert not with_later_entry(2)
     assert with_later_entry(9)
+
+
+def test_other_calls_have_no_say_in_which_of_equally_long_kernels_is_the_main_one():
+    shard = ROOT / "data/h100/default"
+    rows = read_shard(shard).assign(problem=0)
+    kernels = read_shard(shard, "kernels").assign(
+        duration_ns=lambda own: own["duration_ns"] // 50_000
+    )
+    some = rows["problem_id"] < "8"
+    among_all = with_launches(rows[some], kernels)
+    alone = with_launches(rows[some], kernels[kernels["problem_id"] < "8"])
+    assert among_all["kernel"].notna().sum() > 100
+    assert among_all.equals(alone)

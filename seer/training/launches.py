@@ -30,7 +30,8 @@ def with_launches(rows: pd.DataFrame, kernels: pd.DataFrame) -> pd.DataFrame:
     """
     roles = kernels["name"].map({name: role_of(name) for name in kernels["name"].dropna().unique()})
     mains = kernels[(roles == MAIN) & (kernels["kind"] == "kernel")]
-    mains = mains.sort_values("duration_ns", ascending=False).drop_duplicates(_KEY)
+    # A stable sort, so that other calls' rows have no say in a tie.
+    mains = mains.sort_values("duration_ns", ascending=False, kind="stable").drop_duplicates(_KEY)
     sizes = mains.select_dtypes("number").astype(float)
     mains = mains[_KEY].assign(
         kernel=mains["name"],
