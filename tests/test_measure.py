@@ -292,7 +292,9 @@ def test_compiling_stops_when_its_share_is_spent(shard, tmp_path, threads):
     measure(tmp_path, convs, *arguments, "--compile-share", "1%", compile_s=0.3)
     rows = read_shard(tmp_path)
     compiled = rows[rows["candidate"] == COMPILED]
-    assert sorted(compiled["status"]) == ["ok", "skipped", "skipped", "skipped"]
+    # With threads, any problem may be the first to compile.
+    statuses = sorted(compiled["status"]) if threads else list(compiled["status"])
+    assert statuses == ["ok", "skipped", "skipped", "skipped"]
     assert list(rows["build_ms"].dropna() >= 300) == [True]
     assert set(rows["level"]) == {"engine"}
 
