@@ -20,7 +20,7 @@ from seer.model.kernel_view import KernelView
 from seer.paper.learners import fit_formula
 from seer.selection import choose_model
 from seer.training.dataset import load_dataset, load_kernels
-from seer.training.launches import with_launches, with_variants
+from seer.training.launches import with_launches, with_numbers, with_variants
 from seer.training.routes import with_routes
 from seer.training.scores import error_scores
 
@@ -102,8 +102,7 @@ def main() -> None:
     rows = dataset.rows[dataset.rows["split"] != "test"]
     rows = with_launches(with_variants(rows), load_kernels(args.tables))
     rows = with_routes(rows[rows["timed"]])
-    keys = zip(rows["cudnn_pass"], rows["variant"], strict=True)
-    rows = rows.assign(number=[view.catalog.index.get(key, -1) for key in keys])
+    rows = with_numbers(rows, view.catalog)
     rows = rows[rows["number"] >= 0].reset_index(drop=True)
     matrix = feature_matrix(dataset.convs, model.machine)[rows["problem"]]
     held = (rows["split"] == "validation").to_numpy()

@@ -68,6 +68,11 @@ def parse_engine(name: str) -> Engine:
     return Engine(int(match[1]), tuple(sorted(knobs.items())))
 
 
+def engine_of(variant: str) -> str:
+    """Without its knobs: `eng62`."""
+    return variant.partition("_")[0]
+
+
 def level_of(candidate: str) -> str:
     return "engine" if candidate.startswith("eng") else "algo"
 

@@ -8,7 +8,7 @@ from seer.model.geometry import geometry
 from seer.model.registry import find_model, read_about
 from seer.training.dataset import load_dataset, load_kernels
 from seer.training.evaluate import evaluate
-from seer.training.launches import with_launches, with_variants
+from seer.training.launches import with_launches, with_numbers, with_variants
 from tests.conftest import ROOT
 
 
@@ -61,8 +61,7 @@ def test_its_tiles_give_the_grids_of_held_out_launches(dataset):
     rows = rows[(rows["split"] == "test") & (rows["level"] == "engine") & rows["timed"]][:20_000]
     rows = with_launches(with_variants(rows), load_kernels([ROOT / "data/h100"]))
     catalog = model.view.catalog
-    keys = zip(rows["cudnn_pass"], rows["variant"], strict=True)
-    rows = rows.assign(number=[catalog.index.get(key, -1) for key in keys])
+    rows = with_numbers(rows, catalog)
     # Hopper's own kernels are persistent: they launch one wave, however many tiles there are.
     rows = rows[(rows["number"] >= 0) & rows["kernel"].str.startswith("sm80_xmma", na=False)]
     matrix = feature_matrix([dataset.convs[at] for at in rows["problem"]], model.machine)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.candidates import Engine, level_of, parse_engine, with_split
+from seer.candidates import Engine, engine_of, level_of, parse_engine, with_split
 from seer.model import nets
 from seer.model.catalog import Variant
 from seer.model.estimates import Estimate
@@ -204,6 +204,4 @@ class EngineModel:
 
 def _is_called(variant: Variant, name: str) -> bool:
     """Whether `PASS ENGINE` or `PASS VARIANT` means this variant."""
-    return name in (
-        f"{variant.pass_} {text}" for text in (variant.name, variant.name.split("_")[0])
-    )
+    return name in (f"{variant.pass_} {text}" for text in (variant.name, engine_of(variant.name)))

@@ -142,8 +142,8 @@ def read_calls(shards: Sequence[Path]) -> Measured:
             f"the measurements in {', '.join(map(str, shards))} have no column {SET_COLUMN}: "
             "they are not of problems from `seer paper plan`"
         )
-    launched = read_tables(shards, "kernels").frame
-    _refuse_thinned(frame[frame[SET_COLUMN].notna()], launched)
+    frame, launched = frame[frame[SET_COLUMN].notna()], read_tables(shards, "kernels").frame
+    _refuse_thinned(frame, launched)
     kernels = _grouped(launched, KEY)
     counted, no_counters = {}, None
     if find_tables(shards, "counters"):
@@ -156,7 +156,7 @@ def read_calls(shards: Sequence[Path]) -> Measured:
         )
         counted = _grouped(counters, KEY[:2])
     calls: list[Call] = []
-    for row in _rows(frame[frame[SET_COLUMN].notna()]):
+    for row in _rows(frame):
         key = tuple(row[name] for name in KEY)
         calls += _calls(row, kernels.get(key, []), counted.get(key[:2], []))
     return Measured(calls, provenance, no_counters)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from seer.candidates import ALGORITHMS, parse_engine
+from seer.candidates import ALGORITHMS, engine_of, parse_engine
 from seer.model.catalog import Catalog
 from seer.records import Status
 from seer.tables.schema import WORKSPACES
@@ -93,7 +93,7 @@ def measured_choices(
     engines = rows[(rows["level"] == "engine") & (rows["number"] >= 0)]
     listed = engines[engines["cudnn_rank"].notna()]
     if not probed:
-        numbers = np.array([item.name.partition("_")[0] for item in catalog.variants])
+        numbers = np.array([engine_of(item.name) for item in catalog.variants])
         alike = (numbers[:, None] == numbers) & (catalog.passes[:, None] == catalog.passes)
         choices.runs[listed["problem"].unique()] = 0
         for variant, problems in listed.groupby("number")["problem"].unique().items():

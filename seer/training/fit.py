@@ -25,7 +25,7 @@ from seer.training.chooser import fit_chooser
 from seer.training.dataset import Dataset, Survey
 from seer.training.encoding import fit_encoding
 from seer.training.heads import fit_heads
-from seer.training.launches import with_launches, with_variants
+from seer.training.launches import with_launches, with_numbers, with_variants
 from seer.training.regions import measured_ranges, wrong_engines
 from seer.training.routes import fit_kinds, with_routes
 from seer.training.timer import fit_timer
@@ -77,11 +77,6 @@ def fit_machine(rows: pd.DataFrame, convs: list[Conv], sm_count: int) -> Machine
     )
 
 
-def _numbered(rows: pd.DataFrame, catalog: Catalog) -> pd.DataFrame:
-    keys = zip(rows["cudnn_pass"], rows["variant"], strict=True)
-    return rows.assign(number=[catalog.index.get(key, -1) for key in keys])
-
-
 def _of(split: str, rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["split"] == split]
 
@@ -116,7 +111,7 @@ def prepare(dataset: Dataset, kernels: pd.DataFrame, survey: Survey) -> Material
     routed = with_routes(timed)
     variants = fit_catalog(_of("train", routed[~routed["twin"]]), matrix, card)
     catalog = Catalog([variant._asdict() for variant in variants], machine.sm_count)
-    rows, routed = _numbered(rows, catalog), _numbered(routed, catalog)
+    rows, routed = with_numbers(rows, catalog), with_numbers(routed, catalog)
     return Material(rows, routed[routed["number"] >= 0], machine, matrix, catalog, heads)
 
 

@@ -4,6 +4,7 @@ import pandas as pd
 
 from seer.candidates import level_of, parse_engine
 from seer.kernel_names import HELPER_ROLES, MAIN, role_of
+from seer.model.catalog import Catalog
 from seer.tables.schema import KEY
 
 _KEY = list(KEY)
@@ -21,6 +22,12 @@ def with_variants(rows: pd.DataFrame) -> pd.DataFrame:
     names = rows["candidate"].unique()
     table = pd.DataFrame(map(described, names), names, ["variant", "parts", "buffers"])
     return rows.join(table, on="candidate")
+
+
+def with_numbers(rows: pd.DataFrame, catalog: Catalog) -> pd.DataFrame:
+    """Adds `number`: the variant's place in the catalog, or -1."""
+    keys = zip(rows["cudnn_pass"], rows["variant"], strict=True)
+    return rows.assign(number=[catalog.index.get(key, -1) for key in keys])
 
 
 def with_launches(rows: pd.DataFrame, kernels: pd.DataFrame) -> pd.DataFrame:

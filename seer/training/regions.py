@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from seer.candidates import engine_of
 from seer.model.features import COLUMN
 from seer.model.regions import RANGE_FEATURES, Ranges
 from seer.records import Status
@@ -54,7 +55,7 @@ def around_wrong(
 def wrong_engines(rows: pd.DataFrame, matrix: NDArray[np.float32]) -> dict[str, list[Ranges]]:
     """A long sum bars its variant, and any other wrong result every variant of its engine."""
     ran = rows[(rows["level"] == "engine") & rows["status"].isin([Status.OK, Status.WRONG])]
-    ran = ran.assign(engine=ran["variant"].str.replace(r"_.*", "", regex=True))
+    ran = ran.assign(engine=ran["variant"].map(engine_of))
     ran["calls"] = ran.groupby(["cudnn_pass", "engine"])["status"].transform("size")
     wrong = ran[ran["status"] == Status.WRONG]
     long = matrix[wrong["problem"].to_numpy(), COLUMN["depth"]] >= LONG_SUM

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from seer.candidates import engine_of
 from seer.kernel_names import family_of, plain_name
 
 _SAME_TIME = 0.1
@@ -34,15 +35,11 @@ class Kind(NamedTuple):
     """The variant that it runs where the list has none of them."""
 
     def includes(self, variant: str) -> bool:
-        return _engine(variant) in self.engines
+        return engine_of(variant) in self.engines
 
     def route(self, listed: Sequence[str]) -> str:
         """From the listed variants, best first."""
         return next(filter(self.includes, listed), self.otherwise)
-
-
-def _engine(variant: str) -> str:
-    return variant.partition("_")[0]
 
 
 def _template(kernel: str) -> str:
@@ -100,15 +97,15 @@ def fit_kinds(rows: pd.DataFrame, routed: pd.DataFrame) -> dict[Case, Kind]:
     kinds = {}
     for (pass_, name), own in algos.groupby(["cudnn_pass", "candidate"]):
         own_lists = lists[own["problem"]].tolist()
-        leads = [_engine(variants[0]) for variants in own_lists]
-        shares = pd.Series(own["variant"].map(_engine).to_numpy() == leads).groupby(leads).mean()
+        leads = [engine_of(variants[0]) for variants in own_lists]
+        shares = pd.Series(own["variant"].map(engine_of).to_numpy() == leads).groupby(leads).mean()
         kind = Kind(frozenset(shares.index[shares >= _OF_ITS_KIND]), "")
         guessed = own.assign(guess=list(map(kind.route, own_lists)))
         for (layout, dtype, is_3d), part in guessed.groupby(["layout", "dtype", own["ndim"] == 3]):
             found, ran = part["guess"] != "", part["variant"]
             if found.any() and (part["guess"] == ran)[found].mean() >= _FOLLOWS_LIST:
                 otherwise = [*ran[~found].mode(), str(name)][0]
-                if kind.engines != {_engine(otherwise)}:
+                if kind.engines != {engine_of(otherwise)}:
                     case = Case(str(pass_), str(name), str(layout), str(dtype), bool(is_3d))
                     kinds[case] = kind._replace(otherwise=otherwise)
     return kinds
