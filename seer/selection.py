@@ -45,6 +45,14 @@ class Prediction:
     tied: bool = False
 
 
+def workspace_limit(workspace: float | str | None) -> float | None:
+    """From a number of bytes, or a size such as "256MiB"."""
+    limit = parse_bytes(workspace) if isinstance(workspace, str) else workspace
+    if limit is not None and not (hasattr(limit, "__float__") and limit >= 0):
+        raise InputError(f"workspace must be a number of bytes from 0, not {quoted(limit)}")
+    return limit
+
+
 @dataclass(frozen=True)
 class Demands:
     level: str = "algo"
@@ -61,9 +69,6 @@ class Demands:
             raise InputError(
                 f"deterministic must be True or False, not {quoted(self.deterministic)}"
             )
-        limit = self.workspace
-        if limit is not None and not (hasattr(limit, "__float__") and limit >= 0):
-            raise InputError(f"workspace must be a number of bytes from 0, not {quoted(limit)}")
 
     def unmet_by(self, estimate: Estimate) -> str | None:
         """The demand that a candidate misses, if any."""
@@ -108,8 +113,7 @@ def predict(
     """
     if not isinstance(conv, Conv):
         raise InputError(f"predict takes a seer.Conv, not {quoted(conv)}")
-    limit = parse_bytes(workspace) if isinstance(workspace, str) else workspace
-    demands = Demands(level, top, limit, deterministic)
+    demands = Demands(level, top, workspace_limit(workspace), deterministic)
     chosen = choose_model(gpu, model)
     runs_as = as_cudnn_runs_it(with_resolved_dtype(conv, chosen.has_tf32))
     if candidate is None:

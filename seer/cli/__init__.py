@@ -14,6 +14,7 @@ from seer.version import __version__
 
 COMMANDS = {
     "predict": "rank cuDNN's algorithms or engines for a convolution, without a GPU",
+    "tune": "time each problem's best engines on this GPU, and save the winners",
     "gpus": "list the GPUs that seer has a model for",
     "doctor": "say what is missing on this machine, and how to get it",
     "workflow": "run the Snakemake workflow: generate, measure, train, evaluate",

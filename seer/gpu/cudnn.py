@@ -69,6 +69,7 @@ class Cudnn:
         library.cudnnGetLastErrorString.restype = None
         library.cudnnGetVersion.restype = library.cudnnGetCudartVersion.restype = c_size_t
         number = library.cudnnGetVersion()
+        self.version_number: int = number
         self.version = f"{number // 10000}.{number // 100 % 100}.{number % 100}"
         self.cuda_major: int = library.cudnnGetCudartVersion() // 1000
 

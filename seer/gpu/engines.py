@@ -20,11 +20,12 @@ NUMERICAL_NOTES = (
 )
 """`CUDNN_NUMERICAL_NOTE_<name>`, by number."""
 RUNTIME_COMPILATION = "runtime_compilation"
+ALIGNMENT = 16
+"""Of the addresses of a plan's tensors, in bytes."""
 
 _RUNTIME_COMPILATION_NOTE = 0
 _MAX_NOTES = 32
 _MAX_KNOBS = 24
-_ALIGNMENT = 16
 _UIDS = {"x": 1, "w": 2, "y": 3}
 _OPERATIONS = {
     "fwd": (Kind.OPERATION_CONVOLUTION_FORWARD, "FORWARD", ("X", "W", "Y")),
@@ -58,7 +59,7 @@ def _operation(conv: Conv) -> Descriptor:
             TENSOR_DIMENSIONS=tensor.sizes,
             TENSOR_STRIDES=tensor.strides,
             TENSOR_UNIQUE_ID=_UIDS[name],
-            TENSOR_BYTE_ALIGNMENT=_ALIGNMENT,
+            TENSOR_BYTE_ALIGNMENT=ALIGNMENT,
         )
         for name, tensor in tensors_of(conv).items()
     ]
@@ -96,12 +97,13 @@ class Graph:
             Kind.OPERATIONGRAPH, OPERATIONGRAPH_OPS=_operation(conv), OPERATIONGRAPH_HANDLE=handle
         )
 
-    def heuristic(self, mode: int) -> Iterator[Config]:
-        """The candidates that a heuristic mode lists, best first, each once."""
+    def heuristic(self, mode: int, most: int | None = None) -> Iterator[Config]:
+        """The candidates among the `most` first entries of a heuristic mode, each once."""
         query = Descriptor.finalized(
             Kind.ENGINEHEUR, ENGINEHEUR_OPERATION_GRAPH=self._graph, ENGINEHEUR_MODE=mode
         )
-        listed = [Descriptor(Kind.ENGINECFG) for _ in range(query.count("ENGINEHEUR_RESULTS"))]
+        count = most or query.count("ENGINEHEUR_RESULTS")
+        listed = [Descriptor(Kind.ENGINECFG) for _ in range(count)]
         if not listed:
             return
         choices = [Descriptor(Kind.KNOB_CHOICE) for _ in range(_MAX_KNOBS)]
@@ -171,6 +173,16 @@ class Graph:
         return Plan(descriptor, descriptor.numbers("EXECUTION_PLAN_WORKSPACE_SIZE")[0], self)
 
 
+def variant_pack(x: int, w: int, y: int, workspace: int) -> Descriptor:
+    """The addresses for a call, which any plan takes."""
+    return Descriptor.finalized(
+        Kind.VARIANT_PACK,
+        VARIANT_PACK_UNIQUE_IDS=list(_UIDS.values()),
+        VARIANT_PACK_DATA_POINTERS=[x, w, y],
+        VARIANT_PACK_WORKSPACE=workspace,
+    )
+
+
 class Plan(NamedTuple):
     descriptor: Descriptor
     workspace_bytes: int
@@ -181,11 +193,6 @@ class Plan(NamedTuple):
         self, handle: c_void_p, pointers: Mapping[str, int], workspace: int
     ) -> Callable[[], object]:
         """A function that queues one call."""
-        pack = Descriptor.finalized(
-            Kind.VARIANT_PACK,
-            VARIANT_PACK_UNIQUE_IDS=list(_UIDS.values()),
-            VARIANT_PACK_DATA_POINTERS=[pointers[name] for name in _UIDS],
-            VARIANT_PACK_WORKSPACE=workspace,
-        )
+        pack = variant_pack(pointers["x"], pointers["w"], pointers["y"], workspace)
         execute = library().cudnnBackendExecute
         return lambda: execute(handle, self.descriptor.pointer, pack.pointer)

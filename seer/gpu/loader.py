@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from seer.errors import SeerError, install_hint
@@ -22,6 +23,10 @@ def wheel_library(name: str) -> Path | None:
 
 def load_cudnn() -> ctypes.CDLL:
     name = "libcudnn.so.9"
+    if "torch" in sys.modules and hasattr(os, "RTLD_NOLOAD"):
+        # The parts of cuDNN find each other by name, so a process cannot hold two versions.
+        with suppress(OSError):
+            return ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
     path = os.environ.get("SEER_CUDNN") or str(wheel_library(name) or name)
     try:
         library = ctypes.CDLL(path)

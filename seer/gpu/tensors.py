@@ -25,10 +25,10 @@ def tensors_of(conv: Conv) -> dict[str, Tensor]:
         "w": (conv.k, conv.c // conv.groups, *conv.filter_size),
         "y": (conv.n, conv.k, *conv.output_size),
     }
-    return {name: Tensor(size, _strides(size, conv.layout)) for name, size in sizes.items()}
+    return {name: Tensor(size, packed_strides(size, conv.layout)) for name, size in sizes.items()}
 
 
-def _strides(sizes: tuple[int, ...], layout: str) -> tuple[int, ...]:
+def packed_strides(sizes: tuple[int, ...], layout: str) -> tuple[int, ...]:
     spatial = range(len(sizes) - 1, 1, -1)
     innermost_first = (1, *spatial, 0) if layout == "nhwc" else (*spatial, 1, 0)
     strides, step = [0] * len(sizes), 1

@@ -23,7 +23,7 @@ EVERY_VARIANT = 1 << 30
 _SURELY_RUNS, _MAY_RUN = 2.5, -3.0
 """Logits. A proposal that fails costs the user, and so does a listed engine without a time."""
 _BARRED = 1e3
-_MAX_LOG_BYTES = 40
+_MAX_LOG_BYTES, _MAX_LOG_LAUNCHES = 40, 30
 _WAVES = (1, 2)
 """Beside the split that cuDNN would choose, those that just fill so many waves are tried."""
 _LEAST_STEPS = 2
@@ -191,14 +191,15 @@ class EngineModel:
         sizes = np.exp(np.minimum(log_sizes[len(log_sizes) // 2], _MAX_LOG_BYTES))
         needed = pairs.outputs[..., nets.NEEDS_WORKSPACE].sum(axis=0) > 0
         sizes = np.ceil(sizes * needed).astype(np.int64)
+        launches = np.exp(np.minimum(pairs.outputs[0, :, nets.LAUNCHES], _MAX_LOG_LAUNCHES))
         routes = zip(variants.tolist(), splits.astype(int).tolist(), strict=True)
         estimates = []
-        for time, name, size, route in zip(
-            times.T.tolist(), names, sizes.tolist(), routes, strict=True
+        for time, name, size, route, count in zip(
+            times.T.tolist(), names, sizes.tolist(), routes, launches.tolist(), strict=True
         ):
             variant = self._catalog.variants[route[0]]
             known = (name, None, size, variant.deterministic, route, variant.compiled)
-            estimates.append(Estimate._make((*time, *known, False)))
+            estimates.append(Estimate._make((*time, *known, False, count)))
         return estimates
 
 

@@ -22,6 +22,8 @@ class Estimate(NamedTuple):
     """Whether cuDNN compiles the engine when its plan is built."""
     unseen: bool = False
     """Whether an engine's knobs were never measured together, so that a neighbour stands in."""
+    launches: float = 1
+    """Of an engine: the kernels, copies and memsets in one call."""
 
 
 class Forecast(NamedTuple):

@@ -2,17 +2,20 @@
 
 Algorithms 0 and 1 always run, 2 needs a stride of 1 and a workspace, and the rest never run.
 The heuristic lists engines 0 to 49: 1 down-converts, 2 uses tensor cores, 3 is compiled at run
-time, 4 is not deterministic and 5 cannot be built.
+time, 4 is not deterministic and 5 cannot be built. The order `listed` names the heuristic's
+engines instead; then every engine is plain, but for those that `refused`, `compiled` and
+`nondeterministic` number. With `compute`, a plan really convolves host memory.
 """
 
 import ctypes
 import itertools
+import re
 import struct
 import time
 from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
 from math import prod
 
-from fake_gpu import ORDER, c_library, crash, put, run_candidate
+from fake_gpu import ORDER, c_library, crash, put, run_candidate, state
 
 BAD_PARAM, NOT_SUPPORTED, EXECUTION_FAILED = 2000, 3000, 5000
 NAMES = {
@@ -63,7 +66,7 @@ export("", c_size_t, "cudnnGetCudartVersion")(lambda: 13000)
 export("i", c_void_p, "cudnnGetErrorString")(lambda status: ctypes.addressof(MESSAGES[status]))
 export("pz", c_int, "cudnnGetLastErrorString")(lambda to, _: put(to, ctypes.c_char, *b"by rule"))
 export("p", c_int, "cudnnCreate")(create)
-export("pp", c_int, "cudnnSetStream")(lambda handle, stream: None)
+export("pp", c_int, "cudnnSetStream")(lambda handle, stream: objects[handle].update(stream=stream))
 export("pi", c_int, "cudnnSetConvolutionMathType")(lambda at, math: None)
 export("pi", c_int, "cudnnSetConvolutionGroupCount")(lambda at, n: objects[at].update(groups=n))
 export("p", c_int, "cudnnBackendDestroyDescriptor")(destroy)
@@ -147,10 +150,14 @@ def cudnnBackendSetAttribute(at, attribute, value_type, count, values):
     objects[at][attribute] = [objects[item] for item in values] if value_type == 15 else values
 
 
-def graph_flops(graph):
+def parts_of(graph):
     (operation,) = graph[801]
     roles = {10: (704, 703, 705, 702), 12: (710, 709, 711, 708), 11: (716, 715, 717, 714)}
-    x, w, y, conv = (operation[role][0] for role in roles[operation["kind"]])
+    return [operation[role][0] for role in roles[operation["kind"]]]
+
+
+def graph_flops(graph):
+    x, w, y, conv = parts_of(graph)
     return flops_of(x[902], w[902], y[902], conv[105], conv[103], conv[102])
 
 
@@ -165,6 +172,10 @@ def cudnnBackendFinalize(at):
     item = objects[at]
     if item["kind"] == 15 and graph_flops(item) is None:
         return BAD_PARAM
+    if "listed" in ORDER and item["kind"] in (2, 5):
+        number = (item if item["kind"] == 2 else item[401][0][300][0])[1301][0]
+        item[402] = [ORDER.get("workspaces", {}).get(str(number), 1024 * number)]
+        return NOT_SUPPORTED if number in ORDER.get("refused", ()) else 0
     if item["kind"] == 2 and item[1301][0] >= 60:
         return NOT_SUPPORTED
     if item["kind"] == 5:
@@ -183,10 +194,22 @@ def listed_config(graph, number):
     return {300: [{1300: graph, 1301: [number]}], 302: knobs}
 
 
+def named_config(graph, name):
+    number, *numbers = map(int, re.findall(r"-?[0-9]+", name))
+    pairs = zip(numbers[::2], numbers[1::2], strict=True)
+    return {300: [{1300: graph, 1301: [number]}], 302: [{600: [k], 601: [v]} for k, v in pairs]}
+
+
 @export("piilpp")
 def cudnnBackendGetAttribute(at, attribute, value_type, room, count, values):
     item = objects[at]
-    if attribute == 202:
+    state.queries += attribute == 202
+    if "listed" in ORDER and attribute == 202:
+        found = [named_config(item[201], name) for name in ORDER["listed"]]
+    elif "listed" in ORDER and attribute in (1303, 1305):
+        order, note = ("nondeterministic", 4) if attribute == 1303 else ("compiled", 0)
+        found = [note] * (item[1301][0] in ORDER.get(order, ()))
+    elif attribute == 202:
         found = [listed_config(item[201], number) for number in range(ORDER.get("engines", 50))]
     elif attribute == 1303:
         found = {1: [0, 1], 2: [0], 4: [4]}.get(item[1301][0], [])
@@ -207,7 +230,15 @@ def cudnnBackendExecute(handle, plan, pack):
     if len(set(objects[pack][1001])) != 3:
         return BAD_PARAM
     plan = objects[plan]
-    return execute(plan_name(plan), graph_flops(plan[401][0][300][0][1300][0]))
+    name, graph = plan_name(plan), plan[401][0][300][0][1300][0]
+    status = execute(name, graph_flops(graph))
+    if ORDER.get("compute") and not status:
+        from fake_arithmetic import convolve
+
+        addresses = dict(zip(objects[pack][1000], objects[pack][1001], strict=True))
+        convolve(graph[801][0]["kind"], *parts_of(graph), addresses, state.wrong)
+        state.executed.append((name, objects[handle]["stream"]))
+    return status
 
 
 LIBRARY = c_library(functions)

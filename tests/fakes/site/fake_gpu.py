@@ -18,6 +18,7 @@ ORDER = json.loads(os.environ.get("FAKE_GPU", "{}"))
 state = SimpleNamespace(
     now=1000, correlation=0, external=None, records=None, faulted=False, hung=False, wrong=False
 )
+state.queries, state.executed = 0, []
 
 
 def c_library(functions):
@@ -89,4 +90,6 @@ def run_candidate(name, flops):
 
 
 def span_ns(name, flops):
+    if "spans_us" in ORDER:
+        return 1000 * ORDER["spans_us"].get(name, ORDER["spans_us"]["others"])
     return 3000 + (1 + sum(name.encode()) % 7) * (100 + flops // 100_000)

@@ -1,0 +1,101 @@
+"""One call of a layer, as far as the choice of an engine depends on it."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from seer.errors import InputError
+from seer.gpu.tensors import packed_strides
+from seer.problem import Conv, from_sizes
+
+Sizes = tuple[int, ...]
+
+DTYPES = {
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_TF32_FORBIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+
+
+class Geometry(NamedTuple):
+    """The last arguments of `torch.convolution`."""
+
+    stride: Sizes
+    padding: Sizes
+    dilation: Sizes
+    transposed: bool
+    output_padding: Sizes
+    groups: int
+
+
+def modes() -> tuple[bool, bool]:
+    """Whether PyTorch allows TF32 just now, and whether it demands determinism."""
+    return (
+        torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32",
+        torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms(),
+    )
+
+
+def looks_channels_last(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """PyTorch's reading of any strides. It never runs a 1D layer that way."""
+    if len(sizes) < 4 or not strides[1]:
+        return False
+    reached = 0
+    for axis in (1, *range(len(sizes) - 1, 1, -1), 0):
+        if not sizes[axis] or strides[axis] < reached or (axis == 0 and reached == strides[1]):
+            return False
+        reached = strides[axis] * sizes[axis]
+    return True
+
+
+class Call(NamedTuple):
+    device: int
+    input_size: Sizes
+    weight_size: Sizes
+    geometry: Geometry
+    dtype: torch.dtype
+    channels_last: bool
+    modes: tuple[bool, bool]
+    passes: tuple[str, ...]
+
+    def problems(self, has_tf32: bool) -> list[Conv]:
+        """One for each pass. Raises InputError if they are not cuDNN's to run."""
+        if self.dtype not in _NAMES:
+            raise InputError(f"seer has no engines for {self.dtype}")
+        dtype = _NAMES[self.dtype]
+        if dtype == "tf32" and not (self.modes[0] and has_tf32 and not _TF32_FORBIDDEN):
+            dtype = "fp32"
+        n, c, *size = self.input_size
+        first, second, *filter_size = self.weight_size
+        stride, pad, dilation, transposed, output_pad, groups = self.geometry
+        taken, k = (first, second * groups) if transposed else (second * groups, first)
+        if taken != c:
+            raise InputError(f"the input has {c} channels, and the weight takes {taken}")
+        fields = {
+            **{"n": n, "c": c, "k": k, "stride": stride, "pad": pad, "dilation": dilation},
+            **{"groups": groups, "transposed": transposed, "output_pad": output_pad},
+            **{"dtype": dtype, "layout": "nhwc" if self.channels_last else "nchw"},
+        }
+        return [from_sizes(size, filter_size, **fields, pass_=name) for name in self.passes]
+
+
+def geometry_of(layer: Conv) -> Geometry:
+    return Geometry(
+        layer.stride, layer.pad, layer.dilation, layer.transposed, layer.output_pad, layer.groups
+    )
+
+
+def shapes_of(layer: Conv) -> dict[str, tuple[Sizes, Sizes]]:
+    """The sizes and strides of a layer's input `x`, weight `w` and output `y` in PyTorch."""
+    first, second = (layer.c, layer.k) if layer.transposed else (layer.k, layer.c)
+    sizes = {
+        "x": (layer.n, layer.c, *layer.input_size),
+        "w": (first, second // layer.groups, *layer.filter_size),
+        "y": (layer.n, layer.k, *layer.output_size),
+    }
+    return {name: (size, packed_strides(size, layer.layout)) for name, size in sizes.items()}

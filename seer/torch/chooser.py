@@ -1,0 +1,271 @@
+"""Deciding who runs a call: from saved picks, by measuring, or by the model's word."""
+
+import functools
+import itertools
+import math
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from seer.errors import InputError, SeerError
+from seer.gpu import cudnn
+from seer.gpu.cards import find_card
+from seer.gpu_names import short_name
+from seer.model.bundle import Model
+from seer.model.registry import is_model_of
+from seer.picks import PYTORCH, Key, Pick, PickFile, default_path
+from seer.plans.builder import Builder, Handle, Plan, RefusedError, Terms
+from seer.problem import Conv
+from seer.selection import choose_model
+from seer.torch import cuda, native, offers, tuning
+from seer.torch.calls import Call
+from seer.torch.offers import Offer, Option
+from seer.torch.options import Options
+from seer.torch.passes import Choice, Route
+
+HOST_US = {False: 10.0, True: 40.0}
+"""What a layer costs the host on top of PyTorch's own, without and with its gradients."""
+WORKSPACE_SHARE = 1 / 8
+"""Of the card's memory: the limit where the user sets none."""
+MAX_PROBLEMS = 10_000
+"""Whose plans are kept, as PyTorch does."""
+
+_numbers = itertools.count()
+_CURES = "Pass measure=3 to time a few engines for each shape, or run `seer calibrate` for a model"
+
+
+@functools.cache
+def open_handle(device: int) -> Handle:
+    """On the cuDNN that PyTorch loaded. The device must be the current one."""
+    wanted = cuda.cudnn_version()
+    if not wanted or wanted < 90000:
+        raise SeerError("this PyTorch was not built with cuDNN 9")
+    if cudnn.library().version_number != wanted:
+        raise SeerError(f"seer has loaded cuDNN {cudnn.library().version}, which is not PyTorch's")
+    return Handle(find_card(device))
+
+
+class _Gpu(NamedTuple):
+    handle: Handle
+    model: Model | None
+    neighbours: offers.Neighbours | None
+    lack: str
+    """Why there is no model."""
+
+
+class _Problem:
+    """An offer, and the plan of its best option that builds."""
+
+    def __init__(self, builder: Builder, offer: Offer, plan: Plan | None = None) -> None:
+        self.layer = builder.layer
+        self.offer = offer
+        self.plan = plan
+        self._builder = builder if offer.options and not plan else None
+
+    @property
+    def gain_us(self) -> float:
+        return self.offer.options[0].gain_us if self.offer.options else 0
+
+    def build(self) -> None:
+        builder, self._builder = self._builder, None
+        if builder is None:
+            return
+        refusals = []
+        for at, option in enumerate(self.offer.options):
+            try:
+                self.plan = builder.build(option.candidate)
+            except RefusedError as error:
+                refusals.append(f"no plan for {option.candidate}: {error}")
+            else:
+                self.offer = self.offer._replace(options=self.offer.options[at : at + 1])
+                return
+        self.offer = self.offer._replace(options=(), reason=refusals[0])
+
+    def choice(self, taken: bool) -> Choice:
+        options, reason, basis, pytorch_us = self.offer
+        if options and taken:
+            return Choice(self.layer, self.plan, "", basis, options[0].time_us, pytorch_us)
+        reason = "the gain would not pay for seer's time on the host" if options else reason
+        return Choice(self.layer, None, reason, basis, pytorch_us, pytorch_us)
+
+
+def _offer_of(pick: Pick, basis: str) -> Offer:
+    if pick.candidate == PYTORCH:
+        return Offer((), "PyTorch's own choice was the fastest", basis, pick.time_us)
+    gain = math.inf if pick.pytorch_us is None else pick.pytorch_us - pick.time_us
+    return Offer([Option(pick.candidate, pick.time_us, gain)], "", basis, pick.pytorch_us)
+
+
+def left_to_pytorch(call: Call, reason: str, lasting: bool = True) -> Route:
+    return Route(call, {name: Choice(reason=reason) for name in call.passes}, lasting)
+
+
+class Chooser:
+    """Shared by the layers of one `optimize`, and by their copies."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.name = str(next(_numbers))
+        self.compiled: dict[Call, Route] = {}
+        """The compiler may share code among layers, so its calls are not known by layer."""
+        self.hits = self.misses = 0
+        self._lock = threading.RLock()
+        self._gpus: dict[int, _Gpu] = {}
+        self._problems: OrderedDict[tuple[int, Conv, bool], _Problem] = OrderedDict()
+        self._warned: set[str] = set()
+
+    @functools.cached_property
+    def pick_file(self) -> PickFile | None:
+        place = self.options.picks
+        return PickFile(default_path() if place is True else Path(place)) if place else None
+
+    @functools.cached_property
+    def own_model(self) -> Model | None:
+        folder = self.options.predictor
+        model = choose_model(None, folder) if isinstance(folder, str) else None
+        if model and not model.engines:
+            raise InputError(f"the model in {folder} ranks algorithms only: train it anew")
+        return model
+
+    def check_files(self) -> None:
+        """Raises InputError if the pick file or the user's own model cannot be read."""
+        _ = self.pick_file, self.own_model
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(f"seer: {message}", stacklevel=2)
+
+    def _model(self, handle: Handle) -> Model:
+        card, version = handle.card, handle.library.version
+        if not self.options.predictor:
+            raise InputError("the models are switched off")
+        model = self.own_model
+        with suppress(InputError):
+            model = model or choose_model(card.name, None)
+        if not model or not is_model_of(card.name, model.gpu, model.device_name):
+            raise InputError(f"there is no model for the {short_name(card.name)}")
+        if model.cudnn_version != version:
+            raise InputError(f"the model is for cuDNN {model.cudnn_version}, not {version}")
+        return model
+
+    def gpu(self, device: int) -> _Gpu:
+        if device not in self._gpus:
+            handle = open_handle(device)
+            try:
+                model = self._model(handle)
+                self._gpus[device] = _Gpu(handle, model, offers.Neighbours(model), "")
+            except InputError as error:
+                self._gpus[device] = _Gpu(handle, None, None, str(error))
+        return self._gpus[device]
+
+    def lack_of_model(self, device: int) -> str:
+        with cuda.on_device(device):
+            return self.gpu(device).lack
+
+    def builder(self, device: int, layer: Conv, deterministic: bool) -> Builder:
+        handle, limit = self.gpu(device).handle, self.options.workspace
+        workspace = handle.card.memory_bytes * WORKSPACE_SHARE if limit is None else limit
+        return Builder(handle, layer, Terms(workspace, deterministic, not self.options.dynamic))
+
+    def key(self, device: int, builder: Builder) -> Key:
+        handle = self.gpu(device).handle
+        card = (short_name(handle.card.name), handle.library.version)
+        return Key(*card, builder.layer, builder.terms.deterministic, self.options.workspace)
+
+    def tune(
+        self, device: int, builder: Builder, also: Sequence[str] = ()
+    ) -> tuple[Pick, Plan | None]:
+        top, limited = self.options.measure, self.options.workspace is not None
+        return tuning.tune(builder, device, self.gpu(device).model, top, limited, also)
+
+    def route(self, call: Call) -> Route:
+        with self._lock, cuda.on_device(call.device):
+            if cuda.is_capturing():
+                reason = "its shape first came during a graph's capture: run it once before"
+                return left_to_pytorch(call, reason, lasting=False)
+            try:
+                card = self.gpu(call.device).handle.card
+            except SeerError as error:
+                self._warn("cuDNN", f"the layers run as PyTorch runs them: {error}")
+                return left_to_pytorch(call, str(error))
+            try:
+                layers = call.problems(card.has_tf32)
+            except InputError as error:
+                return left_to_pytorch(call, str(error))
+            problems = self._assessed(call, layers)
+            cost_us = HOST_US[len(layers) > 1]
+            if sum(problem.gain_us for problem in problems) > cost_us:
+                for problem in problems:
+                    problem.build()
+            taken = sum(problem.gain_us for problem in problems) > cost_us
+            return Route(call, {item.layer.pass_: item.choice(taken) for item in problems})
+
+    def _assessed(self, call: Call, layers: Sequence[Conv]) -> list[_Problem]:
+        device, deterministic = call.device, call.modes[1]
+        keys = [(device, layer, deterministic) for layer in layers]
+        undecided = []
+        for key in keys:
+            if key in self._problems:
+                self._problems.move_to_end(key)
+                continue
+            builder = self.builder(*key)
+            if problem := self._saved(device, builder) or self._measured(device, builder):
+                self._problems[key] = problem
+            else:
+                undecided.append(builder)
+        if undecided:
+            for builder, offer in zip(undecided, self._offers(device, undecided), strict=True):
+                self._problems[device, builder.layer, deterministic] = _Problem(builder, offer)
+        while len(self._problems) > MAX_PROBLEMS:
+            self._problems.popitem(last=False)
+        return [self._problems[key] for key in keys]
+
+    def _saved(self, device: int, builder: Builder) -> _Problem | None:
+        if not self.options.picks:
+            return None
+        try:
+            pick = self.pick_file and self.pick_file.get(self.key(device, builder))
+        except InputError as error:
+            self._warn("reading", f"going on without the saved picks: {error}")
+            pick = None
+        if not pick or (pick.compiled and self.options.dynamic):
+            self.misses += 1
+            return None
+        self.hits += 1
+        return _Problem(builder, _offer_of(pick, "saved"))
+
+    def _measured(self, device: int, builder: Builder) -> _Problem | None:
+        if not self.options.measure:
+            return None
+        try:
+            pick, plan = self.tune(device, builder)
+        except torch.OutOfMemoryError:
+            self._warn("memory", "some layers were not measured, for lack of memory")
+            return None
+        try:
+            if self.pick_file:
+                self.pick_file.add(self.key(device, builder), pick)
+        except (SeerError, OSError) as error:
+            self._warn("writing", f"the measured picks cannot be saved: {error}")
+        return _Problem(builder, _offer_of(pick, "measured"), plan)
+
+    def _offers(self, device: int, builders: Sequence[Builder]) -> list[Offer]:
+        _, model, neighbours, lack = self.gpu(device)
+        if not model or not neighbours:
+            self._warn(
+                "model", f"{lack}, so layers without a saved pick stay with PyTorch. {_CURES}."
+            )
+            return [Offer(reason=lack)] * len(builders)
+        if not native.uses_cudnn(builders[0].layer, device):
+            reason = "PyTorch has a kernel of its own for it, which only measure= can compare"
+            return [Offer(reason=reason)] * len(builders)
+        if self.options.dynamic:
+            return neighbours.offers(builders)
+        return offers.predicted(model, builders, self.options.workspace is not None)

@@ -1,0 +1,146 @@
+"""Running a call's passes, each on its chosen plan or else by PyTorch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seer.errors import SeerError
+from seer.gpu.engines import ALIGNMENT
+from seer.gpu.tensors import OPERANDS
+from seer.plans.builder import Plan
+from seer.problem import Conv
+from seer.torch import cuda, native
+from seer.torch.calls import Call, modes, shapes_of
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_ROLES = {name: "xwy".index(operands[2]) for name, operands in OPERANDS.items()}
+
+
+@dataclass
+class Choice:
+    """How one pass runs. Without a plan, it is PyTorch's, for a reason."""
+
+    problem: Conv | None = None
+    plan: Plan | None = None
+    reason: str = ""
+    basis: str | None = None
+    time_us: float | None = None
+    pytorch_us: float | None = None
+
+
+def launch(plan: Plan, device: int, x: Tensor, w: Tensor, y: Tensor) -> None:
+    """On the current stream, whose order lets the allocator take the workspace back at once."""
+    size = plan.workspace_bytes
+    workspace = cuda.empty((size,), (1,), torch.uint8) if size else None
+    address = 0 if workspace is None else workspace.data_ptr()
+    plan.run(x.data_ptr(), w.data_ptr(), y.data_ptr(), address, cuda.current_stream(device))
+
+
+class Route:
+    """What was chosen for a call, by pass."""
+
+    def __init__(self, call: Call, choices: dict[str, Choice], lasting: bool = True) -> None:
+        self.call = call
+        self.choices = choices
+        self.lasting = lasting
+        """False if the next such call is to be decided anew."""
+        self.taken = any(choice.plan for choice in choices.values())
+        self.notes: dict[str, str] = {}
+        """By pass, why some calls did not run as chosen."""
+        axes = len(call.input_size)
+        self.format = _CHANNELS_LAST[axes] if call.channels_last else torch.contiguous_format
+        layer = choices["fwd"].problem
+        self.shapes = list(shapes_of(layer).values()) if layer else []
+        self._bias_size = (-1, *[1] * (axes - 2))
+        self._summed = (0, *range(2, axes))
+
+    def _run(self, pass_: str, first: Tensor, second: Tensor) -> Tensor | None:
+        """From the two operands, in the order x, w, y. None if PyTorch has to do it."""
+        choice = self.choices.get(pass_)
+        if choice is None or (plan := choice.plan) is None:
+            return None
+        first = first.contiguous(memory_format=self.format)
+        second = second.contiguous(memory_format=self.format)
+        if (first.data_ptr() | second.data_ptr()) % ALIGNMENT:
+            self.notes[pass_] = f"PyTorch ran calls on tensors not aligned to {ALIGNMENT} bytes"
+            return None
+        role, device = _ROLES[pass_], self.call.device
+        try:
+            with cuda.on_device(device):
+                result = cuda.empty(*self.shapes[role], self.call.dtype)
+                tensors = [first, second]
+                tensors.insert(role, result)
+                launch(plan, device, *tensors)
+        except torch.OutOfMemoryError:
+            choice.plan, choice.reason = None, f"there was no memory for {plan.candidate}"
+        except SeerError as error:
+            choice.plan, choice.reason = None, str(error)
+        else:
+            return result
+        return None
+
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        y = self._run("fwd", x, w)
+        if y is None:
+            return native.forward(x, w, bias, self.call.geometry)
+        return y if bias is None else y.add_(bias.view(self._bias_size))
+
+    def gradients(
+        self, grad: Tensor, x: Tensor, w: Tensor, wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Of the input, the weight and the bias."""
+        found: list[Tensor | None] = [None, None, None]
+        if hindrance := self.taken and _hindrance(grad, self.call):
+            self.notes.update(dict.fromkeys(("dgrad", "wgrad"), f"PyTorch ran {hindrance}"))
+        elif self.taken:
+            grad = grad.contiguous(memory_format=self.format)
+            if wanted[0]:
+                found[0] = self._run("dgrad", w, grad)
+            if wanted[1]:
+                found[1] = self._run("wgrad", x, grad)
+        missing = [wanted[0] and found[0] is None, wanted[1] and found[1] is None, wanted[2]]
+        if missing[0] or missing[1]:
+            own = native.gradients(grad, x, w, self.call.geometry, missing)
+            return [own[at] if missing[at] else found[at] for at in range(3)]
+        if wanted[2]:
+            found[2] = grad.sum(self._summed)
+        return found
+
+
+def is_watched() -> bool:
+    """Whether a tracer or a transform needs to see each operator."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _hindrance(grad: Tensor, call: Call) -> str | None:
+    if torch.is_grad_enabled():
+        return "a double backward"
+    if modes() != call.modes:
+        return "a backward under other modes than its forward"
+    if type(grad) is not Tensor or not torch._C._has_storage(grad) or is_watched():
+        return "a traced or batched backward"
+    return None
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, route: Route) -> Tensor:
+        ctx.save_for_backward(x, w)
+        ctx.route = route
+        return route.forward(x, w, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.route.gradients(grad, *ctx.saved_tensors, ctx.needs_input_grad), None
+
+
+convolve: Callable[..., Tensor] = super(torch.autograd.Function, _Convolution).apply
+"""Takes x, w, the bias and a route. It skips the Python that serves torch.func's transforms."""

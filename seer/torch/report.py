@@ -1,0 +1,108 @@
+"""Who ran each layer of an optimized model, and why."""
+
+import io
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from seer.picks import PYTORCH
+from seer.problem import Conv
+from seer.tabular.output import write_rows
+from seer.torch.layers import KINDS, Optimized
+from seer.torch.passes import Route
+
+_SHOWN = 3
+"""Layers that are named for each reason."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One pass of one layer at one shape, or a layer's calls that have no problem."""
+
+    layer: str
+    problem: Conv | None
+    candidate: str
+    """An engine, or `pytorch`."""
+    reason: str
+    """Why PyTorch runs it, or ran some of its calls."""
+    basis: str | None = None
+    time_us: float | None = None
+    pytorch_us: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    rows: tuple[Row, ...]
+    hits: int
+    """Problems that the pick file had a pick for."""
+    misses: int
+
+    def __repr__(self) -> str:
+        taken = [row for row in self.rows if row.candidate != PYTORCH]
+        layers = {row.layer for row in self.rows}
+        out = io.StringIO()
+        print(
+            f"seer runs passes of {len({row.layer for row in taken})} of {len(layers)} layers. "
+            f"Saved picks: {self.hits} hits, {self.misses} misses.",
+            file=out,
+        )
+        if taken:
+            columns = ("layer", "input", "pass", "time_us", "pytorch_us", "basis", "engine")
+            print(file=out)
+            write_rows(columns, map(_cells, taken), "table", out)
+        for reason, count in Counter(row.reason for row in self.rows if row.reason).most_common():
+            names = list(dict.fromkeys(row.layer for row in self.rows if row.reason == reason))
+            more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+            shown = ", ".join(name or "the model" for name in names[:_SHOWN])
+            print(f"\nPyTorch, {count} of {len(self.rows)} rows: {reason}", file=out)
+            print(f"  {shown}{more}", file=out)
+        return out.getvalue().rstrip()
+
+
+def _cells(row: Row) -> tuple[object, ...]:
+    conv: Any = row.problem
+    size = "x".join(map(str, (conv.n, conv.c, *conv.input_size)))
+    times = [None if us is None else round(us) for us in (row.time_us, row.pytorch_us)]
+    return row.layer, size, conv.pass_, *times, row.basis, row.candidate
+
+
+def _routes(layer: Any) -> list[Route]:
+    """Its own, and those of compiled calls that layers just like it made."""
+    size = (layer.out_channels, layer.in_channels)[:: -1 if layer.transposed else 1]
+    size = (size[0], size[1] // layer.groups, *layer.kernel_size)
+    return [*layer._seer.routes.values()] + [
+        route
+        for call, route in layer._seer.chooser.compiled.items()
+        if call.weight_size == size
+        and (call.geometry.stride, call.geometry.dilation) == (layer.stride, layer.dilation)
+        and (call.geometry.transposed, call.geometry.groups) == (layer.transposed, layer.groups)
+    ]
+
+
+def _rows(name: str, layer: nn.Module) -> Iterator[Row]:
+    if not isinstance(layer, Optimized):
+        yield Row(name, None, PYTORCH, "it is not optimized")
+        return
+    routes, reasons = _routes(layer), sorted(layer._seer.reasons)
+    for route in routes:
+        for pass_, choice in route.choices.items():
+            if choice.plan:
+                runs = (choice.plan.candidate, route.notes.get(pass_, ""))
+                time_us = choice.time_us
+            else:
+                runs, time_us = (PYTORCH, choice.reason), choice.pytorch_us
+            yield Row(name, choice.problem, *runs, choice.basis, time_us, choice.pytorch_us)
+    if not routes and not reasons:
+        reasons = ["it has not run, ran compiled at symbolic sizes, or its class convolves itself"]
+    yield from (Row(name, None, PYTORCH, reason) for reason in reasons)
+
+
+def summarize(model: nn.Module) -> Summary:
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, KINDS)}
+    choosers = {layer._seer.chooser for layer in layers.values() if isinstance(layer, Optimized)}
+    rows = dict.fromkeys(row for name, layer in layers.items() for row in _rows(name, layer))
+    hits, misses = sum(item.hits for item in choosers), sum(item.misses for item in choosers)
+    return Summary(tuple(rows), hits, misses)

@@ -1,0 +1,153 @@
+"""From a layer's tensors to their route, remembering as much as keeps the host's time small."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from seer.torch import compiled, cuda, native
+from seer.torch.calls import DTYPES, Call, Geometry, Sizes, looks_channels_last, modes
+from seer.torch.chooser import Chooser
+from seer.torch.passes import Route, convolve, is_watched
+
+MAX_SHAPES = 256
+"""That a layer remembers. The chooser still has the plans of others."""
+
+_PLAIN = (Tensor, Parameter)
+_PASSES = {
+    (False, False): ("fwd",),
+    (True, False): ("fwd", "dgrad"),
+    (False, True): ("fwd", "wgrad"),
+    (True, True): ("fwd", "dgrad", "wgrad"),
+}
+_choosers: weakref.WeakValueDictionary[str, Chooser] = weakref.WeakValueDictionary()
+"""By name, which the compiler can take for a constant."""
+
+
+def _dtype(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
+    return autocast if autocast and tensor.dtype in DTYPES.values() else tensor.dtype
+
+
+def _described(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Any:
+    """Plain values for `_call`, or None for complex tensors and those that PyTorch refuses."""
+    kind = x.device.type
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    dtype = _dtype(x, autocast)
+    if not dtype.is_floating_point or _dtype(w, autocast) != dtype or w.device != x.device:
+        return None
+    if bias is not None:
+        k = w.shape[1] * geometry.groups if geometry.transposed else w.shape[0]
+        if _dtype(bias, autocast) != dtype or bias.device != x.device or bias.shape != (k,):
+            return None
+    learns = torch.is_grad_enabled()
+    passes = _PASSES[learns and x.requires_grad, learns and w.requires_grad]
+    return tuple(x.shape), x.stride(), tuple(w.shape), w.stride(), tuple(geometry), dtype, passes
+
+
+def _call(
+    device: int,
+    input_size: Sizes,
+    input_strides: Sizes,
+    weight_size: Sizes,
+    weight_strides: Sizes,
+    geometry: tuple[Any, ...],
+    dtype: torch.dtype,
+    passes: tuple[str, ...],
+) -> Call:
+    last = looks_channels_last(input_size, input_strides)
+    last = last or looks_channels_last(weight_size, weight_strides)
+    return Call(device, input_size, weight_size, Geometry(*geometry), dtype, last, modes(), passes)
+
+
+def _compiled_name(chooser_name: str, device: int, *described: Any) -> str:
+    """Runs while the compiler traces. Empty if the call is to stay an ordinary convolution."""
+    chooser, call = _choosers[chooser_name], _call(device, *described)
+    if not torch._C._get_cudnn_enabled():
+        return ""
+    route = chooser.compiled[call] = chooser.route(call)
+    needed = route.taken or (native.would_search() and route.shapes)
+    return compiled.enrolled(route) if needed else ""
+
+
+# What `torch.compiler.assume_constant_result` does, which would import the whole compiler.
+_compiled_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+class Router:
+    """One layer's. It does not refer to the layer, so replicas on other devices can share it."""
+
+    def __init__(self, chooser: Chooser) -> None:
+        self.chooser = _choosers[chooser.name] = chooser
+        self.staying: set[Hashable] = set()
+        """The layer's own, quick keys of calls that stay with PyTorch."""
+        self.routes: dict[Hashable, Route] = {}
+        self.reasons: set[str] = set()
+        """For calls that PyTorch ran without a route."""
+
+    def __deepcopy__(self, _: object) -> "Router":
+        return Router(self.chooser)
+
+    def obstacle(self, x: Tensor, w: Tensor, bias: Tensor | None, quick: Hashable) -> bool:
+        """Whether a call has to be PyTorch's, whatever its shape."""
+        plain = type(x) in _PLAIN and type(w) in _PLAIN and (bias is None or type(bias) in _PLAIN)
+        if not plain or is_watched() or x.is_nested or x.layout != torch.strided:
+            self.reasons.add("it was traced or transformed, or its tensors are of a special kind")
+        elif cuda.device_of(x) is None:
+            self.reasons.add(f"its input is on the {x.device.type}, not on a CUDA device")
+            self._stay(quick)
+        elif not torch._C._get_cudnn_enabled():
+            self.reasons.add("torch.backends.cudnn.enabled is off")
+        else:
+            return False
+        return True
+
+    def _stay(self, quick: Hashable) -> None:
+        if len(self.staying) >= MAX_SHAPES:
+            self.staying.clear()
+        self.staying.add(quick)
+
+    def convolve(
+        self, x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry, quick: Hashable
+    ) -> Tensor | None:
+        """For a batched input on a GPU. None if the layer is to run as it always did."""
+        described, device = _described(x, w, bias, geometry), cuda.device_of(x)
+        if described is None or device is None:
+            return None
+        key = (device, described, modes())
+        route = self.routes.get(key)
+        if route is None or not route.lasting:
+            if len(self.routes) >= MAX_SHAPES:
+                self.routes = dict(list(self.routes.items())[MAX_SHAPES // 2 :])
+            route = self.routes[key] = self.chooser.route(_call(device, *described))
+        if not route.taken and not native.would_search():
+            if route.lasting:
+                self._stay(quick)
+            return None
+        dtype = route.call.dtype
+        if x.dtype != dtype or w.dtype != dtype:
+            x, w = x.to(dtype), w.to(dtype)
+        if bias is not None and bias.dtype != dtype:
+            bias = bias.to(dtype)
+        if len(route.choices) == 1 and not (bias is not None and bias.requires_grad):
+            return route.forward(x, w, bias)
+        return convolve(x, w, bias, route)
+
+    def compiling(
+        self, x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry
+    ) -> Tensor | None:
+        """The same under `torch.compile`, which traces this. Symbolic sizes stay with PyTorch."""
+        described, device = _described(x, w, bias, geometry), cuda.device_of(x)
+        if described is None or device is None or type(x) not in _PLAIN or type(w) not in _PLAIN:
+            return None
+        is_static = torch.fx.experimental.symbolic_shapes.has_static_value
+        if not all(is_static(size) for sizes in described[:4] for size in sizes):
+            return None
+        name = _compiled_name(self.chooser.name, device, *described)
+        if not name:
+            return None
+        dtype = described[5]
+        y: Tensor = compiled.convolution(x.to(dtype), w.to(dtype), name)
+        return y if bias is None else y + bias.to(dtype).view(-1, *[1] * (y.dim() - 2))
