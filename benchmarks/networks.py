@@ -1,0 +1,140 @@
+"""Networks under PyTorch's default, `cudnn.benchmark` and seer, each in a fresh process.
+
+The processes of a network are alive together and take turns, so that a drift of the machine
+meets all alike. Then outputs and gradients are compared with PyTorch's. It needs torchvision.
+
+example:
+  python benchmarks/networks.py --problems more.csv
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch_parts.agreement import compare
+from torch_parts.cases import CASES, MODES
+from torch_parts.steps import serve
+
+from seer.sampling.sets import generate
+from seer.tabular.output import write_rows
+from seer.tabular.problems import open_problems
+
+SEED = 3_000_000
+SEARCHED_SIZES = 3
+"""`cudnn.benchmark` takes a second or more for each."""
+COLUMNS = (
+    *("mode", "wall_ms", "vs_default", "kernel_ms", "conv_ms", "first_s", "peak_mib"),
+    *("first_peak_mib", "layers_taken", "hits", "misses"),
+)
+
+
+class Process:
+    def __init__(self, name: str, mode: str, picks: Path) -> None:
+        # This process has imported PyTorch, but has not touched the GPU.
+        context = multiprocessing.get_context("fork")
+        self._pipe, other = context.Pipe()
+        self._process = context.Process(target=serve, args=(other, name, mode, picks), daemon=True)
+        self._process.start()
+        other.close()
+
+    def wait(self) -> None:
+        self._pipe.recv()
+
+    def ask(self, *request: Any) -> Any:
+        self._pipe.send(request)
+        return self._pipe.recv()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def _new_sizes(processes: dict[str, Process], count: int) -> None:
+    times: dict[str, list[float]] = {mode: [] for mode in processes}
+    for number in range(count):
+        for mode, process in processes.items():
+            if mode != "benchmark" or number < SEARCHED_SIZES or number == count - 1:
+                times[mode].append(process.ask("new_size", number))
+    for mode, own in times.items():
+        mean, median = statistics.mean(own), statistics.median(own)
+        print(f"{mode}, {len(own)} new sizes: mean {mean:.1f} ms, median {median:.1f} ms")
+    print("The table's steps repeat the last size.")
+
+
+def run_case(name: str, modes: Sequence[str], rounds: int, verbose: bool) -> None:
+    case = CASES[name]
+    work = "training" if case.train else "inference"
+    print(f"\n{name}: {work}, {'x'.join(map(str, case.size))}, {case.dtype} {case.layout}")
+    with tempfile.TemporaryDirectory() as folder:
+        picks = Path(folder, "picks.jsonl")
+        processes = {mode: Process(name, mode, picks) for mode in case.modes if mode in modes}
+        for process in processes.values():
+            process.wait()
+        rows = {mode: {"first_s": round(p.ask("first_step"), 2)} for mode, p in processes.items()}
+        if case.new_sizes:
+            _new_sizes(processes, case.new_sizes)
+        walls: dict[str, list[float]] = {mode: [] for mode in processes}
+        while (done := len(next(iter(walls.values())))) < rounds:
+            for mode in list(processes)[:: -1 if done % 2 else 1]:
+                walls[mode].append(processes[mode].ask("round"))
+            if max(own[-1] for own in walls.values()) > 500:
+                break
+        for mode, process in processes.items():
+            ratios = [a / b for a, b in zip(walls[mode], next(iter(walls.values())), strict=True)]
+            rows[mode] |= process.ask("facts") | {
+                "mode": mode,
+                "wall_ms": round(statistics.median(walls[mode]), 2),
+                "vs_default": round(statistics.median(ratios), 3),
+            }
+            process.close()
+    write_rows(
+        COLUMNS, [[row[key] for key in COLUMNS] for row in rows.values()], "table", sys.stdout
+    )
+    for mode, row in rows.items():
+        if verbose and MODES[mode]:
+            print(f"\n{mode}: {row['summary']}")
+    sys.stdout.flush()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--cases", nargs="*", choices=CASES, default=list(CASES), metavar="CASE")
+    add("--without", nargs="+", choices=list(MODES)[1:], default=[], metavar="MODE")
+    add("--rounds", type=int, default=11, help="turns of 0.1 s; the median counts")
+    add("--random", type=int, default=500, help="random problems to compare results on")
+    add("--problems", help="a table of further ones")
+    add("--verbose", action="store_true", help="print each model's summary")
+    args = parser.parse_args()
+
+    if args.cases:
+        # The first process to load the libraries would pay for the disk.
+        warm = Process("resnet50", "default", Path(os.devnull))
+        warm.wait()
+        warm.ask("first_step")
+        warm.close()
+    for name in args.cases:
+        run_case(
+            name, [mode for mode in MODES if mode not in args.without], args.rounds, args.verbose
+        )
+
+    agreed = []
+    if args.random:
+        convs = [sample.conv for sample in generate("random", args.random, SEED)]
+        agreed.append(compare("\nrandom problems", convs))
+    if args.problems:
+        with open_problems(args.problems) as table:
+            agreed.append(compare(args.problems, [row.conv for row in table]))
+    sys.exit(not all(agreed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""The networks and the ways to run them. No layer of these networks is in the training data."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.functional import leaky_relu
+from torchvision import models
+
+MODES: dict[str, dict[str, Any] | None] = {
+    "default": None,
+    "benchmark": None,
+    "seer": {"picks": False},
+    "measure=3": {"picks": False, "measure": 3},
+    "dynamic": {"picks": False, "dynamic": True},
+    "no model, tuning": {"predictor": False, "measure": 3},
+    "no model, restarted": {"predictor": False},
+}
+"""The arguments of `optimize`. The last two share a pick file."""
+
+_USUAL = ("default", "benchmark", "seer")
+_MEASURED = (*_USUAL, "measure=3")
+
+
+class Case(NamedTuple):
+    network: Callable[[], nn.Module]
+    size: tuple[int, ...]
+    dtype: str
+    """fp16 is autocast in training, and half weights in inference."""
+    layout: str
+    train: bool = True
+    modes: tuple[str, ...] = _USUAL
+    new_sizes: int = 0
+    """Steps on image sizes that never came before."""
+
+
+class _Stack(nn.Module):
+    def __init__(self, width: int, taps: int) -> None:
+        super().__init__()
+        conv = partial(nn.Conv1d, width, width, taps, padding="same")
+        self.dilated = nn.ModuleList([conv(dilation=step) for step in (1, 3, 5)])
+        self.plain = nn.ModuleList([conv() for _ in range(3)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        for first, second in zip(self.dilated, self.plain, strict=True):
+            x = x + second(leaky_relu(first(leaky_relu(x, 0.1)), 0.1))
+        return x
+
+
+class _Stage(nn.Module):
+    def __init__(self, width: int, rate: int) -> None:
+        super().__init__()
+        self.up = nn.ConvTranspose1d(2 * width, width, 2 * rate, rate, rate // 2)
+        self.stacks = nn.ModuleList([_Stack(width, taps) for taps in (3, 7, 11)])
+
+    def forward(self, x: Tensor) -> Any:
+        x = self.up(leaky_relu(x, 0.1))
+        return sum(stack(x) for stack in self.stacks) / len(self.stacks)
+
+
+def hifigan() -> nn.Module:
+    """The generator of HiFi-GAN V1, without weight normalisation."""
+    return nn.Sequential(
+        nn.Conv1d(80, 512, 7, padding=3),
+        *map(_Stage, (256, 128, 64, 32), (8, 8, 2, 2)),
+        *(nn.LeakyReLU(), nn.Conv1d(32, 1, 7, padding=3), nn.Tanh()),
+    )
+
+
+def tiny_layers() -> nn.Module:
+    """So little work that a step's time is the host's."""
+    return nn.Sequential(*[nn.Conv2d(32, 32, 3, padding=1, bias=False) for _ in range(100)])
+
+
+def _images(batch: int) -> tuple[int, ...]:
+    return batch, 3, 224, 224
+
+
+_NEW = {"train": False, "modes": ("default", "benchmark", "dynamic"), "new_sizes": 40}
+_HOST = ("default", "seer", "dynamic")
+CASES: dict[str, Case] = {
+    "regnet_y-fp16": Case(models.regnet_y_3_2gf, _images(96), "fp16", "nhwc"),
+    "regnet_y-tf32": Case(models.regnet_y_3_2gf, _images(48), "tf32", "nchw"),
+    "regnet_x-fp16": Case(models.regnet_x_1_6gf, _images(96), "fp16", "nhwc"),
+    "regnet_x-tf32": Case(models.regnet_x_1_6gf, _images(48), "tf32", "nchw"),
+    "r3d_18": Case(
+        *(models.video.r3d_18, (16, 3, 16, 112, 112), "fp16", "nchw"),
+        modes=(*_MEASURED, "no model, tuning", "no model, restarted"),
+    ),
+    "hifigan": Case(hifigan, (16, 80, 128), "tf32", "nchw", modes=_MEASURED),
+    "resnet50": Case(models.resnet50, _images(96), "fp16", "nhwc"),
+    "resnet152": Case(models.resnet152, _images(16), "fp16", "nhwc"),
+    "resnet152-inference": Case(models.resnet152, _images(16), "fp16", "nhwc", False),
+    "new-sizes-fp16": Case(models.resnet50, _images(8), "fp16", "nhwc", **_NEW),  # type: ignore[arg-type]
+    "new-sizes-tf32": Case(models.resnet50, _images(8), "tf32", "nchw", **_NEW),  # type: ignore[arg-type]
+    "large-filter": Case(
+        *(partial(nn.Conv2d, 1, 1, 30, bias=False), (100, 1, 530, 1430), "tf32", "nchw"),
+        *(False, _MEASURED),
+    ),
+    "host": Case(tiny_layers, (4, 32, 16, 16), "tf32", "nhwc", True, _HOST),
+    "host-inference": Case(tiny_layers, (4, 32, 16, 16), "tf32", "nhwc", False, _HOST),
+}

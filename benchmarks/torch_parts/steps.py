@@ -1,0 +1,145 @@
+"""One network in one mode, in a process of its own. The parent says when it is its turn."""
+
+import json
+import random
+import tempfile
+import time
+import warnings
+from collections.abc import Iterable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import seer.torch
+from torch_parts.cases import CASES, MODES
+
+DEVICE = "cuda"
+_ROUND_S = 0.1
+_PROFILED_STEPS = 3
+_CONVOLUTIONS = (
+    *("aten::convolution", "aten::convolution_backward"),
+    *("_Convolution", "_ConvolutionBackward"),
+)
+
+
+def _busy_ms(events: Iterable[dict[str, Any]]) -> float:
+    """Kernels that overlap on several streams count once."""
+    total = reached = 0.0
+    for start, end in sorted((event["ts"], event["ts"] + event["dur"]) for event in events):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total / 1e3 / _PROFILED_STEPS
+
+
+def _kernel_times(events: list[dict[str, Any]]) -> tuple[float, float]:
+    """Of all kernels, and of those that a convolution launched."""
+
+    def of(*kinds: str) -> list[dict[str, Any]]:
+        return [event for event in events if event.get("cat") in kinds]
+
+    kernels = of("kernel", "gpu_memset", "gpu_memcpy")
+    own, outer_end, own_end = set(), 0.0, 0.0
+    for event in sorted(of("cpu_op", "cuda_runtime", "cuda_driver"), key=lambda item: item["ts"]):
+        if event["cat"] == "cpu_op":
+            outer_end = max(outer_end, event["ts"] + event["dur"])
+            if event["name"] in _CONVOLUTIONS:
+                own_end = max(own_end, event["ts"] + event["dur"])
+        # In inference, seer launches its kernels outside any operator.
+        elif event["ts"] < own_end or event["ts"] > outer_end:
+            own.add(event["args"]["correlation"])
+    return _busy_ms(kernels), _busy_ms(k for k in kernels if k["args"]["correlation"] in own)
+
+
+class Runner:
+    def __init__(self, name: str, mode: str, picks: Path) -> None:
+        torch.manual_seed(0)
+        torch.backends.cudnn.benchmark = mode == "benchmark"
+        self._case = case = CASES[name]
+        self._mode, self._picks = mode, picks
+        self._half = case.dtype == "fp16"
+        self._placing: dict[str, Any] = {
+            "device": DEVICE,
+            "dtype": torch.float16 if self._half and not case.train else torch.float32,
+        }
+        if case.layout == "nhwc":
+            self._placing["memory_format"] = torch.channels_last
+        self._model = case.network().to(**self._placing).train(case.train)
+        self._input = self._random(case.size)
+
+    def _random(self, size: tuple[int, ...]) -> Tensor:
+        return torch.randn(size, device=DEVICE).to(**self._placing)
+
+    def _step(self, x: Tensor) -> None:
+        if not self._case.train:
+            with torch.no_grad():
+                self._model(x)
+            return
+        self._model.zero_grad()
+        with torch.autocast(DEVICE, torch.float16, enabled=self._half):
+            loss = self._model(x).float().square().mean()
+        loss.backward()
+
+    def _timed_ms(self, x: Tensor, steps: int = 1) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self._step(x)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3 / steps
+
+    def first_step(self) -> float:
+        """In seconds, with the time of `optimize`."""
+        start = time.perf_counter()
+        if settings := MODES[self._mode]:
+            warnings.filterwarnings("ignore", "seer: the models are switched off")
+            seer.torch.optimize(self._model, **{"picks": self._picks, **settings})
+        self._timed_ms(self._input)
+        seconds = time.perf_counter() - start
+        self._first_peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        self._steps = max(1, round(_ROUND_S * 1e3 / self._timed_ms(self._input)))
+        return seconds
+
+    def round(self) -> float:
+        """Milliseconds a step. An untimed one fills the queue, as in a training loop."""
+        if self._steps > 1:
+            self._step(self._input)
+        return self._timed_ms(self._input, self._steps)
+
+    def new_size(self, number: int) -> float:
+        sizes = [(h, w) for h in range(160, 481) for w in range(160, 481) if (h, w) != (224, 224)]
+        random.Random(0).shuffle(sizes)
+        self._input = self._random((*self._case.size[:2], *sizes[number]))
+        return self._timed_ms(self._input)
+
+    def facts(self) -> dict[str, Any]:
+        peak = torch.cuda.max_memory_allocated()
+        with torch.profiler.profile() as profile:
+            self._timed_ms(self._input, _PROFILED_STEPS)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "trace.json")
+            profile.export_chrome_trace(str(path))
+            kernel_ms, conv_ms = _kernel_times(json.loads(path.read_bytes())["traceEvents"])
+        summary = seer.torch.summary(self._model)
+        return {
+            "kernel_ms": round(kernel_ms, 2),
+            "conv_ms": round(conv_ms, 2),
+            "peak_mib": peak >> 20,
+            "first_peak_mib": self._first_peak >> 20,
+            "layers_taken": len({row.layer for row in summary.rows if row.candidate != "pytorch"}),
+            "hits": summary.hits,
+            "misses": summary.misses,
+            "summary": str(summary),
+        }
+
+
+def serve(pipe: Connection, name: str, mode: str, picks: Path) -> None:
+    warnings.filterwarnings("ignore", module="torch.profiler")
+    runner = Runner(name, mode, picks)
+    pipe.send(None)
+    while request := pipe.recv():
+        method, *arguments = request
+        pipe.send(getattr(runner, method)(*arguments))

@@ -1,0 +1,301 @@
+"""Which passes seer takes, on the fake H100 with the shipped model."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import seer.torch
+from seer import Conv
+from seer.torch import chooser, native, routing
+from tests.fakes.pytorch import STREAM
+from tests.pytorch.checks import assert_alike, reasons, step, taken, twins
+
+PROBLEM = Conv(n=16, c=64, h=28, w=28, k=64, r=3, s=3, pad=1, dtype="tf32")
+"""The fake lists `eng0` first, which takes over 100 us more for this than the best engine."""
+
+
+def ranking(**demands):
+    return [item.candidate for item in seer.predict(PROBLEM, "H100", level="engine", **demands)]
+
+
+def number(name):
+    return int(name.partition("_")[0].removeprefix("eng"))
+
+
+def run(**settings):
+    """A layer after one inference of `PROBLEM`, whose result was right."""
+    plain, fast = twins(nn.Conv2d(64, 64, 3, padding=1), **settings)
+    x = torch.randn(16, 64, 28, 28)
+    with torch.no_grad():
+        assert_alike([fast(x)], [plain(x)])
+    return fast
+
+
+def saved(fake):
+    return [json.loads(line) for line in fake.picks.read_text().splitlines()]
+
+
+def test_a_clear_gain_is_taken_on_the_current_stream(fake):
+    layer = run()
+    assert fake.state.executed == [(ranking()[0], STREAM)]
+    (row,) = seer.torch.summary(layer).rows
+    assert (row.problem, row.candidate, row.basis) == (PROBLEM, ranking()[0], "predicted")
+    assert row.time_us < row.pytorch_us
+    assert ranking()[0] in str(seer.torch.summary(layer))
+
+
+def test_a_gain_within_the_doubt_is_not(fake, monkeypatch):
+    fake.order["listed"] = ranking()[:1]
+    assert reasons(run()) == "no engine is surely faster"
+    fake.order["listed"] = ["eng0"]
+    monkeypatch.setattr(chooser.offers, "_DOUBT", 100)
+    assert reasons(run()) == "no engine is surely faster"
+    assert not fake.state.executed
+
+
+def test_nor_one_below_the_hosts_cost(fake, monkeypatch):
+    monkeypatch.setitem(chooser.HOST_US, False, 1000)
+    assert "host" in reasons(run())
+    assert not fake.state.executed
+
+
+def test_nor_one_over_an_engine_that_the_model_does_not_know(fake):
+    fake.order["listed"] = ["eng999"]
+    assert "no time for the engine" in reasons(run())
+
+
+def test_nor_one_outside_the_models_range(fake):
+    for settings in ({}, {"dynamic": True}):
+        layer = seer.torch.optimize(nn.Conv1d(2, 2, 3, dilation=100_000), **settings)
+        layer(torch.randn(1, 2, 200_100))
+        assert "outside the range" in reasons(layer)
+    assert not fake.state.executed
+
+
+def test_nor_a_layer_that_pytorch_has_a_kernel_for(fake):
+    layer = seer.torch.optimize(nn.Conv2d(32, 32, 3, groups=32), dynamic=True)
+    layer(torch.randn(8, 32, 28, 28))
+    assert "kernel of its own" in reasons(layer)
+    layer(torch.randn(8, 32, 28, 28).contiguous(memory_format=torch.channels_last))
+    assert "fwd" in taken(layer)
+
+
+def test_a_shape_is_decided_once_for_all_layers(fake):
+    model = seer.torch.optimize(nn.Sequential(*[nn.Conv2d(64, 64, 3, padding=1) for _ in "abc"]))
+    with torch.no_grad():
+        for _ in range(2):
+            model(torch.randn(16, 64, 28, 28))
+    assert (fake.state.queries, len(fake.state.executed)) == (1, 6)
+
+
+def test_a_layer_that_stayed_is_asked_again_when_its_input_or_the_modes_change(fake):
+    layer = seer.torch.optimize(nn.Conv2d(8, 8, 1))
+    x = torch.randn(2, 8, 8, 8)
+    with torch.no_grad():
+        layer(x), layer(x), layer(x[:1]), layer(x.contiguous(memory_format=torch.channels_last))
+        with torch.autocast("cpu", torch.bfloat16):
+            layer(x.bfloat16())
+        torch.backends.cudnn.conv.fp32_precision = "ieee"
+        layer(x)
+    layer(x)
+    assert not taken(layer)
+    assert len({row.problem for row in seer.torch.summary(layer).rows}) == 6
+
+
+def test_a_refused_engine_gives_way_to_the_next_and_then_to_pytorch(fake):
+    fake.order["refused"] = [number(ranking()[0])]
+    assert number(taken(run())["fwd"]) not in (0, number(ranking()[0]))
+    fake.order["refused"] = range(1, 100)
+    assert reasons(run()).startswith(f"no plan for {ranking()[0]}: cuDNN refuses it")
+
+
+@pytest.mark.parametrize(("order", "words"), [("fail", "failed to run"), ("free_bytes", "memory")])
+def test_a_plan_that_fails_at_its_call_goes_back_to_pytorch(fake, order, words):
+    fake.order[order] = ranking()[0] if order == "fail" else 0
+    layer = run()
+    assert not taken(layer)
+    assert words in reasons(layer)
+
+
+def test_the_real_workspace_keeps_the_limit(fake):
+    first = ranking()[0]
+    fake.order["workspaces"] = {str(number(first)): 1 << 30}
+    assert taken(run())["fwd"] == first
+    assert number(taken(run(workspace="512MiB"))["fwd"]) != number(first)
+
+
+@pytest.mark.parametrize("measure", [0, 3])
+def test_pytorchs_engine_gives_way_if_it_breaks_the_limit(fake, measure):
+    first = ranking()[0]
+    fake.order.update(listed=[first], workspaces={str(number(first)): 1 << 30})
+    fake.pytorch_us = 1
+    assert not taken(run(measure=measure))
+    assert number(taken(run(measure=measure, workspace="512MiB"))["fwd"]) != number(first)
+
+
+def test_deterministic_mode_goes_by_cudnns_note(fake):
+    fake.order["nondeterministic"] = [number(ranking()[0])]
+    torch.backends.cudnn.deterministic = True
+    assert number(taken(run())["fwd"]) != number(ranking()[0])
+
+
+@pytest.mark.parametrize(
+    ("order", "settings", "words"),
+    [
+        ({"name": "NVIDIA L4"}, {}, "no model for the L4"),
+        ({"cudnn": 92000}, {}, "for cuDNN 9.19.0, not 9.20.0"),
+        ({}, {"predictor": False}, "switched off"),
+    ],
+)
+def test_without_a_model_one_warning_names_the_cures(fake, order, settings, words):
+    fake.order.update(order)
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.Conv2d(16, 8, 3))
+    seer.torch.optimize(model, dynamic=True, **settings)
+    with pytest.warns(UserWarning, match=f"{words}.*measure=3.*seer calibrate") as caught:
+        step(model, torch.randn(2, 8, 20, 20))
+    assert len(caught) == 1
+    assert words in reasons(model)
+    assert not fake.state.executed
+
+
+def test_a_cudnn_that_is_not_pytorchs_is_not_used(fake):
+    fake.order["pytorch_cudnn"] = 91000
+    with pytest.warns(UserWarning, match="not PyTorch's"):
+        assert not taken(run(measure=3))
+
+
+def test_with_cudnn_switched_off_seer_is_too(fake, monkeypatch):
+    monkeypatch.setattr(torch._C, "_get_cudnn_enabled", lambda: False)
+    assert "enabled is off" in reasons(run())
+
+
+@pytest.mark.parametrize("cause", ["no gain", "no memory"])
+def test_no_pass_of_pytorchs_runs_with_benchmark_on(fake, cause):
+    flags = []
+
+    def seeing(function):
+        def call(*arguments):
+            flags.append(torch.backends.cudnn.benchmark)
+            return function(*arguments)
+
+        return call
+
+    layer, x = seer.torch.optimize(nn.Conv2d(64, 64, 3, padding=1)), torch.randn(16, 64, 28, 28)
+    fake.order.update({"listed": ["eng999"]} if cause == "no gain" else {"free_bytes": 0})
+    step(layer, x)
+    torch.backends.cudnn.benchmark = True
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "convolution", seeing(torch.convolution))
+        patch.setattr(native, "_backward", seeing(native._backward))
+        step(layer, x)
+    assert flags == [False, False]
+    assert torch.backends.cudnn.benchmark
+
+
+def test_dynamic_asks_no_heuristic_and_compiles_nothing(fake):
+    fake.order["compiled"] = [number(ranking()[0])]
+    assert number(taken(run(dynamic=True))["fwd"]) != number(ranking()[0])
+    assert fake.state.queries == 0
+
+
+def test_dynamic_predicts_once_for_like_sizes_in_bounded_memory(fake, monkeypatch):
+    asked = []
+    forecasts = chooser.offers.forecasts
+    monkeypatch.setattr(chooser.offers, "forecasts", lambda *a: asked.append(a) or forecasts(*a))
+    monkeypatch.setattr(routing, "MAX_SHAPES", 8)
+    monkeypatch.setattr(chooser, "MAX_PROBLEMS", 10)
+    plain, fast = twins(nn.Conv1d(8, 8, 3), dynamic=True)
+    with torch.no_grad():
+        for size in range(1000, 1040):
+            x = torch.randn(2, 8, size)
+            assert_alike([fast(x)], [plain(x)])
+    assert (len(asked), len(fake.state.executed)) == (1, 40)
+    assert len(fast._seer.routes) <= 8
+    assert len(fast._seer.chooser._problems) == 10
+
+
+def test_measuring_takes_the_fastest_of_the_top_three_and_saves_it(fake):
+    first, _, third, fourth = ranking()[:4]
+    fake.order["spans_us"] = {first: 30, third: 20, fourth: 5, "others": 40}
+    layer = run(measure=3)
+    assert taken(layer) == {"fwd": third}
+    assert {name for name, _ in fake.state.executed} == set(ranking()[:3])
+    (line,) = saved(fake)
+    assert (line["gpu"], line["cudnn_version"], line["candidate"]) == ("H100", "9.19.0", third)
+    assert (round(line["time_us"]), line["pytorch_us"]) == (20, 1000)
+    assert (seer.torch.summary(layer).hits, seer.torch.summary(layer).misses) == (0, 1)
+
+    fake.state.executed, fake.state.queries = [], 0
+    for settings in ({}, {"measure": 3}, {"predictor": False}, {"dynamic": True}):
+        summary = seer.torch.summary(run(**settings))
+        assert (summary.hits, summary.misses, summary.rows[0].basis) == (1, 0, "saved")
+    assert (fake.state.executed, fake.state.queries) == ([(third, STREAM)] * 4, 0)
+    assert len(saved(fake)) == 1
+
+
+@pytest.mark.parametrize("change", [{"cudnn": 92000}, {"name": "NVIDIA H100 PCIe"}])
+def test_picks_hold_for_one_card_and_version(fake, change):
+    run(measure=1)
+    fake.order.update(change)
+    chooser.open_handle.cache_clear(), chooser.cudnn.library.cache_clear()
+    with pytest.warns(UserWarning, match="model"):
+        assert seer.torch.summary(run()).hits == 0
+
+
+def test_picks_hold_for_one_mode_and_limit(fake):
+    run(measure=1)
+    assert seer.torch.summary(run(workspace="1GiB")).hits == 0
+    torch.backends.cudnn.deterministic = True
+    assert seer.torch.summary(run()).hits == 0
+
+
+def test_pytorch_wins_a_tie(fake):
+    fake.order["spans_us"], fake.pytorch_us = {"others": 30}, 30
+    assert reasons(run(measure=3)) == "PyTorch's own choice was the fastest"
+    assert saved(fake)[0]["candidate"] == "pytorch"
+    assert not taken(run())
+
+
+@pytest.mark.parametrize("trouble", ["wrong", "fail"])
+def test_an_engine_with_a_wrong_result_or_none_cannot_win(fake, trouble):
+    first, second = ranking()[:2]
+    fake.order.update({trouble: first, "spans_us": {first: 10, second: 20, "others": 30}})
+    assert taken(run(measure=3)) == {"fwd": second}
+
+
+@pytest.mark.parametrize("settings", [{"predictor": False}, {}])
+def test_cudnns_first_ten_are_timed_without_a_model_or_when_it_proves_wrong(fake, settings):
+    listed = [f"eng{at}" for at in range(100, 112)]
+    fake.order.update(listed=listed, spans_us={"eng109": 50, "eng110": 5, "others": 900_000})
+    fake.pytorch_us = 900_000
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert taken(run(measure=1, **settings)) == {"fwd": "eng109"}
+
+
+def test_nothing_is_decided_or_measured_during_a_capture(fake):
+    fake.capturing = True
+    layer = run(measure=3)
+    assert "capture" in reasons(layer)
+    assert not fake.state.executed and not fake.picks.exists()
+    x = torch.randn(16, 64, 28, 28)
+    with torch.no_grad():
+        fake.capturing = False
+        layer(x)
+        fake.capturing, fake.state.executed = True, []
+        layer(x)
+    assert len(fake.state.executed) == 1
+
+
+def test_picks_that_cannot_be_saved_or_read_cost_one_warning(fake, tmp_path):
+    model = nn.Sequential(nn.Conv1d(8, 16, 3), nn.Conv1d(16, 8, 3))
+    seer.torch.optimize(model, measure=1)
+    fake.picks.write_text("notes\n")
+    with pytest.warns(UserWarning, match="line 1") as caught:
+        model(torch.randn(4, 8, 200))
+    assert len(caught) == 2
+    assert "fwd" in taken(model)
+    assert fake.picks.read_text() == "notes\n"
