@@ -71,7 +71,7 @@ class Optimized:
         """None if the call is PyTorch's. `extra` goes to `_seer_prepared`."""
         router, axes = self._seer, self._seer_axes
         compiling = is_dynamo_compiling()
-        if torch.compiler.is_exporting() if compiling else router.obstacle(x, w, bias, quick):
+        if not compiling and router.obstacle(x, w, bias, quick):
             return None
         batched = x.dim() == axes + 2
         if not batched and x.dim() != axes + 1:

@@ -65,7 +65,8 @@ def _call(
 def _compiled_name(chooser_name: str, device: int, *described: Any) -> str:
     """Runs while the compiler traces. Empty if the call is to stay an ordinary convolution."""
     chooser, call = _choosers[chooser_name], _call(device, *described)
-    if not torch._C._get_cudnn_enabled():
+    # Asked here, since PyTorch 2.11 traces `is_exporting` as true under `torch.compile` too.
+    if torch.compiler.is_exporting() or not torch._C._get_cudnn_enabled():
         return ""
     route = chooser.compiled[call] = chooser.route(call)
     needed = route.taken or (native.would_search() and route.shapes)

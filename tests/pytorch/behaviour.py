@@ -266,6 +266,17 @@ def test_compiled(device, backend, name):
     assert set(taken(fast)) == ALL
 
 
+def test_compiled_layers_each_keep_their_own_choice(device, backend):
+    torch.compiler.reset()
+    layers = [nn.Conv2d(8, 8, 3, padding=pad, stride=1 + pad) for pad in (0, 1, 0)]
+    plain = nn.Sequential(*layers, nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 16, 1)).to(device)
+    plain, fast = twins(plain, dynamic=True)
+    x = torch.randn(4, 8, 40, 40, device=device)
+    assert_alike(step(torch.compile(fast, backend=backend, fullgraph=True), x), step(plain, x))
+    rows = seer.torch.summary(fast).rows
+    assert {row.layer for row in rows if row.candidate == "pytorch"} == {"3"}
+
+
 def test_compiled_with_autocast_channels_last_and_then_other_sizes(device, backend):
     torch.compiler.reset()
     plain, fast, x = case(device)
