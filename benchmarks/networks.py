@@ -109,7 +109,7 @@ def main() -> None:
     add = parser.add_argument
     add("--cases", nargs="*", choices=CASES, default=list(CASES), metavar="CASE")
     add("--without", nargs="+", choices=list(MODES)[1:], default=[], metavar="MODE")
-    add("--rounds", type=int, default=11, help="turns of 0.1 s; the median counts")
+    add("--rounds", type=int, default=11, help="turns of 0.15 s; the median counts")
     add("--random", type=int, default=500, help="random problems to compare results on")
     add("--problems", help="a table of further ones")
     add("--verbose", action="store_true", help="print each model's summary")

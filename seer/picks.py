@@ -23,8 +23,8 @@ _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("gpu", "cudnn_version", "candidate"), (str,)),
     **dict.fromkeys(("deterministic", "compiled"), (bool,)),
     **dict.fromkeys(("workspace_limit", "workspace_bytes"), (int, _NULL)),
-    "time_us": (float, int),
-    "pytorch_us": (float, int, _NULL),
+    **dict.fromkeys(("time_us", "pytorch_us"), (float, int)),
+    "gain_us": (float, int, _NULL),
 }
 
 
@@ -39,8 +39,9 @@ class Key(NamedTuple):
 class Pick(NamedTuple):
     candidate: str
     time_us: float
-    pytorch_us: float | None
-    """None if PyTorch's own engine needs more workspace than the limit."""
+    pytorch_us: float
+    gain_us: float | None
+    """With the host's time counted. None if PyTorch's engine breaks the workspace limit."""
     workspace_bytes: int | None = None
     compiled: bool = False
 

@@ -11,7 +11,7 @@ from seer import Conv, InputError
 from seer.picks import Key, Pick, PickFile, default_path
 from tests.conftest import ROOT
 
-PICK = Pick("eng62_k2=5_k13=1", 12.5, 30.0, 1024, False)
+PICK = Pick("eng62_k2=5_k13=1", 12.5, 30.0, 17.5, 1024, False)
 WRITER = """
 import sys
 from pathlib import Path
@@ -38,7 +38,7 @@ def writer(path, first, end):
 
 
 def test_a_reader_sees_what_others_add_and_the_later_pick_holds(path):
-    reader, other = PickFile(path), Pick("pytorch", 3.0, 3.0)
+    reader, other = PickFile(path), Pick("pytorch", 3.0, 3.0, 0)
     assert (reader.get(key()), reader.get(key(2))) == (PICK, None)
     PickFile(path).add(key(2), PICK)
     PickFile(path).add(key(), other)

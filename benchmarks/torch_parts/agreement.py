@@ -23,6 +23,8 @@ SETTINGS: dict[str, dict[str, Any]] = {"seer": {}, "dynamic": {"dynamic": True}}
 
 _RESULTS = ("output", "input's gradient", "weight's gradient", "bias's gradient")
 _CHUNK = 1 << 27
+_REPLAYING_STEPS = 4
+"""Further steps of a grouped layer, whose calls seer goes on to replay."""
 
 
 def _layer(conv: Conv) -> nn.Module:
@@ -51,7 +53,7 @@ def _error(result: Tensor, expected: Tensor) -> float:
     for ours, theirs in zip(*parts, strict=True):
         off += float(torch.dist(ours.float(), theirs.float())) ** 2
         size += float(torch.linalg.vector_norm(theirs.float())) ** 2
-    return math.sqrt(off / (size or 1))
+    return math.sqrt(off / (size or 1)) if math.isfinite(off) else math.inf
 
 
 def compare(title: str, convs: Sequence[Conv]) -> bool:
@@ -69,6 +71,8 @@ def compare(title: str, convs: Sequence[Conv]) -> bool:
         for mode, settings in SETTINGS.items():
             fast = seer.torch.optimize(copy.deepcopy(plain), picks=False, **settings)
             errors = list(map(_error, _results(fast, x), expected))
+            for _ in range(_REPLAYING_STEPS * (conv.groups > 1)):
+                errors = list(map(max, errors, map(_error, _results(fast, x), expected)))
             engines = [row.candidate for row in seer.torch.summary(fast).rows]
             taken[mode] += sum(name != "pytorch" for name in engines)
             worst[conv.dtype] = max(worst[conv.dtype], *errors)

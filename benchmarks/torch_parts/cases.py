@@ -10,16 +10,19 @@ from torchvision import models
 
 MODES: dict[str, dict[str, Any] | None] = {
     "default": None,
+    "default again": None,
     "benchmark": None,
     "seer": {"picks": False},
+    "replay=False": {"picks": False, "replay": False},
     "measure=3": {"picks": False, "measure": 3},
     "dynamic": {"picks": False, "dynamic": True},
     "no model, tuning": {"predictor": False, "measure": 3},
     "no model, restarted": {"predictor": False},
 }
-"""The arguments of `optimize`. The last two share a pick file."""
+"""The arguments of `optimize`. The last two share a pick file. A second default shows the noise."""
 
 _USUAL = ("default", "benchmark", "seer")
+_TWICE = ("default", "default again", "benchmark", "seer")
 _MEASURED = (*_USUAL, "measure=3")
 
 
@@ -80,7 +83,9 @@ def _images(batch: int) -> tuple[int, ...]:
 _NEW = {"train": False, "modes": ("default", "benchmark", "dynamic"), "new_sizes": 40}
 _HOST = ("default", "seer", "dynamic")
 CASES: dict[str, Case] = {
-    "regnet_y-fp16": Case(models.regnet_y_3_2gf, _images(96), "fp16", "nhwc"),
+    "regnet_y-fp16": Case(
+        models.regnet_y_3_2gf, _images(96), "fp16", "nhwc", modes=(*_MEASURED, "replay=False")
+    ),
     "regnet_y-tf32": Case(models.regnet_y_3_2gf, _images(48), "tf32", "nchw"),
     "regnet_x-fp16": Case(models.regnet_x_1_6gf, _images(96), "fp16", "nhwc"),
     "regnet_x-tf32": Case(models.regnet_x_1_6gf, _images(48), "tf32", "nchw"),
@@ -90,8 +95,8 @@ CASES: dict[str, Case] = {
     ),
     "hifigan": Case(hifigan, (16, 80, 128), "tf32", "nchw", modes=_MEASURED),
     "resnet50": Case(models.resnet50, _images(96), "fp16", "nhwc"),
-    "resnet152": Case(models.resnet152, _images(16), "fp16", "nhwc"),
-    "resnet152-inference": Case(models.resnet152, _images(16), "fp16", "nhwc", False),
+    "resnet152": Case(models.resnet152, _images(16), "fp16", "nhwc", True, _TWICE),
+    "resnet152-inference": Case(models.resnet152, _images(16), "fp16", "nhwc", False, _TWICE),
     "new-sizes-fp16": Case(models.resnet50, _images(8), "fp16", "nhwc", **_NEW),  # type: ignore[arg-type]
     "new-sizes-tf32": Case(models.resnet50, _images(8), "tf32", "nchw", **_NEW),  # type: ignore[arg-type]
     "large-filter": Case(

@@ -1,6 +1,7 @@
 """One network in one mode, in a process of its own. The parent says when it is its turn."""
 
 import json
+import os
 import random
 import tempfile
 import time
@@ -17,7 +18,8 @@ import seer.torch
 from torch_parts.cases import CASES, MODES
 
 DEVICE = "cuda"
-_ROUND_S = 0.1
+_ROUND_S = 0.15
+_WARM_STEPS, _SLOW_MS = 4, 500
 _PROFILED_STEPS = 3
 _CONVOLUTIONS = (
     *("aten::convolution", "aten::convolution_backward"),
@@ -100,11 +102,17 @@ class Runner:
         seconds = time.perf_counter() - start
         self._first_peak = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
+        if self._timed_ms(self._input) < _SLOW_MS:
+            self._timed_ms(self._input, _WARM_STEPS)
+        # All modes get the same two cores, one for the backward's thread: cores differ in speed.
+        cores = sorted(os.sched_getaffinity(0))[::-2][:2]
+        for thread in Path("/proc/self/task").iterdir():
+            os.sched_setaffinity(int(thread.name), cores)
         self._steps = max(1, round(_ROUND_S * 1e3 / self._timed_ms(self._input)))
         return seconds
 
     def round(self) -> float:
-        """Milliseconds a step. An untimed one fills the queue, as in a training loop."""
+        """Milliseconds a step, after an untimed one that wins the caches back."""
         if self._steps > 1:
             self._step(self._input)
         return self._timed_ms(self._input, self._steps)

@@ -26,7 +26,7 @@ from seer.tabular.output import carried_names, write_rows
 from seer.tabular.problems import open_problems
 from seer.tabular.row import ProblemRow
 
-_RESULTS = ("candidate", "time_us", "pytorch_us", "workspace_bytes", "basis")
+_RESULTS = ("candidate", "time_us", "pytorch_us", "gain_us", "workspace_bytes", "basis")
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,10 +11,12 @@ from typing import NamedTuple
 from seer.candidates import parse_engine
 from seer.errors import InputError, SeerError
 from seer.gpu import cudnn, engines
+from seer.gpu.backend import Descriptor
 from seer.gpu.cards import Card
 from seer.gpu.cudnn import CudnnError
 from seer.gpu.engines import ALIGNMENT, MODE_A, MODE_FALLBACK, RUNTIME_COMPILATION, Config, Graph
-from seer.plans.errata import Errata
+from seer.gpu.graphs import Recording, new_stream
+from seer.plans.errata import Errata, loses_precision
 from seer.problem import Conv, as_cudnn_runs_it
 from seer.units import format_bytes
 
@@ -35,6 +37,8 @@ class Terms(NamedTuple):
     workspace: float = math.inf
     deterministic: bool = False
     may_compile: bool = True
+    precise: bool = False
+    """Whether fp32 must keep the precision of a direct sum."""
 
 
 class Handle:
@@ -50,6 +54,10 @@ class Handle:
             self.pointer = self.library.new_handle(0)
         except CudnnError as error:
             raise SeerError(f"cuDNN could not be started: {error}") from error
+
+    @functools.cached_property
+    def recording_stream(self) -> int:
+        return new_stream()
 
 
 class Plan:
@@ -71,11 +79,9 @@ class Plan:
             raise InputError(f"addresses must be multiples of {ALIGNMENT}, and not null")
         if self.workspace_bytes and not workspace:
             raise InputError(f"{self.candidate} needs a workspace of {self.workspace_bytes} bytes")
-        if self._transposed:
-            x, y = y, x
         handle = self._handle
         try:
-            pack = _variant_pack(x, w, y, workspace)
+            pack = self._pack(x, w, y, workspace)
             with handle.lock:
                 handle.library.cudnnSetStream(handle.pointer, stream)
                 handle.library.cudnnBackendExecute(
@@ -83,6 +89,23 @@ class Plan:
                 )
         except CudnnError as error:
             raise SeerError(f"cuDNN failed to run {self.candidate}: {error}") from error
+
+    def _pack(self, x: int, w: int, y: int, workspace: int) -> Descriptor:
+        if self._transposed:
+            x, y = y, x
+        return _variant_pack(x, w, y, workspace)
+
+    def _record(self, x: int, w: int, y: int, workspace: int) -> Recording:
+        """The call on addresses that it has run on before. Not public."""
+        handle, pack = self._handle, self._pack(x, w, y, workspace)
+        library, plan = handle.library, self._plan.descriptor
+        with handle.lock:
+            stream = handle.recording_stream
+            calls = [
+                (library.cudnnSetStream, handle.pointer, stream),
+                (library.cudnnBackendExecute, handle.pointer, plan.pointer, pack.pointer),
+            ]
+            return Recording(stream, calls)
 
 
 class Builder:
@@ -144,6 +167,8 @@ class Builder:
                 raise RefusedError(reason)
             if RUNTIME_COMPILATION in config.notes and not self.terms.may_compile:
                 raise RefusedError("it must be compiled first")
+            if self.terms.precise and loses_precision(self.conv, config):
+                raise RefusedError("its transforms lose three of fp32's digits")
             plan = graph.plan(config)
         if plan.workspace_bytes > self.terms.workspace:
             size = format_bytes(plan.workspace_bytes)

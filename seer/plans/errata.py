@@ -11,6 +11,7 @@ from seer.candidates import Engine
 from seer.errors import InputError
 from seer.gpu.cards import Card
 from seer.gpu.cudnn import Cudnn
+from seer.gpu.engines import Config
 from seer.model.features import Machine, feature_matrix
 from seer.model.regions import Region
 from seer.model.registry import shipped_models
@@ -38,6 +39,12 @@ PYTORCH_BLOCKS = (
 """The engines that PyTorch 2.11 and 2.14 block."""
 
 _OPERATIONS = {"ConvFwd": "fwd", "ConvBwdData": "dgrad", "ConvBwdFilter": "wgrad"}
+
+
+def loses_precision(conv: Conv, config: Config) -> bool:
+    """Winograd's transforms for 5x5 filters err by up to 1e-3, like TF32. wgrad's has no note."""
+    winograd = "winograd" in config.notes or (conv.pass_, config.engine.number) == ("wgrad", 17)
+    return conv.dtype == "fp32" and winograd and max(conv.filter_size) > 3
 
 
 def _users_blocks() -> Iterator[Block]:

@@ -36,16 +36,18 @@ def optimize(
     workspace: int | str | None = None,
     picks: Place = None,
     predictor: Place = None,
+    replay: bool = True,
 ) -> M:
     """Let seer choose the engines of a model's convolution layers, in place, and return it.
 
     `measure` times so many of the predicted engines beside PyTorch's choice, once for each new
     shape. `dynamic` is for inputs whose size keeps changing. `workspace` is a limit in bytes, or a
     size such as "256MiB". `picks` is the file of measured winners, and `predictor` the folder of
-    your own seer model; False switches either off. A second call replaces the first's settings.
+    your own seer model; False switches either off. `replay` lets calls of many kernels run as CUDA
+    graphs. A second call replaces the first's settings.
     """
     layers = [layer for layer in _module(model).modules() if isinstance(layer, KINDS)]
-    chooser = Chooser(checked(measure, dynamic, workspace, picks, predictor))
+    chooser = Chooser(checked(measure, dynamic, workspace, picks, predictor, replay))
     chooser.check_files()
     for layer in layers:
         adopt(layer, chooser)

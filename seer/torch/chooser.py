@@ -25,11 +25,12 @@ from seer.problem import Conv
 from seer.selection import choose_model
 from seer.torch import cuda, native, offers, tuning
 from seer.torch.calls import Call
+from seer.torch.launcher import Launcher
 from seer.torch.offers import Offer, Option
 from seer.torch.options import Options
 from seer.torch.passes import Choice, Route
 
-HOST_US = {False: 10.0, True: 40.0}
+HOST_US = {False: 25.0, True: 70.0}
 """What a layer costs the host on top of PyTorch's own, without and with its gradients."""
 WORKSPACE_SHARE = 1 / 8
 """Of the card's memory: the limit where the user sets none."""
@@ -65,7 +66,8 @@ class _Problem:
     def __init__(self, builder: Builder, offer: Offer, plan: Plan | None = None) -> None:
         self.layer = builder.layer
         self.offer = offer
-        self.plan = plan
+        self._plan = plan
+        self._launcher: Launcher | None = None
         self._builder = builder if offer.options and not plan else None
 
     @property
@@ -79,7 +81,7 @@ class _Problem:
         refusals = []
         for at, option in enumerate(self.offer.options):
             try:
-                self.plan = builder.build(option.candidate)
+                self._plan = builder.build(option.candidate)
             except RefusedError as error:
                 refusals.append(f"no plan for {option.candidate}: {error}")
             else:
@@ -87,10 +89,13 @@ class _Problem:
                 return
         self.offer = self.offer._replace(options=(), reason=refusals[0])
 
-    def choice(self, taken: bool) -> Choice:
+    def choice(self, call: Call, taken: bool, replay: bool) -> Choice:
         options, reason, basis, pytorch_us = self.offer
-        if options and taken:
-            return Choice(self.layer, self.plan, "", basis, options[0].time_us, pytorch_us)
+        if taken and self._plan:
+            # In deterministic mode, an engine must not change in the middle of a run.
+            gain_us = math.inf if call.modes[1] else self.gain_us
+            self._launcher = self._launcher or Launcher(self._plan, call.device, replay, gain_us)
+            return Choice(self.layer, self._launcher, "", basis, options[0].time_us, pytorch_us)
         reason = "the gain would not pay for seer's time on the host" if options else reason
         return Choice(self.layer, None, reason, basis, pytorch_us, pytorch_us)
 
@@ -98,7 +103,7 @@ class _Problem:
 def _offer_of(pick: Pick, basis: str) -> Offer:
     if pick.candidate == PYTORCH:
         return Offer((), "PyTorch's own choice was the fastest", basis, pick.time_us)
-    gain = math.inf if pick.pytorch_us is None else pick.pytorch_us - pick.time_us
+    gain = math.inf if pick.gain_us is None else pick.gain_us
     return Offer([Option(pick.candidate, pick.time_us, gain)], "", basis, pick.pytorch_us)
 
 
@@ -172,7 +177,8 @@ class Chooser:
     def builder(self, device: int, layer: Conv, deterministic: bool) -> Builder:
         handle, limit = self.gpu(device).handle, self.options.workspace
         workspace = handle.card.memory_bytes * WORKSPACE_SHARE if limit is None else limit
-        return Builder(handle, layer, Terms(workspace, deterministic, not self.options.dynamic))
+        terms = Terms(workspace, deterministic, not self.options.dynamic, precise=True)
+        return Builder(handle, layer, terms)
 
     def key(self, device: int, builder: Builder) -> Key:
         handle = self.gpu(device).handle
@@ -182,8 +188,7 @@ class Chooser:
     def tune(
         self, device: int, builder: Builder, also: Sequence[str] = ()
     ) -> tuple[Pick, Plan | None]:
-        top, limited = self.options.measure, self.options.workspace is not None
-        return tuning.tune(builder, device, self.gpu(device).model, top, limited, also)
+        return tuning.tune(builder, device, self.gpu(device).model, self.options, also)
 
     def route(self, call: Call) -> Route:
         with self._lock, cuda.on_device(call.device):
@@ -205,7 +210,8 @@ class Chooser:
                 for problem in problems:
                     problem.build()
             taken = sum(problem.gain_us for problem in problems) > cost_us
-            return Route(call, {item.layer.pass_: item.choice(taken) for item in problems})
+            choices = [item.choice(call, taken, self.options.replay) for item in problems]
+            return Route(call, dict(zip(call.passes, choices, strict=True)))
 
     def _assessed(self, call: Call, layers: Sequence[Conv]) -> list[_Problem]:
         device, deterministic = call.device, call.modes[1]
@@ -268,4 +274,5 @@ class Chooser:
             return [Offer(reason=reason)] * len(builders)
         if self.options.dynamic:
             return neighbours.offers(builders)
-        return offers.predicted(model, builders, self.options.workspace is not None)
+        limited = self.options.workspace is not None
+        return offers.predicted(model, builders, limited, self.options.replay)

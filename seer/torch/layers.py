@@ -34,15 +34,17 @@ KINDS = (
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
 )
-_FUNCTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
-_TRANSPOSED_FUNCTIONS = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+_FUNCTIONS = (
+    *(torch.conv1d, torch.conv2d, torch.conv3d),
+    *(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
+)
 
 _revived_choosers: weakref.WeakValueDictionary[Options, Chooser] = weakref.WeakValueDictionary()
 
 
 def _quick_key(input: Tensor, weight: Tensor) -> Hashable:
     """For the calls that stay with PyTorch. Staying is never wrong, so this leaves out whatever
-    seldom changes: on a network that waits for the host, each microsecond here costs 1%.
+    seldom changes.
     """
     if type(input) is not Tensor or input.is_nested:
         return None
@@ -119,11 +121,25 @@ def _axes(value: Any, axes: int) -> tuple[int, ...]:
 
 class _Direct(Optimized):
     def forward(self: Any, input: Tensor) -> Any:
-        # Reading them as attributes takes longer than all that seer adds to a call that stays.
-        own = self._parameters
-        if "weight" in own and "bias" in own:
-            return self._conv_forward(input, own["weight"], own["bias"])
-        return self._conv_forward(input, self.weight, self.bias)
+        # On a network that waits for the host, each microsecond here costs 1%. Reading the
+        # parameters as attributes, as PyTorch does, takes longer than these checks.
+        own, router = self._parameters, self._seer
+        if "weight" not in own or "bias" not in own:
+            return self._conv_forward(input, self.weight, self.bias)
+        if (
+            not is_dynamo_compiling()
+            and router.parked > 0
+            and type(input) is Tensor
+            and input.shape == router.parked_size
+            and not (_get_cudnn_benchmark() or no_search.found_on)
+            and self.padding_mode == "zeros"
+        ):
+            router.parked -= 1
+            weight, bias, stride, padding = own["weight"], own["bias"], self.stride, self.padding
+            return self._seer_function(
+                input, weight, bias, stride, padding, self.dilation, self.groups
+            )
+        return self._conv_forward(input, own["weight"], own["bias"])
 
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         if is_dynamo_compiling():
@@ -134,7 +150,9 @@ class _Direct(Optimized):
         if quick and not searching and quick in self._seer.staying:
             if self.padding_mode != "zeros":
                 return super()._conv_forward(input, weight, bias)  # type: ignore[misc]
-            return _FUNCTIONS[self._seer_axes - 1](
+            if type(self)._conv_forward is _Direct._conv_forward:
+                self._seer.stayed(input.shape)
+            return self._seer_function(
                 input, weight, bias, self.stride, self.padding, self.dilation, self.groups
             )
         y = self._seer_convolve(input, weight, bias, None, quick)
@@ -188,7 +206,7 @@ class _Transposed(Optimized):
         self: Any, x: Tensor, w: Tensor, bias: Tensor | None, output_size: list[int] | None
     ) -> Tensor:
         extra = self._seer_output_padding(x, output_size)
-        return _TRANSPOSED_FUNCTIONS[self._seer_axes - 1](
+        return self._seer_function(  # type: ignore[no-any-return]
             x, w, bias, self.stride, self.padding, extra, self.groups, self.dilation
         )
 
@@ -209,7 +227,8 @@ def _optimized_class(plain: type) -> type:
         return type(plain.__name__, (plain, _optimized_class(kind)), fields)
     transposed, place = divmod(KINDS.index(kind), 3)
     mixin = _Transposed if transposed else _Direct
-    return type(kind.__name__, (mixin, kind), {**fields, "_seer_axes": place + 1})
+    fields |= {"_seer_axes": place + 1, "_seer_function": _FUNCTIONS[KINDS.index(kind)]}
+    return type(kind.__name__, (mixin, kind), fields)
 
 
 def _change_class(layer: nn.Module, change: Callable[[Any], type]) -> None:

@@ -9,17 +9,21 @@ from seer.model.estimates import Estimate, Forecast
 from seer.plans.builder import Builder, RefusedError, Terms
 from seer.problem import Conv
 from seer.selection import Demands, forecasts
+from seer.torch.launcher import HEAVY_US, host_us
 
 _DOUBT = 0.5
 """Of the two times' 90% intervals, taken off a gain. On the validation split, 1.7% of the picks
 that remain are over 2% slower than cuDNN's, where 6.8% of all are."""
-_LAUNCH_US = 3.0
-"""The host's time to queue a kernel. Some engines launch several for each group."""
 _WORKSPACE_SLACK = 1 << 20
 """An engine is still tried if its estimated workspace is within twice the limit and this."""
 _BUCKETS_PER_DOUBLING = 2
 
 OUTSIDE = "the problem is outside the range that the model has seen"
+
+
+class Cost(NamedTuple):
+    device_us: float
+    host_us: float
 
 
 class Option(NamedTuple):
@@ -38,14 +42,21 @@ class Offer(NamedTuple):
     pytorch_us: float | None = None
 
 
-def _cost_us(estimate: Estimate) -> float:
-    return max(estimate.time_us, estimate.launches * _LAUNCH_US)
+def gain_us(own: Cost, pytorch: Cost) -> float:
+    """A call may hold up the device or the host. Extra time on the host always counts, and a
+    saving there only where the host took longer than the device."""
+    extra = max(0, own.host_us - pytorch.host_us)
+    saved = max(0, pytorch.host_us - max(pytorch.device_us, own.host_us))
+    return pytorch.device_us - own.device_us - extra + saved
 
 
-def proposals(model: Model, convs: Sequence[Conv], terms: Terms) -> list[Forecast]:
+def proposals(model: Model, convs: Sequence[Conv], terms: Terms, replay: bool) -> list[Forecast]:
     """The engines that may keep to the terms, best first. Building one tells for sure."""
     demands = Demands("engine", None, terms.workspace, terms.deterministic)
     most = 2 * terms.workspace + _WORKSPACE_SLACK
+
+    def cost_us(item: Estimate) -> float:
+        return item.time_us + max(0, host_us(item.launches, replay) - HEAVY_US)
 
     def usable(forecast: Forecast) -> Forecast:
         kept = [
@@ -53,7 +64,7 @@ def proposals(model: Model, convs: Sequence[Conv], terms: Terms) -> list[Forecas
             for item in forecast.estimates
             if item.workspace_bytes <= most and (terms.may_compile or not item.compiled)
         ]
-        return Forecast(sorted(kept, key=_cost_us), forecast.extrapolated)
+        return Forecast(sorted(kept, key=cost_us), forecast.extrapolated)
 
     return list(map(usable, forecasts(model, demands, convs, [()] * len(convs)))) if convs else []
 
@@ -69,29 +80,34 @@ def over_limit(builder: Builder, default: str) -> bool:
         return False
 
 
-def _gain_us(default: Estimate, estimate: Estimate) -> float:
-    doubt = math.hypot(default.time_us - default.low_us, estimate.high_us - estimate.time_us)
-    return _cost_us(default) - _cost_us(estimate) - _DOUBT * doubt
+def _sure_gain_us(default: Estimate, item: Estimate, replay: bool) -> float:
+    doubt = math.hypot(default.time_us - default.low_us, item.high_us - item.time_us)
+    own = Cost(item.time_us, host_us(item.launches, replay))
+    gain = gain_us(own, Cost(default.time_us, host_us(default.launches, replay=False)))
+    return gain if item.candidate == default.candidate else gain - _DOUBT * doubt
 
 
-def _against(default: Estimate | None, forecast: Forecast) -> Offer:
+def _against(default: Estimate | None, forecast: Forecast, replay: bool) -> Offer:
     if forecast.extrapolated:
         return Offer(reason=OUTSIDE)
     if default is None:
         return Offer(reason="the model has no time for the engine that PyTorch takes")
+    # PyTorch's own engine gains too, if it has many kernels and is replayed.
     options = [
         Option(item.candidate, item.time_us, gain)
-        for item in forecast.estimates
-        if (gain := _gain_us(default, item)) > 0
+        for item in dict.fromkeys([*forecast.estimates, default])
+        if item.time_us <= default.time_us and (gain := _sure_gain_us(default, item, replay)) > 0
     ]
     return Offer(options, "no engine is surely faster", "predicted", default.time_us)
 
 
-def predicted(model: Model, builders: Sequence[Builder], limited: bool) -> list[Offer]:
+def predicted(
+    model: Model, builders: Sequence[Builder], limited: bool, replay: bool
+) -> list[Offer]:
     """Engines that beat cuDNN's first, or that keep a user's workspace limit where it does not."""
     convs = [builder.conv for builder in builders]
     firsts = [builder.listed(1) for builder in builders]
-    found = proposals(model, convs, builders[0].terms)
+    found = proposals(model, convs, builders[0].terms, replay)
     defaults = [
         next((item for item in forecast.estimates if [item.candidate] == first), None)
         for first, forecast in zip(firsts, found, strict=True)
@@ -103,7 +119,7 @@ def predicted(model: Model, builders: Sequence[Builder], limited: bool) -> list[
     return [
         Offer(at_any_cost(forecast.estimates), "no engine keeps the workspace limit", "predicted")
         if limited and first and over_limit(builder, first[0])
-        else _against(default, forecast)
+        else _against(default, forecast, replay)
         for builder, first, default, forecast in zip(builders, firsts, defaults, found, strict=True)
     ]
 
@@ -132,7 +148,7 @@ class Neighbours:
             for bucket, builder in zip(buckets, builders, strict=True)
             if bucket not in self._offers
         }
-        found = proposals(self._model, list(new.values()), builders[0].terms)
+        found = proposals(self._model, list(new.values()), builders[0].terms, replay=False)
         for bucket, forecast in zip(new, found, strict=True):
             options = [Option(item.candidate, None, math.inf) for item in forecast.estimates]
             self._offers[bucket] = (

@@ -22,6 +22,7 @@ class Options(NamedTuple):
     workspace: int | None = None
     picks: str | bool = True
     predictor: str | bool = True
+    replay: bool = True
 
 
 def _place(name: str, place: Place) -> str | bool:
@@ -33,15 +34,21 @@ def _place(name: str, place: Place) -> str | bool:
 
 
 def checked(
-    measure: int, dynamic: bool, workspace: int | str | None, picks: Place, predictor: Place
+    measure: int,
+    dynamic: bool,
+    workspace: int | str | None,
+    picks: Place,
+    predictor: Place,
+    replay: bool = True,
 ) -> Options:
     if isinstance(measure, bool) or measure not in range(MOST_MEASURED + 1):
         raise InputError(
             f"measure must be a number of engines from 0 to {MOST_MEASURED}, such as 3, "
             f"not {quoted(measure)}"
         )
-    if dynamic not in (0, 1):
-        raise InputError(f"dynamic must be True or False, not {quoted(dynamic)}")
+    for name, value in {"dynamic": dynamic, "replay": replay}.items():
+        if value not in (0, 1):
+            raise InputError(f"{name} must be True or False, not {quoted(value)}")
     limit = workspace_limit(workspace)
     return Options(
         int(measure),
@@ -49,4 +56,5 @@ def checked(
         None if limit is None or limit >= _NO_LIMIT else int(limit),
         _place("picks", picks),
         _place("predictor", predictor),
+        bool(replay),
     )

@@ -10,10 +10,10 @@ from torch import Tensor
 from seer.errors import SeerError
 from seer.gpu.engines import ALIGNMENT
 from seer.gpu.tensors import OPERANDS
-from seer.plans.builder import Plan
 from seer.problem import Conv
 from seer.torch import cuda, native
 from seer.torch.calls import Call, modes, shapes_of
+from seer.torch.launcher import Launcher
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ROLES = {name: "xwy".index(operands[2]) for name, operands in OPERANDS.items()}
@@ -21,22 +21,14 @@ _ROLES = {name: "xwy".index(operands[2]) for name, operands in OPERANDS.items()}
 
 @dataclass
 class Choice:
-    """How one pass runs. Without a plan, it is PyTorch's, for a reason."""
+    """How one pass runs. Without a launcher, it is PyTorch's, for a reason."""
 
     problem: Conv | None = None
-    plan: Plan | None = None
+    launcher: Launcher | None = None
     reason: str = ""
     basis: str | None = None
     time_us: float | None = None
     pytorch_us: float | None = None
-
-
-def launch(plan: Plan, device: int, x: Tensor, w: Tensor, y: Tensor) -> None:
-    """On the current stream, whose order lets the allocator take the workspace back at once."""
-    size = plan.workspace_bytes
-    workspace = cuda.empty((size,), (1,), torch.uint8) if size else None
-    address = 0 if workspace is None else workspace.data_ptr()
-    plan.run(x.data_ptr(), w.data_ptr(), y.data_ptr(), address, cuda.current_stream(device))
 
 
 class Route:
@@ -47,7 +39,7 @@ class Route:
         self.choices = choices
         self.lasting = lasting
         """False if the next such call is to be decided anew."""
-        self.taken = any(choice.plan for choice in choices.values())
+        self.taken = any(choice.launcher for choice in choices.values())
         self.notes: dict[str, str] = {}
         """By pass, why some calls did not run as chosen."""
         axes = len(call.input_size)
@@ -60,7 +52,7 @@ class Route:
     def _run(self, pass_: str, first: Tensor, second: Tensor) -> Tensor | None:
         """From the two operands, in the order x, w, y. None if PyTorch has to do it."""
         choice = self.choices.get(pass_)
-        if choice is None or (plan := choice.plan) is None:
+        if choice is None or (launcher := choice.launcher) is None:
             return None
         first = first.contiguous(memory_format=self.format)
         second = second.contiguous(memory_format=self.format)
@@ -73,13 +65,15 @@ class Route:
                 result = cuda.empty(*self.shapes[role], self.call.dtype)
                 tensors = [first, second]
                 tensors.insert(role, result)
-                launch(plan, device, *tensors)
+                launcher(*tensors)
         except torch.OutOfMemoryError:
-            choice.plan, choice.reason = None, f"there was no memory for {plan.candidate}"
+            choice.reason = f"there was no memory for {launcher.plan.candidate}"
         except SeerError as error:
-            choice.plan, choice.reason = None, str(error)
+            choice.reason = str(error)
         else:
             return result
+        choice.launcher = None
+        self.taken = any(other.launcher for other in self.choices.values())
         return None
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

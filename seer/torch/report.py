@@ -89,8 +89,8 @@ def _rows(name: str, layer: nn.Module) -> Iterator[Row]:
     routes, reasons = _routes(layer), sorted(layer._seer.reasons)
     for route in routes:
         for pass_, choice in route.choices.items():
-            if choice.plan:
-                runs = (choice.plan.candidate, route.notes.get(pass_, ""))
+            if choice.launcher:
+                runs = (choice.launcher.plan.candidate, route.notes.get(pass_, ""))
                 time_us = choice.time_us
             else:
                 runs, time_us = (PYTORCH, choice.reason), choice.pytorch_us

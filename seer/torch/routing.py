@@ -16,6 +16,7 @@ from seer.torch.passes import Route, convolve, is_watched
 MAX_SHAPES = 256
 """That a layer remembers. The chooser still has the plans of others."""
 
+_STREAK, _PARKED_CALLS = 2, 31
 _PLAIN = (Tensor, Parameter)
 _PASSES = {
     (False, False): ("fwd",),
@@ -84,6 +85,11 @@ class Router:
         self.chooser = _choosers[chooser.name] = chooser
         self.staying: set[Hashable] = set()
         """The layer's own, quick keys of calls that stay with PyTorch."""
+        self.parked = 0
+        """So many more inputs of `parked_size` stay with PyTorch without a closer look."""
+        self.parked_size: torch.Size | None = None
+        self._streak = 0
+        self._ever_taken = False
         self.routes: dict[Hashable, Route] = {}
         self.reasons: set[str] = set()
         """For calls that PyTorch ran without a route."""
@@ -104,6 +110,12 @@ class Router:
         else:
             return False
         return True
+
+    def stayed(self, size: torch.Size) -> None:
+        """Park a layer that seer has never run, and whose input keeps its size."""
+        self._streak = self._streak + 1 if size == self.parked_size else 0
+        self.parked_size = size
+        self.parked = _PARKED_CALLS if self._streak >= _STREAK and not self._ever_taken else 0
 
     def _stay(self, quick: Hashable) -> None:
         if len(self.staying) >= MAX_SHAPES:
@@ -127,6 +139,8 @@ class Router:
             if route.lasting:
                 self._stay(quick)
             return None
+        self._ever_taken |= route.taken
+        self.parked = 0
         dtype = route.call.dtype
         if x.dtype != dtype or w.dtype != dtype:
             x, w = x.to(dtype), w.to(dtype)

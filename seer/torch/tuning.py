@@ -1,19 +1,17 @@
-"""Timing a problem's short list beside PyTorch's own choice, on random tensors of its size."""
+"""Cost a problem's short list beside PyTorch's own choice, on random tensors of its size."""
 
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice, pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from seer.errors import SeerError
-from seer.gpu.operands import TOLERANCES
 from seer.gpu.tensors import OPERANDS
 from seer.model.bundle import Model
 from seer.picks import PYTORCH, Pick
@@ -21,7 +19,9 @@ from seer.plans.builder import Builder, Plan, RefusedError
 from seer.problem import Conv
 from seer.torch import cuda, native, offers
 from seer.torch.calls import DTYPES, shapes_of
-from seer.torch.passes import launch
+from seer.torch.launcher import LAUNCH_US, Launcher, host_us
+from seer.torch.offers import Cost
+from seer.torch.options import Options
 
 LISTED = 10
 """Engines taken from cuDNN's list, where there is no model or the model proves wrong."""
@@ -32,20 +32,18 @@ _ROUND_US = 2000
 _SLOW_US = 20_000
 """A call this slow is timed once."""
 _HOPELESS = 1.5
-_CLEARLY = 0.98
-"""An engine must take less than this share of PyTorch's time."""
+_NOISE = 0.02
+_CALL_US = 40
+"""Of the host's time for a call, what is not spent on launching its kernels."""
+_TOLERANCES = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 4e-3, "bf16": 3e-2}
+"""On the norm of the difference from PyTorch's result, over the norm of that."""
 _SURPRISE = 1.5
 """The model proves wrong if its best takes this much longer than it says."""
 
 
-class Timing(NamedTuple):
-    device_us: float
-    host_us: float
-
-
-def _timed(call: Callable[[], object], repeats: int, host_us: float) -> Timing:
+def _timed(call: Callable[[], object], repeats: int, queueing_us: float) -> Cost:
     """The calls are queued behind a wait, so that the host's time is not in the device's."""
-    cuda.hold_stream(1.5 * repeats * host_us + 100)
+    cuda.hold_stream(1.5 * repeats * queueing_us + 100)
     marks, queueing = [cuda.event()], []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -54,7 +52,7 @@ def _timed(call: Callable[[], object], repeats: int, host_us: float) -> Timing:
         marks.append(cuda.event())
     marks[-1].synchronize()
     device_us = statistics.median(a.elapsed_time(b) * 1e3 for a, b in pairwise(marks))
-    return Timing(device_us, min(queueing))
+    return Cost(device_us, min(queueing))
 
 
 def _tensors(layer: Conv, device: int) -> dict[str, Tensor]:
@@ -71,98 +69,98 @@ def _tensors(layer: Conv, device: int) -> dict[str, Tensor]:
 
 
 class _Race:
-    def __init__(self, layer: Conv, device: int) -> None:
-        self._device = device
-        self._tolerance = TOLERANCES[layer.dtype]
+    def __init__(self, builder: Builder, device: int, replay: bool) -> None:
+        layer = builder.layer
+        self._builder, self._device, self._replay = builder, device, replay
         self._tensors = _tensors(layer, device)
         self._result = self._tensors[OPERANDS[layer.pass_][2]]
         own = partial(native.run, layer, **self._tensors)
         self._expected = own()
         self._calls: dict[str, Callable[[], object]] = {PYTORCH: own}
+        self._tried: set[str] = set()
         self.timings = {PYTORCH: _timed(own, 1, 0)}
         self.plans: dict[str, Plan] = {}
 
-    def enter(self, plan: Plan) -> None:
-        """An engine that fails, or whose result is not PyTorch's, is left out."""
-        call = partial(launch, plan, self._device, **self._tensors)
-        norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
+    def enter(self, names: Iterable[str], most: int | None = None) -> None:
+        """The first so many that build."""
+        for plan in islice(self._built(names), most):
+            call = partial(Launcher(plan, self._device, replay=False), **self._tensors)
+            with suppress(SeerError, torch.OutOfMemoryError):
+                if self._is_right(call):
+                    self.timings[plan.candidate] = _timed(call, 1, 0)
+                    self._calls[plan.candidate], self.plans[plan.candidate] = call, plan
+
+    def _built(self, names: Iterable[str]) -> Iterator[Plan]:
+        for name in names:
+            if name not in self._tried:
+                self._tried.add(name)
+                with suppress(RefusedError):
+                    yield self._builder.build(name)
+
+    def _is_right(self, call: Callable[[], object]) -> bool:
         self._result.fill_(math.nan)
-        with suppress(SeerError, torch.OutOfMemoryError):
-            call()
-            error = norm(self._result.sub_(self._expected))
-            if error <= self._tolerance * norm(self._expected):
-                self.timings[plan.candidate] = _timed(call, 1, 0)
-                self._calls[plan.candidate], self.plans[plan.candidate] = call, plan
+        call()
+        norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
+        error = norm(self._result.sub_(self._expected))
+        return bool(error <= _TOLERANCES[self._builder.layer.dtype] * norm(self._expected))
 
     def run(self) -> None:
         """Two rounds, so that a clock that is still rising favours none."""
         for _ in range(2):
             best_us = min(timing.device_us for timing in self.timings.values())
-            for name, (device_us, host_us) in list(self.timings.items()):
-                queued_us = device_us - host_us
-                if queued_us < min(_SLOW_US, _HOPELESS * best_us):
-                    repeats = max(1, min(_REPEATS, int(_ROUND_US / max(device_us, host_us, 1))))
-                    new = _timed(self._calls[name], repeats, host_us)
-                    self.timings[name] = Timing(*map(min, new, (device_us, host_us)))
+            for name, old in list(self.timings.items()):
+                # The first timing had no wait before it, so it may hold the host's time.
+                if old.device_us - old.host_us < min(_SLOW_US, _HOPELESS * best_us):
+                    repeats = max(1, min(_REPEATS, int(_ROUND_US / max(*old, 1))))
+                    new = _timed(self._calls[name], repeats, old.host_us)
+                    self.timings[name] = Cost(*map(min, new, old))
 
-    def fastest(self) -> Plan | None:
-        """In a loop of such calls, where the host may be what holds them up."""
-        own_us = max(self.timings[PYTORCH])
+    def gain_us(self, name: str) -> float:
+        """In a steady loop, where a call of many kernels is replayed."""
+        (device_us, queueing_us), pytorch = self.timings[name], self.timings[PYTORCH]
+        own = Cost(device_us, host_us(max(0, queueing_us - _CALL_US) / LAUNCH_US, self._replay))
+        return offers.gain_us(own, Cost(pytorch.device_us, max(0, pytorch.host_us - _CALL_US)))
 
-        def cost(plan: Plan) -> tuple[bool, float]:
-            timing = self.timings[plan.candidate]
-            return timing.host_us > 1.5 * own_us, timing.device_us
+    def best(self) -> Plan | None:
+        """Of the engines that are no slower on the device than PyTorch's, if there are any."""
+        most_us = self.timings[PYTORCH].device_us * (1 + _NOISE)
 
-        return min(self.plans.values(), key=cost, default=None)
+        def merit(name: str) -> tuple[bool, float]:
+            return self.timings[name].device_us <= most_us, self.gain_us(name)
 
-
-def _built(builder: Builder, names: Iterable[str]) -> Iterable[Plan]:
-    for name in names:
-        with suppress(RefusedError):
-            yield builder.build(name)
+        return self.plans[max(self.plans, key=merit)] if self.plans else None
 
 
 def tune(
-    builder: Builder,
-    device: int,
-    model: Model | None,
-    top: int,
-    limited: bool,
-    also: Sequence[str] = (),
+    builder: Builder, device: int, model: Model | None, options: Options, also: Sequence[str] = ()
 ) -> tuple[Pick, Plan | None]:
-    """The winner among PyTorch's choice, the model's `top` that can run, and the engines `also`.
+    """The winner among PyTorch's choice, the model's first that can run, and the engines `also`.
 
     PyTorch's modes must be the problem's. Raises OutOfMemoryError if the tensors do not fit.
     """
     with torch.no_grad(), torch.autocast(cuda.device(device).type, enabled=False):
-        race = _Race(builder.layer, device)
-        tried: set[str] = set()
-
-        def enter(names: Iterable[str], most: int | None = None) -> None:
-            for plan in islice(_built(builder, (n for n in names if n not in tried)), most):
-                tried.add(plan.candidate)
-                race.enter(plan)
-
-        enter(also)
+        race = _Race(builder, device, options.replay)
+        race.enter(also)
         trusted = False
         if model:
-            ((estimates, extrapolated),) = offers.proposals(model, [builder.conv], builder.terms)
-            enter((item.candidate for item in estimates), top)
+            (forecast,) = offers.proposals(model, [builder.conv], builder.terms, options.replay)
+            race.enter((item.candidate for item in forecast.estimates), options.measure)
             race.run()
-            if (best := race.fastest()) and estimates and not extrapolated:
-                device_us, host_us = race.timings[best.candidate]
-                trusted = device_us < _SURPRISE * estimates[0].time_us + host_us
+            if (best := race.best()) and forecast.estimates and not forecast.extrapolated:
+                expected_us = _SURPRISE * forecast.estimates[0].time_us + _CALL_US
+                trusted = race.timings[best.candidate].device_us < expected_us
         if not trusted:
-            enter(builder.listed(LISTED))
+            race.enter(builder.listed(LISTED))
             race.run()
 
-    best, own_us = race.fastest(), round(race.timings[PYTORCH].device_us, 1)
-    if best is None:
-        return Pick(PYTORCH, own_us, own_us), None
-    first = builder.listed(1) if limited and native.uses_cudnn(builder.layer, device) else []
-    barred = bool(first) and offers.over_limit(builder, first[0])
-    best_us = round(race.timings[best.candidate].device_us, 1)
-    if not barred and best_us >= _CLEARLY * own_us:
-        return Pick(PYTORCH, own_us, own_us), None
-    against = None if barred else own_us
-    return Pick(best.candidate, best_us, against, best.workspace_bytes, best.compiled), best
+    own_us = round(race.timings[PYTORCH].device_us, 1)
+    if best := race.best():
+        best_us = round(race.timings[best.candidate].device_us, 1)
+        gain_us: float | None = round(race.gain_us(best.candidate), 1)
+        limited = options.workspace is not None and native.uses_cudnn(builder.layer, device)
+        if limited and any(offers.over_limit(builder, first) for first in builder.listed(1)):
+            gain_us = None
+        if gain_us is None or (gain_us > _NOISE * own_us and best_us <= own_us * (1 + _NOISE)):
+            facts = (best.workspace_bytes, best.compiled)
+            return Pick(best.candidate, best_us, own_us, gain_us, *facts), best
+    return Pick(PYTORCH, own_us, own_us, 0), None

@@ -14,7 +14,7 @@ import torch
 
 from seer.gpu import cudnn
 from seer.plans import builder
-from seer.torch import chooser, cuda, native
+from seer.torch import chooser, cuda, launcher, native, tuning
 from tests.conftest import FAKES
 
 STREAM = 0x7700
@@ -87,5 +87,9 @@ def fake(fake_library, monkeypatch, tmp_path):
     for name, replacement in replacements.items():
         monkeypatch.setattr(cuda, name, replacement)
     monkeypatch.setattr(native, "run", timed_run)
+    for module in (launcher, tuning):  # The host's clock moves only by the order `host_us`.
+        monkeypatch.setattr(
+            module, "time", SimpleNamespace(perf_counter=lambda: state.host_ns / 1e9)
+        )
     monkeypatch.setenv("SEER_PICKS", str(fake.picks))
     return fake

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -190,3 +191,39 @@ def test_the_c_example_runs_a_pick(tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stderr == "refused: eng999\n"
     assert done.stdout.startswith(f"{picks[0]}, ") and done.stdout.endswith(": 128\n")
+
+
+def replays(layer):
+    choices = [choice for route in layer._seer.routes.values() for choice in route.choices.values()]
+    return sum(choice.launcher.replays for choice in choices if choice.launcher)
+
+
+@pytest.mark.parametrize("side_stream", [False, True])
+def test_replayed_calls_see_new_values(side_stream):
+    plain, fast, x = grouped()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if side_stream else None):
+        for _ in range(8):
+            torch.cuda._sleep(20_000_000)
+            assert_alike(step(fast, x.normal_()), step(plain, x))
+    assert replays(fast) >= 6
+
+
+def test_another_thread_may_synchronize_while_calls_are_recorded():
+    _, fast, x = grouped()
+    inputs, done = [x.clone() for _ in range(100)], threading.Event()
+
+    def synchronize():
+        while not done.is_set():
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as pool, torch.no_grad():
+        other = pool.submit(synchronize)
+        try:
+            for given in inputs:
+                for _ in range(3):
+                    fast(given)
+        finally:
+            done.set()
+        other.result()
+    assert replays(fast) >= 90

@@ -299,3 +299,50 @@ def test_picks_that_cannot_be_saved_or_read_cost_one_warning(fake, tmp_path):
     assert len(caught) == 2
     assert "fwd" in taken(model)
     assert fake.picks.read_text() == "notes\n"
+
+
+def test_an_engine_of_many_kernels_is_taken_only_if_it_can_be_replayed(fake):
+    conv = Conv(
+        n=96, c=408, h=14, w=14, k=408, r=3, s=3, pad=1, groups=17, dtype="fp16", layout="nhwc"
+    )
+    ranked = [item.candidate for item in seer.predict(conv, "H100", level="engine")]
+    whole = next(name for name in ranked if name.startswith("eng62_"))
+    fake.order.update(listed=[whole], compute=False)
+    layer = nn.Conv2d(408, 408, 3, padding=1, groups=17, dtype=torch.float16, device="meta")
+    x = torch.empty(96, 408, 14, 14, dtype=torch.float16).to(memory_format=torch.channels_last)
+    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(seer.torch.optimize(layer)).__bases__[1], "_conv_forward", lambda *_: x)
+        layer.to_empty(device="cpu")(x)
+        assert taken(layer) == {"fwd": ranked[0]}
+        seer.torch.optimize(layer, replay=False)(x)
+        assert not taken(layer)
+
+
+def test_measuring_counts_the_host_where_calls_are_not_replayed(fake):
+    first, second = ranking()[:2]
+    fake.order.update(spans_us={first: 100, second: 300, "others": 900}, host_us={first: 800})
+    assert taken(run(measure=3, picks=False)) == {"fwd": first}
+    assert taken(run(measure=3, picks=False, replay=False)) == {"fwd": second}
+
+
+def test_a_parked_layer_notices_a_change_within_32_calls(fake):
+    layer = seer.torch.optimize(nn.Conv2d(8, 8, 1))
+    x = torch.randn(2, 8, 8, 8)
+    with torch.no_grad():
+        for _ in range(5):
+            assert torch.equal(layer(x), torch.conv2d(x, layer.weight, layer.bias))
+        assert layer._seer.parked
+        layer(x[:1])
+        assert len(seer.torch.summary(layer).rows) == 2
+        for _ in range(32):
+            layer(x.contiguous(memory_format=torch.channels_last))
+    assert len(seer.torch.summary(layer).rows) == 3
+
+
+def test_fp32_keeps_clear_of_winograd_for_5x5(fake):
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    fake.order.update(listed=["eng17", "eng18"], spans_us={"eng17": 10, "others": 20})
+    for size, engine in ((3, "eng17"), (5, "eng18")):
+        layer = seer.torch.optimize(nn.Conv2d(8, 8, size), measure=1, predictor=False)
+        layer(torch.randn(2, 8, 12, 12))
+        assert taken(layer)["wgrad"] == engine

@@ -231,14 +231,19 @@ def cudnnBackendExecute(handle, plan, pack):
         return BAD_PARAM
     plan = objects[plan]
     name, graph = plan_name(plan), plan[401][0][300][0][1300][0]
-    status = execute(name, graph_flops(graph))
-    if ORDER.get("compute") and not status:
-        from fake_arithmetic import convolve
+    addresses = dict(zip(objects[pack][1000], objects[pack][1001], strict=True))
+    state.host_ns += 1000 * ORDER.get("host_us", {}).get(name, 0)
 
-        addresses = dict(zip(objects[pack][1000], objects[pack][1001], strict=True))
-        convolve(graph[801][0]["kind"], *parts_of(graph), addresses, state.wrong)
-        state.executed.append((name, objects[handle]["stream"]))
-    return status
+    def run(stream):
+        status = execute(name, graph_flops(graph))
+        if ORDER.get("compute") and not status:
+            from fake_arithmetic import convolve
+
+            convolve(graph[801][0]["kind"], *parts_of(graph), addresses, state.wrong)
+            state.executed.append((name, stream))
+        return status
+
+    return run(objects[handle]["stream"]) if state.captured is None else state.captured.append(run)
 
 
 LIBRARY = c_library(functions)

@@ -1,10 +1,10 @@
-"""libcuda: one card."""
+"""libcuda: one card, and graphs of the calls that the fake cuDNN gets during a capture."""
 
 import ctypes
 import os
 from ctypes import c_int, c_size_t, c_void_p
 
-from fake_gpu import ORDER, c_library, put
+from fake_gpu import ORDER, c_library, put, state
 
 
 def cuInit(flags):
@@ -47,8 +47,57 @@ def cuDeviceGetAttribute(value, attribute, device):
     return 0
 
 
+graphs = {}
+
+
+def cuStreamCreate(stream, flags):
+    put(stream, c_void_p, 0x9900)
+    return 0
+
+
+def cuStreamBeginCapture_v2(stream, mode):
+    state.captured = []
+    return 0
+
+
+def cuStreamEndCapture(stream, graph):
+    calls, state.captured = state.captured, None
+    if ORDER.get("broken_capture"):
+        return 901
+    graphs[id(calls)] = calls
+    put(graph, c_void_p, id(calls))
+    return 0
+
+
+def cuGraphInstantiateWithFlags(ready, graph, flags):
+    calls = list(graphs[graph])
+    graphs[id(calls)] = calls
+    put(ready, c_void_p, id(calls))
+    return 0
+
+
+def cuGraphLaunch(ready, stream):
+    return max(call(stream) or 0 for call in graphs[ready])
+
+
+def cuGraphDestroy(graph):
+    del graphs[graph]
+    return 0
+
+
+def cuGraphExecDestroy(ready):
+    return cuGraphDestroy(ready)
+
+
 LIBRARY = c_library(
     [
+        (cuStreamCreate, c_int, [c_void_p, c_int]),
+        (cuStreamBeginCapture_v2, c_int, [c_void_p, c_int]),
+        (cuStreamEndCapture, c_int, [c_void_p, c_void_p]),
+        (cuGraphInstantiateWithFlags, c_int, [c_void_p, c_void_p, c_size_t]),
+        (cuGraphLaunch, c_int, [c_void_p, c_void_p]),
+        (cuGraphDestroy, c_int, [c_void_p]),
+        (cuGraphExecDestroy, c_int, [c_void_p]),
         (cuInit, c_int, [c_int]),
         (cuDeviceGetCount, c_int, [c_void_p]),
         (cuDeviceGet, c_int, [c_void_p, c_int]),

@@ -18,7 +18,7 @@ ORDER = json.loads(os.environ.get("FAKE_GPU", "{}"))
 state = SimpleNamespace(
     now=1000, correlation=0, external=None, records=None, faulted=False, hung=False, wrong=False
 )
-state.queries, state.executed = 0, []
+state.queries, state.executed, state.captured, state.host_ns = 0, [], None, 0
 
 
 def c_library(functions):
