@@ -30,7 +30,7 @@ class Case(NamedTuple):
     network: Callable[[], nn.Module]
     size: tuple[int, ...]
     dtype: str
-    """fp16 is autocast in training, and half weights in inference."""
+    """`fp16` has half weights, and `autocast` casts to fp16 in each step."""
     layout: str
     train: bool = True
     modes: tuple[str, ...] = _USUAL
@@ -81,16 +81,18 @@ def _images(batch: int) -> tuple[int, ...]:
 
 
 _NEW = {"train": False, "modes": ("default", "benchmark", "dynamic"), "new_sizes": 40}
+_TWO = ("default", "seer")
+_EVERY_WAY = (*_MEASURED, "replay=False")
 _HOST = ("default", "seer", "dynamic")
 CASES: dict[str, Case] = {
-    "regnet_y-fp16": Case(
-        models.regnet_y_3_2gf, _images(96), "fp16", "nhwc", modes=(*_MEASURED, "replay=False")
-    ),
+    "regnet_y-fp16": Case(models.regnet_y_3_2gf, _images(96), "fp16", "nhwc", True, _EVERY_WAY),
     "regnet_y-tf32": Case(models.regnet_y_3_2gf, _images(48), "tf32", "nchw"),
     "regnet_x-fp16": Case(models.regnet_x_1_6gf, _images(96), "fp16", "nhwc"),
     "regnet_x-tf32": Case(models.regnet_x_1_6gf, _images(48), "tf32", "nchw"),
+    "regnet_y-autocast": Case(models.regnet_y_3_2gf, _images(96), "autocast", "nhwc", True, _TWO),
+    "regnet_x-autocast": Case(models.regnet_x_1_6gf, _images(96), "autocast", "nhwc", True, _TWO),
     "r3d_18": Case(
-        *(models.video.r3d_18, (16, 3, 16, 112, 112), "fp16", "nchw"),
+        *(models.video.r3d_18, (16, 3, 16, 112, 112), "autocast", "nchw"),
         modes=(*_MEASURED, "no model, tuning", "no model, restarted"),
     ),
     "hifigan": Case(hifigan, (16, 80, 128), "tf32", "nchw", modes=_MEASURED),

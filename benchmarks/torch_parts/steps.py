@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 import seer.torch
+from seer.torch import cuda
 from torch_parts.cases import CASES, MODES
 
 DEVICE = "cuda"
@@ -37,22 +38,23 @@ def _busy_ms(events: Iterable[dict[str, Any]]) -> float:
 
 
 def _kernel_times(events: list[dict[str, Any]]) -> tuple[float, float]:
-    """Of all kernels, and of those that a convolution launched."""
+    """Of all kernels, and of those that no other operator than a convolution launched."""
 
     def of(*kinds: str) -> list[dict[str, Any]]:
         return [event for event in events if event.get("cat") in kinds]
 
     kernels = of("kernel", "gpu_memset", "gpu_memcpy")
-    own, outer_end, own_end = set(), 0.0, 0.0
+    others, outer_end, own_end = set(), 0.0, 0.0
     for event in sorted(of("cpu_op", "cuda_runtime", "cuda_driver"), key=lambda item: item["ts"]):
         if event["cat"] == "cpu_op":
             outer_end = max(outer_end, event["ts"] + event["dur"])
             if event["name"] in _CONVOLUTIONS:
                 own_end = max(own_end, event["ts"] + event["dur"])
-        # In inference, seer launches its kernels outside any operator.
-        elif event["ts"] < own_end or event["ts"] > outer_end:
-            own.add(event["args"]["correlation"])
-    return _busy_ms(kernels), _busy_ms(k for k in kernels if k["args"]["correlation"] in own)
+        elif own_end <= event["ts"] <= outer_end:
+            others.add(event["args"]["correlation"])
+    # seer launches outside any operator in inference, and its replays leave no launch in a trace.
+    own = [kernel for kernel in kernels if kernel["args"]["correlation"] not in others]
+    return _busy_ms(kernels), _busy_ms(own)
 
 
 class Runner:
@@ -61,10 +63,9 @@ class Runner:
         torch.backends.cudnn.benchmark = mode == "benchmark"
         self._case = case = CASES[name]
         self._mode, self._picks = mode, picks
-        self._half = case.dtype == "fp16"
         self._placing: dict[str, Any] = {
             "device": DEVICE,
-            "dtype": torch.float16 if self._half and not case.train else torch.float32,
+            "dtype": torch.float16 if case.dtype == "fp16" else torch.float32,
         }
         if case.layout == "nhwc":
             self._placing["memory_format"] = torch.channels_last
@@ -80,7 +81,7 @@ class Runner:
                 self._model(x)
             return
         self._model.zero_grad()
-        with torch.autocast(DEVICE, torch.float16, enabled=self._half):
+        with torch.autocast(DEVICE, torch.float16, enabled=self._case.dtype == "autocast"):
             loss = self._model(x).float().square().mean()
         loss.backward()
 
@@ -112,10 +113,13 @@ class Runner:
         return seconds
 
     def round(self) -> float:
-        """Milliseconds a step, after an untimed one that wins the caches back."""
-        if self._steps > 1:
+        """Milliseconds from one step's end to the next one's, in a loop that never waits."""
+        self._step(self._input)
+        start = cuda.event()
+        for _ in range(self._steps):
             self._step(self._input)
-        return self._timed_ms(self._input, self._steps)
+        (end := cuda.event()).synchronize()
+        return float(start.elapsed_time(end)) / self._steps
 
     def new_size(self, number: int) -> float:
         sizes = [(h, w) for h in range(160, 481) for w in range(160, 481) if (h, w) != (224, 224)]

@@ -19,9 +19,9 @@ from seer.torch import cuda
 
 HEAVY_US = 80.0
 """A plan that takes the host this long to queue is worth replaying."""
-LAUNCH_US = 8.0
+LAUNCH_US = 7.0
 """The host's time for each kernel that cuDNN launches."""
-REPLAYED_US = 1.0
+REPLAYED_US = 0.5
 """The same in a graph."""
 
 _SIGHTINGS = 3

@@ -44,9 +44,9 @@ class Offer(NamedTuple):
 
 def gain_us(own: Cost, pytorch: Cost) -> float:
     """A call may hold up the device or the host. Extra time on the host always counts, and a
-    saving there only where the host took longer than the device."""
+    saving there only for a call of many kernels that took the host longer than the device."""
     extra = max(0, own.host_us - pytorch.host_us)
-    saved = max(0, pytorch.host_us - max(pytorch.device_us, own.host_us))
+    saved = max(0, pytorch.host_us - max(pytorch.device_us, own.host_us, HEAVY_US))
     return pytorch.device_us - own.device_us - extra + saved
 
 

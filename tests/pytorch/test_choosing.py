@@ -325,6 +325,14 @@ def test_measuring_counts_the_host_where_calls_are_not_replayed(fake):
     assert taken(run(measure=3, picks=False, replay=False)) == {"fwd": second}
 
 
+def test_pytorchs_time_on_the_host_counts_only_for_many_kernels():
+    cost, gain = chooser.offers.Cost, chooser.offers.gain_us
+    assert gain(cost(5, 0), cost(5, 35)) == 0
+    assert gain(cost(100, 20), cost(100, 400)) == 300
+    assert gain(cost(500, 20), cost(500, 400)) == 0
+    assert gain(cost(100, 450), cost(300, 50)) == -200
+
+
 def test_a_parked_layer_notices_a_change_within_32_calls(fake):
     layer = seer.torch.optimize(nn.Conv2d(8, 8, 1))
     x = torch.randn(2, 8, 8, 8)
