@@ -9,7 +9,6 @@ example:
 
 import argparse
 import multiprocessing
-import os
 import statistics
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from torch_parts.agreement import compare
 from torch_parts.cases import CASES, MODES
 from torch_parts.steps import serve
 
+from seer.gpu.loader import wheel_library
 from seer.sampling.sets import generate
 from seer.tabular.output import write_rows
 from seer.tabular.problems import open_problems
@@ -30,7 +30,7 @@ SEARCHED_SIZES = 3
 """`cudnn.benchmark` takes a second or more for each."""
 COLUMNS = (
     *("mode", "wall_ms", "vs_default", "kernel_ms", "conv_ms", "first_s", "peak_mib"),
-    *("first_peak_mib", "layers_taken", "hits", "misses"),
+    *("first_peak_mib", "outside_mib", "layers_taken", "hits", "misses"),
 )
 
 
@@ -53,6 +53,19 @@ class Process:
     def close(self) -> None:
         self._process.kill()
         self._process.join()
+
+
+def _warm_the_disk() -> None:
+    """The first process to load a library would pay for reading it."""
+    for name in ("libcudnn.so.9", "libnvrtc.so.*"):
+        for path in library.parent.glob("*") if (library := wheel_library(name)) else ():
+            if path.name.startswith(("libcudnn", "libnvrtc", "libcublas")):
+                path.read_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        process = Process("resnet50", "default", Path(folder, "picks.jsonl"))
+        process.wait()
+        process.ask("first_step")
+        process.close()
 
 
 def _new_sizes(processes: dict[str, Process], count: int) -> None:
@@ -116,11 +129,7 @@ def main() -> None:
     args = parser.parse_args()
 
     if args.cases:
-        # The first process to load the libraries would pay for the disk.
-        warm = Process("resnet50", "default", Path(os.devnull))
-        warm.wait()
-        warm.ask("first_step")
-        warm.close()
+        _warm_the_disk()
     for name in args.cases:
         run_case(
             name, [mode for mode in MODES if mode not in args.without], args.rounds, args.verbose

@@ -49,7 +49,11 @@ class Pick(NamedTuple):
 def default_path() -> Path:
     if given := os.environ.get("SEER_PICKS"):
         return Path(given).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "seer", "picks.jsonl")
+    try:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    except RuntimeError as error:
+        raise InputError("there is no home folder for the picks: set SEER_PICKS") from error
+    return cache / "seer" / "picks.jsonl"
 
 
 def _line(key: Key, pick: Pick) -> bytes:

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 import seer.torch
 from seer import Conv
@@ -16,8 +18,7 @@ from seer.torch.calls import DTYPES
 from torch_parts.steps import DEVICE
 
 TOLERANCES = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 4e-3, "bf16": 3e-2}
-"""On the norm of the difference over the norm of PyTorch's result: for all but fp32, whose sums
-are long, about four units in the last place of the type."""
+"""Two to four units in the type's last place. For fp32 it allows for the order of long sums."""
 SETTINGS: dict[str, dict[str, Any]] = {"seer": {}, "dynamic": {"dynamic": True}}
 """With `dynamic`, seer runs nearly every pass, and not only those with a gain."""
 
@@ -38,9 +39,11 @@ def _layer(conv: Conv) -> nn.Module:
     return layer
 
 
-def _results(layer: nn.Module, x: Tensor) -> list[Tensor]:
+def _results(layer: nn.Module, x: Tensor, seed: int) -> list[Tensor]:
+    """Each seed has its own values, so what a step leaves in memory cannot pass in the next."""
+    draw = torch.Generator(DEVICE).manual_seed(seed)
+    x.detach().normal_(generator=draw)
     y = layer(x)
-    draw = torch.Generator(DEVICE).manual_seed(1)
     # Small enough that no sum over all positions overflows fp16.
     scale = min(1, 1000 / math.sqrt(y[:, 0].numel()))
     grad = torch.empty_like(y).normal_(0, scale, generator=draw)
@@ -48,12 +51,18 @@ def _results(layer: nn.Module, x: Tensor) -> list[Tensor]:
 
 
 def _error(result: Tensor, expected: Tensor) -> float:
-    off = size = 0.0
+    """Relative, in the Euclidean norm, or a quarter of that in the maximum norm if it is larger."""
     parts = (torch.split(tensor.flatten(), _CHUNK) for tensor in (result, expected))
+    norms = []
     for ours, theirs in zip(*parts, strict=True):
-        off += float(torch.dist(ours.float(), theirs.float())) ** 2
-        size += float(torch.linalg.vector_norm(theirs.float())) ** 2
-    return math.sqrt(off / (size or 1)) if math.isfinite(off) else math.inf
+        pair = (ours.float() - theirs.float(), theirs.float())
+        norms.append(
+            [[float(vector_norm(item, order)) for item in pair] for order in (2, math.inf)]
+        )
+    table = np.array(norms)
+    (off, size), (worst, largest) = np.linalg.norm(table[:, 0], axis=0), table[:, 1].max(axis=0)
+    error = float(np.max([off / (size or 1), worst / (largest or 1) / 4]))
+    return error if math.isfinite(error) else math.inf
 
 
 def compare(title: str, convs: Sequence[Conv]) -> bool:
@@ -67,12 +76,12 @@ def compare(title: str, convs: Sequence[Conv]) -> bool:
         x = torch.randn((conv.n, conv.c, *conv.input_size), device=DEVICE, dtype=DTYPES[conv.dtype])
         if conv.layout == "nhwc":
             x = x.movedim(1, -1).contiguous().movedim(-1, 1)
-        expected = _results(plain, x.requires_grad_())
+        steps = range(1 + _REPLAYING_STEPS * (conv.groups > 1))
+        expected = [_results(plain, x.requires_grad_(), seed) for seed in steps]
         for mode, settings in SETTINGS.items():
             fast = seer.torch.optimize(copy.deepcopy(plain), picks=False, **settings)
-            errors = list(map(_error, _results(fast, x), expected))
-            for _ in range(_REPLAYING_STEPS * (conv.groups > 1)):
-                errors = list(map(max, errors, map(_error, _results(fast, x), expected)))
+            found = [list(map(_error, _results(fast, x, seed), expected[seed])) for seed in steps]
+            errors = list(map(max, zip(*found, strict=True)))
             engines = [row.candidate for row in seer.torch.summary(fast).rows]
             taken[mode] += sum(name != "pytorch" for name in engines)
             worst[conv.dtype] = max(worst[conv.dtype], *errors)
@@ -85,4 +94,4 @@ def compare(title: str, convs: Sequence[Conv]) -> bool:
         f"of {3 * len(convs)} passes, and {taken['dynamic']} if dynamic. Largest differences: "
         + ", ".join(f"{name} {error:.1e}" for name, error in worst.items())
     )
-    return not differing
+    return not differing and taken["dynamic"] > 0

@@ -57,8 +57,16 @@ def _kernel_times(events: list[dict[str, Any]]) -> tuple[float, float]:
     return _busy_ms(kernels), _busy_ms(own)
 
 
+def _outside_mib() -> int:
+    """Memory in use on the card, less that of this process's allocator."""
+    free, total = torch.cuda.mem_get_info()
+    return (total - free - torch.cuda.memory_reserved()) >> 20
+
+
 class Runner:
     def __init__(self, name: str, mode: str, picks: Path) -> None:
+        # No process may find kernels that another has compiled.
+        os.environ["CUDA_CACHE_PATH"] = str(picks.with_name(f"cache-{os.getpid()}"))
         torch.manual_seed(0)
         torch.backends.cudnn.benchmark = mode == "benchmark"
         self._case = case = CASES[name]
@@ -70,6 +78,7 @@ class Runner:
         if case.layout == "nhwc":
             self._placing["memory_format"] = torch.channels_last
         self._model = case.network().to(**self._placing).train(case.train)
+        self._optimizer = torch.optim.SGD(self._model.parameters(), lr=1e-6)
         self._input = self._random(case.size)
 
     def _random(self, size: tuple[int, ...]) -> Tensor:
@@ -80,10 +89,11 @@ class Runner:
             with torch.no_grad():
                 self._model(x)
             return
-        self._model.zero_grad()
+        self._optimizer.zero_grad()
         with torch.autocast(DEVICE, torch.float16, enabled=self._case.dtype == "autocast"):
-            loss = self._model(x).float().square().mean()
+            loss = self._model(x.clone()).float().square().mean()
         loss.backward()
+        self._optimizer.step()
 
     def _timed_ms(self, x: Tensor, steps: int = 1) -> float:
         torch.cuda.synchronize()
@@ -95,6 +105,7 @@ class Runner:
 
     def first_step(self) -> float:
         """In seconds, with the time of `optimize`."""
+        outside = _outside_mib()
         start = time.perf_counter()
         if settings := MODES[self._mode]:
             warnings.filterwarnings("ignore", "seer: the models are switched off")
@@ -105,6 +116,7 @@ class Runner:
         torch.cuda.reset_peak_memory_stats()
         if self._timed_ms(self._input) < _SLOW_MS:
             self._timed_ms(self._input, _WARM_STEPS)
+        self._outside = _outside_mib() - outside
         # All modes get the same two cores, one for the backward's thread: cores differ in speed.
         cores = sorted(os.sched_getaffinity(0))[::-2][:2]
         for thread in Path("/proc/self/task").iterdir():
@@ -141,6 +153,7 @@ class Runner:
             "conv_ms": round(conv_ms, 2),
             "peak_mib": peak >> 20,
             "first_peak_mib": self._first_peak >> 20,
+            "outside_mib": self._outside,
             "layers_taken": len({row.layer for row in summary.rows if row.candidate != "pytorch"}),
             "hits": summary.hits,
             "misses": summary.misses,

@@ -66,6 +66,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
 
     chooser = Chooser(checked(args.top, False, args.workspace, args.picks, args.model))
     chooser.check_files()
+    file = chooser.pick_file
     card = find_card(args.device)
     if lack := chooser.lack_of_model(args.device):
         if args.model:
@@ -96,6 +97,5 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     columns = [*COLUMNS, *_RESULTS]
     columns += carried_names(extra_columns, columns)
     write_rows(columns, map(cells, asked), args.format, sys.stdout)
-    file = chooser.pick_file
     options.say(f"{file and file.path} has picks for {len(results)} of {len(asked)} problems")
     return int(len(results) < len(asked))

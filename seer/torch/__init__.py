@@ -13,9 +13,10 @@ if (_version := require("torch", "torch").__version__) < (2, 9):
 from torch import nn
 
 from seer.torch.chooser import Chooser
-from seer.torch.layers import KINDS, Optimized, adopt, release
+from seer.torch.layers import KINDS
 from seer.torch.options import Place, checked
 from seer.torch.report import Summary, summarize
+from seer.torch.swap import Optimized, adopt, release
 
 __all__ = ["optimize", "restore", "summary"]
 
@@ -46,11 +47,10 @@ def optimize(
     your own seer model; False switches either off. `replay` lets calls of many kernels run as CUDA
     graphs. A second call replaces the first's settings.
     """
-    layers = [layer for layer in _module(model).modules() if isinstance(layer, KINDS)]
+    layers = [layer for layer in _module(model).modules() if isinstance(layer, tuple(KINDS))]
     chooser = Chooser(checked(measure, dynamic, workspace, picks, predictor, replay))
     chooser.check_files()
-    for layer in layers:
-        adopt(layer, chooser)
+    adopt(layers, chooser)
     return model
 
 

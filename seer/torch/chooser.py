@@ -5,11 +5,12 @@ import itertools
 import math
 import threading
 import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -114,9 +115,13 @@ def left_to_pytorch(call: Call, reason: str, lasting: bool = True) -> Route:
 class Chooser:
     """Shared by the layers of one `optimize`, and by their copies."""
 
+    named: ClassVar[weakref.WeakValueDictionary[str, "Chooser"]] = weakref.WeakValueDictionary()
+    """The compiler can take a name for a constant."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.name = str(next(_numbers))
+        self.named[self.name] = self
         self.compiled: dict[Call, Route] = {}
         """The compiler may share code among layers, so its calls are not known by layer."""
         self.hits = self.misses = 0
@@ -139,10 +144,10 @@ class Chooser:
         return model
 
     def check_files(self) -> None:
-        """Raises InputError if the pick file or the user's own model cannot be read."""
-        _ = self.pick_file, self.own_model
+        """Raises InputError if a file that the user named cannot be read."""
+        _ = self.options.picks is True or self.pick_file, self.own_model
 
-    def _warn(self, topic: str, message: str) -> None:
+    def warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(f"seer: {message}", stacklevel=2)
@@ -198,7 +203,7 @@ class Chooser:
             try:
                 card = self.gpu(call.device).handle.card
             except SeerError as error:
-                self._warn("cuDNN", f"the layers run as PyTorch runs them: {error}")
+                self.warn("cuDNN", f"the layers run as PyTorch runs them: {error}")
                 return left_to_pytorch(call, str(error))
             try:
                 layers = call.problems(card.has_tf32)
@@ -239,8 +244,8 @@ class Chooser:
         try:
             pick = self.pick_file and self.pick_file.get(self.key(device, builder))
         except InputError as error:
-            self._warn("reading", f"going on without the saved picks: {error}")
-            pick = None
+            self.warn("reading", f"going on without reading or saving picks: {error}")
+            pick = self.pick_file = None
         if not pick or (pick.compiled and self.options.dynamic):
             self.misses += 1
             return None
@@ -253,19 +258,21 @@ class Chooser:
         try:
             pick, plan = self.tune(device, builder)
         except torch.OutOfMemoryError:
-            self._warn("memory", "some layers were not measured, for lack of memory")
+            self.warn("memory", "some layers were not measured, for lack of memory")
             return None
+        file, key = self.pick_file, self.key(device, builder)
         try:
-            if self.pick_file:
-                self.pick_file.add(self.key(device, builder), pick)
+            # With `dynamic`, a saved pick is passed over if it must be compiled. It is still best.
+            if file and not (self.options.dynamic and file.get(key)):
+                file.add(key, pick)
         except (SeerError, OSError) as error:
-            self._warn("writing", f"the measured picks cannot be saved: {error}")
+            self.warn("writing", f"the measured picks cannot be saved: {error}")
         return _Problem(builder, _offer_of(pick, "measured"), plan)
 
     def _offers(self, device: int, builders: Sequence[Builder]) -> list[Offer]:
         _, model, neighbours, lack = self.gpu(device)
         if not model or not neighbours:
-            self._warn(
+            self.warn(
                 "model", f"{lack}, so layers without a saved pick stay with PyTorch. {_CURES}."
             )
             return [Offer(reason=lack)] * len(builders)

@@ -3,68 +3,142 @@
 Any other stays an ordinary convolution, which the compiler is free to rearrange.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from seer.torch import native
-from seer.torch.calls import modes
+from seer.gpu.tensors import packed_strides
+from seer.torch import cuda, native
+from seer.torch.calls import Call, Geometry, Sizes, looks_channels_last, modes
+from seer.torch.chooser import Chooser, left_to_pytorch
 from seer.torch.passes import Route
 
-_routes: dict[str, Route] = {}
+_MAX_CALLS = 4096
 
 
-def enrolled(route: Route) -> str:
-    """A name for the operator. It spells the call out, since compiled code is cached by it."""
-    name = f"{len(_routes)} {route.call}"
-    _routes[name] = route
-    return name
+class _Site(NamedTuple):
+    """What is fixed about a layer in compiled code."""
+
+    chooser: str
+    geometry: Geometry
+    channels_last: bool
+    passes: tuple[str, ...]
 
 
-def _empty(route: Route, role: int, like: Tensor) -> Tensor:
-    return like.new_empty_strided(*route.shapes[role])
+_sites: dict[str, _Site] = {}
+"""By a name that spells the site out, since compiled code is cached by its text."""
 
 
-def _as_promised(route: Route, role: int, result: Tensor) -> Tensor:
+def _route(site: _Site, device: int, x_size: Sizes, w_size: Sizes, dtype: torch.dtype) -> Route:
+    call = Call(
+        device, x_size, w_size, site.geometry, dtype, site.channels_last, modes(), site.passes
+    )
+    chooser = Chooser.named.get(site.chooser)
+    if chooser is None:
+        return left_to_pytorch(call, "the model is no longer optimized")
+    route = chooser.compiled.get(call)
+    if route is None or not route.lasting:
+        if len(chooser.compiled) >= _MAX_CALLS:
+            chooser.compiled.clear()
+        route = chooser.compiled[call] = chooser.route(call)
+    return route
+
+
+def site_name(
+    chooser_name: str,
+    device: int,
+    static: tuple[Sizes, Sizes, Sizes, Sizes] | None,
+    channels_last: bool,
+    geometry: tuple[Any, ...],
+    dtype: torch.dtype,
+    passes: tuple[str, ...],
+) -> str:
+    """Runs while the compiler traces. Empty if the call is to stay an ordinary convolution.
+
+    `static` has the sizes and strides of the input and the weight, unless they are symbolic.
+    """
+    # Asked here, since PyTorch 2.11 traces `is_exporting` as true under `torch.compile` too.
+    if torch.compiler.is_exporting() or not torch._C._get_cudnn_enabled():
+        return ""
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return ""
+    chooser = Chooser.named[chooser_name]
+    if static:
+        channels_last = looks_channels_last(*static[:2]) or looks_channels_last(*static[2:])
+    site = _Site(chooser_name, Geometry(*geometry), channels_last, passes)
+    if static:
+        wanted = _route(site, device, static[0], static[2], dtype).taken
+    else:
+        wanted = chooser.options.dynamic or chooser.options.measure > 0
+    if wanted or native.would_search():
+        _sites[str(site)] = site
+        return str(site)
+    if not static:
+        chooser.warn(
+            "symbolic",
+            "layers that are compiled for symbolic sizes stay with PyTorch. Pass dynamic=False to "
+            "torch.compile, or dynamic=True to optimize.",
+        )
+    return ""
+
+
+# What `torch.compiler.assume_constant_result` does, which would import the whole compiler.
+site_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _running(name: str, x: Tensor, w: Tensor) -> Route:
+    return _route(_sites[name], cuda.device_of(x) or 0, tuple(x.shape), tuple(w.shape), x.dtype)
+
+
+def _strides(name: str, sizes: Sequence[int]) -> Sizes:
+    return packed_strides(tuple(sizes), "nhwc" if _sites[name].channels_last else "nchw")
+
+
+def _as_promised(name: str, route: Route, result: Tensor) -> Tensor:
     """The compiler relies on the strides, and PyTorch's own kernels may give others."""
-    sizes, strides = route.shapes[role]
-    return result.contiguous(memory_format=route.format).as_strided(sizes, strides)
+    packed = result.contiguous(memory_format=route.format)
+    return packed.as_strided(result.shape, _strides(name, result.shape))
 
 
 @torch.library.custom_op("seer::convolution", mutates_args=())
 def convolution(x: Tensor, w: Tensor, name: str) -> Tensor:
-    route = _routes[name]
-    if modes() != route.call.modes:
-        return _as_promised(route, 2, native.forward(x, w, None, route.call.geometry))
-    return _as_promised(route, 2, route.forward(x, w, None))
+    route = _running(name, x, w)
+    return _as_promised(name, route, route.forward(x, w, None))
 
 
 @torch.library.custom_op("seer::convolution_backward", mutates_args=())
 def _gradients(grad: Tensor, x: Tensor, w: Tensor, name: str, wanted: list[bool]) -> list[Tensor]:
-    route = _routes[name]
+    route = _running(name, x, w)
     found = route.gradients(grad, x, w, [*wanted, False])
-    return [_as_promised(route, at, item) for at, item in enumerate(found) if item is not None]
+    return [_as_promised(name, route, item) for item in found if item is not None]
 
 
 @convolution.register_fake
 def _(x: Tensor, w: Tensor, name: str) -> Tensor:
-    return _empty(_routes[name], 2, x)
+    sizes = torch.convolution(x, w, None, *_sites[name].geometry).shape
+    return x.new_empty_strided(sizes, _strides(name, sizes))
 
 
 @_gradients.register_fake
 def _(grad: Tensor, x: Tensor, w: Tensor, name: str, wanted: list[bool]) -> list[Tensor]:
-    return [_empty(_routes[name], at, x) for at in range(2) if wanted[at]]
+    sizes = [item.shape for item, needed in zip((x, w), wanted, strict=True) if needed]
+    return [x.new_empty_strided(size, _strides(name, size)) for size in sizes]
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
-    x, w, ctx.route_name = inputs
+    x, w, ctx.site_name = inputs
     ctx.save_for_backward(x, w)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:2])
-    found = iter(_gradients(grad, *ctx.saved_tensors, ctx.route_name, wanted))
+    x, w = ctx.saved_tensors
+    if torch.is_grad_enabled():  # A double backward.
+        own = native.gradients(grad, x, w, _sites[ctx.site_name].geometry, [*wanted, False])
+        return *[item if needed else None for item, needed in zip(own, wanted, strict=False)], None
+    found = iter(_gradients(grad, x, w, ctx.site_name, wanted))
     return *[next(found) if needed else None for needed in wanted], None
 
 

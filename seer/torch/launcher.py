@@ -31,7 +31,13 @@ _MAX_SIGHTED = 1024
 _GRACE, _WINDOW = 256, 128
 """After the first so many calls, half of those in each window must be replays."""
 
+_MAX_SHORTAGES = 3
+"""Each makes the allocator empty its cache, which takes long."""
+
 Addresses = tuple[int, int, int, int]
+
+_captured: set[Plan] = set()
+"""A user's graph may outlive the model's plans, which own the compiled engines' kernels."""
 
 
 def host_us(launches: float, replay: bool) -> float:
@@ -49,6 +55,7 @@ class Launcher:
         self._gain_us = gain_us
         self._replaying = replay
         self._given_up = ""
+        self._shortages = 0
         self._lock = threading.Lock()
         self._host_us = math.inf
         self._recordings: dict[Addresses, Recording] = {}
@@ -59,16 +66,25 @@ class Launcher:
         """On the current stream, whose order lets the allocator take the workspace back at once."""
         if self._given_up:
             raise SeerError(self._given_up)
-        size = self.plan.workspace_bytes
-        workspace = cuda.empty((size,), (1,), torch.uint8) if size else None
+        workspace = self._workspace() if self.plan.workspace_bytes else None
         address = 0 if workspace is None else workspace.data_ptr()
         addresses = (x.data_ptr(), w.data_ptr(), y.data_ptr(), address)
         stream = cuda.current_stream(self._device)
-        if not self._replaying or cuda.is_capturing():
-            self.plan.run(*addresses, stream)
-            return
-        with self._lock:
-            self._replay_or_run(addresses, stream)
+        if (self._replaying or self.plan.compiled) and cuda.is_capturing():
+            _captured.add(self.plan)
+        elif self._replaying:
+            with self._lock:
+                return self._replay_or_run(addresses, stream)
+        return self.plan.run(*addresses, stream)
+
+    def _workspace(self) -> Tensor:
+        try:
+            return cuda.empty((self.plan.workspace_bytes,), (1,), torch.uint8)
+        except torch.OutOfMemoryError:
+            self._shortages += 1
+            if self._shortages >= _MAX_SHORTAGES:
+                self._given_up = f"{self.plan.candidate} keeps finding no memory for its workspace"
+            raise
 
     def _replay_or_run(self, addresses: Addresses, stream: int) -> None:
         recording = self._recordings.get(addresses)

@@ -15,7 +15,7 @@ from seer.torch import cuda, native
 from seer.torch.calls import Call, modes, shapes_of
 from seer.torch.launcher import Launcher
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ROLES = {name: "xwy".index(operands[2]) for name, operands in OPERANDS.items()}
 
 
@@ -43,7 +43,7 @@ class Route:
         self.notes: dict[str, str] = {}
         """By pass, why some calls did not run as chosen."""
         axes = len(call.input_size)
-        self.format = _CHANNELS_LAST[axes] if call.channels_last else torch.contiguous_format
+        self.format = CHANNELS_LAST[axes] if call.channels_last else torch.contiguous_format
         layer = choices["fwd"].problem
         self.shapes = list(shapes_of(layer).values()) if layer else []
         self._bias_size = (-1, *[1] * (axes - 2))
@@ -60,20 +60,18 @@ class Route:
             self.notes[pass_] = f"PyTorch ran calls on tensors not aligned to {ALIGNMENT} bytes"
             return None
         role, device = _ROLES[pass_], self.call.device
-        try:
-            with cuda.on_device(device):
-                result = cuda.empty(*self.shapes[role], self.call.dtype)
-                tensors = [first, second]
-                tensors.insert(role, result)
+        with cuda.on_device(device):
+            result = cuda.empty(*self.shapes[role], self.call.dtype)
+            tensors = [first, second]
+            tensors.insert(role, result)
+            try:
                 launcher(*tensors)
-        except torch.OutOfMemoryError:
-            choice.reason = f"there was no memory for {launcher.plan.candidate}"
-        except SeerError as error:
-            choice.reason = str(error)
-        else:
-            return result
-        choice.launcher = None
-        self.taken = any(other.launcher for other in self.choices.values())
+                return result
+            except torch.OutOfMemoryError:
+                self.notes[pass_] = "PyTorch ran calls that found no memory for a workspace"
+            except SeerError as error:
+                choice.launcher, choice.reason = None, str(error)
+                self.taken = any(other.launcher for other in self.choices.values())
         return None
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -104,6 +102,12 @@ class Route:
         return found
 
 
+def _has_watching_mode() -> bool:
+    """`torch.set_default_device` is a mode too, which only looks at new tensors."""
+    stack = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return any(type(mode).__name__ != "DeviceContext" for mode in stack)
+
+
 def is_watched() -> bool:
     """Whether a tracer or a transform needs to see each operator."""
     return bool(
@@ -111,6 +115,7 @@ def is_watched() -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
         or torch.autograd.forward_ad._current_level >= 0
+        or (torch._C._is_torch_function_mode_enabled() and _has_watching_mode())
     )
 
 

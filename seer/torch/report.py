@@ -11,7 +11,7 @@ from torch import nn
 from seer.picks import PYTORCH
 from seer.problem import Conv
 from seer.tabular.output import write_rows
-from seer.torch.layers import KINDS, Optimized
+from seer.torch.layers import KINDS
 from seer.torch.passes import Route
 
 _SHOWN = 3
@@ -82,8 +82,8 @@ def _routes(layer: Any) -> list[Route]:
     ]
 
 
-def _rows(name: str, layer: nn.Module) -> Iterator[Row]:
-    if not isinstance(layer, Optimized):
+def _rows(name: str, layer: Any) -> Iterator[Row]:
+    if not hasattr(layer, "_seer"):
         yield Row(name, None, PYTORCH, "it is not optimized")
         return
     routes, reasons = _routes(layer), sorted(layer._seer.reasons)
@@ -96,13 +96,15 @@ def _rows(name: str, layer: nn.Module) -> Iterator[Row]:
                 runs, time_us = (PYTORCH, choice.reason), choice.pytorch_us
             yield Row(name, choice.problem, *runs, choice.basis, time_us, choice.pytorch_us)
     if not routes and not reasons:
-        reasons = ["it has not run, ran compiled at symbolic sizes, or its class convolves itself"]
+        reasons = ["seer has seen no call: it has not run, or its class convolves itself"]
     yield from (Row(name, None, PYTORCH, reason) for reason in reasons)
 
 
 def summarize(model: nn.Module) -> Summary:
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, KINDS)}
-    choosers = {layer._seer.chooser for layer in layers.values() if isinstance(layer, Optimized)}
+    layers: dict[str, Any] = {
+        name: layer for name, layer in model.named_modules() if isinstance(layer, tuple(KINDS))
+    }
+    choosers = {layer._seer.chooser for layer in layers.values() if hasattr(layer, "_seer")}
     rows = dict.fromkeys(row for name, layer in layers.items() for row in _rows(name, layer))
     hits, misses = sum(item.hits for item in choosers), sum(item.misses for item in choosers)
     return Summary(tuple(rows), hits, misses)

@@ -1,6 +1,5 @@
 """From a layer's tensors to their route, remembering as much as keeps the host's time small."""
 
-import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.nn import Parameter
 from seer.torch import compiled, cuda, native
 from seer.torch.calls import DTYPES, Call, Geometry, Sizes, looks_channels_last, modes
 from seer.torch.chooser import Chooser
-from seer.torch.passes import Route, convolve, is_watched
+from seer.torch.passes import CHANNELS_LAST, Route, convolve, is_watched
 
 MAX_SHAPES = 256
 """That a layer remembers. The chooser still has the plans of others."""
@@ -24,8 +23,6 @@ _PASSES = {
     (False, True): ("fwd", "wgrad"),
     (True, True): ("fwd", "dgrad", "wgrad"),
 }
-_choosers: weakref.WeakValueDictionary[str, Chooser] = weakref.WeakValueDictionary()
-"""By name, which the compiler can take for a constant."""
 
 
 def _dtype(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
@@ -63,26 +60,11 @@ def _call(
     return Call(device, input_size, weight_size, Geometry(*geometry), dtype, last, modes(), passes)
 
 
-def _compiled_name(chooser_name: str, device: int, *described: Any) -> str:
-    """Runs while the compiler traces. Empty if the call is to stay an ordinary convolution."""
-    chooser, call = _choosers[chooser_name], _call(device, *described)
-    # Asked here, since PyTorch 2.11 traces `is_exporting` as true under `torch.compile` too.
-    if torch.compiler.is_exporting() or not torch._C._get_cudnn_enabled():
-        return ""
-    route = chooser.compiled[call] = chooser.route(call)
-    needed = route.taken or (native.would_search() and route.shapes)
-    return compiled.enrolled(route) if needed else ""
-
-
-# What `torch.compiler.assume_constant_result` does, which would import the whole compiler.
-_compiled_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 class Router:
     """One layer's. It does not refer to the layer, so replicas on other devices can share it."""
 
     def __init__(self, chooser: Chooser) -> None:
-        self.chooser = _choosers[chooser.name] = chooser
+        self.chooser = chooser
         self.staying: set[Hashable] = set()
         """The layer's own, quick keys of calls that stay with PyTorch."""
         self.parked = 0
@@ -153,14 +135,19 @@ class Router:
     def compiling(
         self, x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry
     ) -> Tensor | None:
-        """The same under `torch.compile`, which traces this. Symbolic sizes stay with PyTorch."""
+        """The same under `torch.compile`, which traces this."""
         described, device = _described(x, w, bias, geometry), cuda.device_of(x)
         if described is None or device is None or type(x) not in _PLAIN or type(w) not in _PLAIN:
             return None
         is_static = torch.fx.experimental.symbolic_shapes.has_static_value
-        if not all(is_static(size) for sizes in described[:4] for size in sizes):
-            return None
-        name = _compiled_name(self.chooser.name, device, *described)
+        static, last = described[:4], False
+        if not all(is_static(size) for sizes in static for size in sizes):
+            static, layout = None, CHANNELS_LAST.get(x.dim())
+            last = layout is not None and any(
+                item.is_contiguous(memory_format=layout) and not item.is_contiguous()
+                for item in (x, w)
+            )
+        name = compiled.site_name(self.chooser.name, device, static, last, *described[4:])
         if not name:
             return None
         dtype = described[5]

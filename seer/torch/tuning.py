@@ -101,8 +101,12 @@ class _Race:
         self._result.fill_(math.nan)
         call()
         norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
-        error = norm(self._result.sub_(self._expected))
-        return bool(error <= _TOLERANCES[self._builder.layer.dtype] * norm(self._expected))
+        off = self._result.sub_(self._expected)
+        tolerance = _TOLERANCES[self._builder.layer.dtype]
+        return all(
+            norm(off, order) <= slack * tolerance * norm(self._expected, order)
+            for order, slack in ((2, 1), (math.inf, 4))
+        )
 
     def run(self) -> None:
         """Two rounds, so that a clock that is still rising favours none."""

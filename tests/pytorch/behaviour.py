@@ -228,13 +228,18 @@ def test_traces_and_exports_hold_plain_convolutions(device):
     exported = [torch.export.export(fast, (x,), strict=strict).module() for strict in (False, True)]
     assert "seer" not in "".join(item.code for item in exported)
     traced = [torch.jit.trace(fast, x), torch.fx.symbolic_trace(fast)]
-    for model in (*exported, *traced, torch.jit.script(copy.deepcopy(fast))):
+    assert set(taken(traced[1])) == ALL
+    with pytest.warns(UserWarning, match="undone optimize"):
+        traced.append(torch.jit.script(fast))
+    assert type(fast[0]) is nn.Conv2d
+    for model in (*exported, *traced):
         assert_alike([model(other)], [plain(other)])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(device, reentrant):
-    plain, fast, x = case(device)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_checkpointing(device, reentrant, dynamic):
+    plain, fast, x = case(device, "reflect", dynamic=dynamic)
     for model in (plain, fast):
         given = x.detach().requires_grad_()
         checkpoint(model, given, use_reentrant=reentrant).square().sum().backward()
@@ -277,7 +282,7 @@ def test_compiled_layers_each_keep_their_own_choice(device, backend):
     assert {row.layer for row in rows if row.candidate == "pytorch"} == {"3"}
 
 
-def test_compiled_with_autocast_channels_last_and_then_other_sizes(device, backend):
+def test_compiled_with_autocast_channels_last_and_then_symbolic_sizes(device, backend):
     torch.compiler.reset()
     plain, fast, x = case(device)
     compiled = torch.compile(nn.Sequential(fast), backend=backend, fullgraph=True)
@@ -286,9 +291,22 @@ def test_compiled_with_autocast_channels_last_and_then_other_sizes(device, backe
         with torch.autocast(device, torch.bfloat16):
             results, expected = step(compiled, given), step(plain, given)
         assert_alike(results, expected)
-    assert {(row.problem.h, row.problem.layout) for row in seer.torch.summary(fast).rows} == {
-        (23, "nhwc")
+    rows = [row for row in seer.torch.summary(fast).rows if row.candidate != "pytorch"]
+    assert {(row.problem.h, row.problem.layout) for row in rows} == {
+        (size, "nhwc") for size in (23, 20, 18)
     }
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_compiled_transforms(device):
+    torch.compiler.reset()
+    plain, fast, x = case(device)
+
+    def transformed(model):
+        tangent = torch.func.jvp(model, (x,), (x.cos(),))[1]
+        return [tangent, torch.func.grad(lambda given: model(given).square().sum())(x)]
+
+    assert_alike(torch.compile(transformed, backend="aot_eager")(fast), transformed(plain))
 
 
 def test_threads_share_a_model(device):

@@ -112,12 +112,25 @@ def test_a_refused_engine_gives_way_to_the_next_and_then_to_pytorch(fake):
     assert reasons(run()).startswith(f"no plan for {ranking()[0]}: cuDNN refuses it")
 
 
-@pytest.mark.parametrize(("order", "words"), [("fail", "failed to run"), ("free_bytes", "memory")])
-def test_a_plan_that_fails_at_its_call_goes_back_to_pytorch(fake, order, words):
-    fake.order[order] = ranking()[0] if order == "fail" else 0
+def test_a_plan_that_fails_at_its_call_goes_back_to_pytorch(fake):
+    fake.order["fail"] = ranking()[0]
     layer = run()
     assert not taken(layer)
-    assert words in reasons(layer)
+    assert "failed to run" in reasons(layer)
+
+
+def test_a_lack_of_memory_costs_one_call_unless_it_keeps_coming(fake):
+    fake.order["free_bytes"] = 0
+    layer, x = run(), torch.randn(16, 64, 28, 28)
+    assert "found no memory" in reasons(layer)
+    with torch.no_grad():
+        fake.order["free_bytes"] = 1 << 30
+        layer(x)
+        assert len(fake.state.executed) == 1
+        fake.order["free_bytes"] = 0
+        for _ in range(3):
+            layer(x)
+    assert not taken(layer)
 
 
 def test_the_real_workspace_keeps_the_limit(fake):
@@ -290,13 +303,12 @@ def test_nothing_is_decided_or_measured_during_a_capture(fake):
     assert len(fake.state.executed) == 1
 
 
-def test_picks_that_cannot_be_saved_or_read_cost_one_warning(fake, tmp_path):
-    model = nn.Sequential(nn.Conv1d(8, 16, 3), nn.Conv1d(16, 8, 3))
-    seer.torch.optimize(model, measure=1)
+def test_a_damaged_default_file_costs_one_warning(fake):
     fake.picks.write_text("notes\n")
+    model = seer.torch.optimize(nn.Sequential(nn.Conv1d(8, 16, 3), nn.Conv1d(16, 8, 3)), measure=1)
     with pytest.warns(UserWarning, match="line 1") as caught:
         model(torch.randn(4, 8, 200))
-    assert len(caught) == 2
+    assert len(caught) == 1
     assert "fwd" in taken(model)
     assert fake.picks.read_text() == "notes\n"
 
@@ -311,7 +323,7 @@ def test_an_engine_of_many_kernels_is_taken_only_if_it_can_be_replayed(fake):
     layer = nn.Conv2d(408, 408, 3, padding=1, groups=17, dtype=torch.float16, device="meta")
     x = torch.empty(96, 408, 14, 14, dtype=torch.float16).to(memory_format=torch.channels_last)
     with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(seer.torch.optimize(layer)).__bases__[1], "_conv_forward", lambda *_: x)
+        patch.setattr(type(seer.torch.optimize(layer)), "_seer_function", lambda *_: x)
         layer.to_empty(device="cpu")(x)
         assert taken(layer) == {"fwd": ranked[0]}
         seer.torch.optimize(layer, replay=False)(x)
@@ -354,3 +366,35 @@ def test_fp32_keeps_clear_of_winograd_for_5x5(fake):
         layer = seer.torch.optimize(nn.Conv2d(8, 8, size), measure=1, predictor=False)
         layer(torch.randn(2, 8, 12, 12))
         assert taken(layer)["wgrad"] == engine
+
+
+def test_picks_that_cannot_be_saved_still_serve(fake):
+    (fake.picks.parent / ".default.jsonl.lock").mkdir()
+    with pytest.warns(UserWarning, match="cannot be saved"):
+        assert taken(run(measure=1))
+
+
+def test_dynamic_leaves_a_saved_compiled_winner_alone(fake):
+    first = ranking()[0]
+    fake.order.update(compiled=[number(first)], spans_us={first: 10, "others": 30})
+    run(measure=3)
+    assert number(taken(run(measure=3, dynamic=True))["fwd"]) != number(first)
+    assert [line["candidate"] for line in saved(fake)] == [first]
+
+
+@pytest.mark.parametrize("benchmark_on", [False, True])
+def test_symbolic_sizes_stay_with_the_compiler_unless_it_would_search(fake, benchmark_on):
+    torch.compiler.reset()
+    torch.backends.cudnn.benchmark = benchmark_on
+    plain, fast = twins(nn.Sequential(nn.Conv2d(8, 8, 3), nn.ConvTranspose2d(8, 8, 3, 2)))
+    graphs = []
+    compiled = torch.compile(
+        fast, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for size in (12, 15):
+            x = torch.randn(4, 8, size, size + 1)
+            assert_alike(step(compiled, x), step(plain, x))
+    assert [graph.code.count("seer.convolution") for graph in graphs] == [2 * benchmark_on]
+    assert sum("symbolic" in str(item.message) for item in caught) == (not benchmark_on)

@@ -123,7 +123,7 @@ def test_a_saved_model_keeps_its_settings_and_opens_in_another_process(tmp_path)
 
 
 def test_a_layer_saved_by_the_first_release_is_rebuilt_from_these_arguments():
-    from seer.torch.layers import revived
+    from seer.torch.swap import revived
 
     options = {"measure": 3, "dynamic": False, "workspace": 0, "picks": True, "predictor": False}
     layer = revived(nn.Conv2d, options)
@@ -176,3 +176,76 @@ def test_the_layout_is_read_as_pytorch_reads_it(data, axes):
     x = torch.empty_permuted(sizes, order)[tuple(cut)]
     suggested = torch._prims_common.suggest_memory_format(x)
     assert looks_channels_last(x.shape, x.stride()) == (suggested != torch.contiguous_format)
+
+
+@pytest.mark.parametrize("place", ["instance", "forward", "_conv_forward"])
+def test_a_patch_takes_effect_at_once(monkeypatch, place):
+    layer, x = seer.torch.optimize(nn.Conv2d(2, 2, 1)), torch.randn(1, 2, 4, 4)
+    for _ in range(5):
+        layer(x)
+    if place == "instance":
+        layer._conv_forward = lambda *_: "patched"
+    else:
+        monkeypatch.setattr(nn.Conv2d, place, lambda *_: "patched")
+    assert layer(x) == "patched"
+
+
+def test_a_function_mode_sees_the_convolution(fake):
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            seen.append(function)
+            return function(*arguments, **keywords or {})
+
+    layer, x = seer.torch.optimize(nn.Conv2d(8, 8, 3), dynamic=True), torch.randn(4, 8, 20, 20)
+    with torch.device("cpu"):
+        layer(x)
+    assert len(fake.state.executed) == 1
+    with Watch():
+        layer(x)
+    assert torch.conv2d in seen
+
+
+def test_a_layer_parametrized_afterwards_can_be_copied():
+    layer = parametrizations.weight_norm(seer.torch.optimize(nn.Conv1d(2, 2, 1)))
+    x = torch.randn(1, 2, 4)
+    assert torch.equal(copy.deepcopy(layer)(x), layer(x))
+    assert torch.equal(copy.deepcopy(seer.torch.restore(layer))(x), layer(x))
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
+def test_an_optimized_class_and_an_old_forward_work_as_plain_ones(kind):
+    layer, x = seer.torch.optimize(kind(2, 2, 1)), torch.randn(1, 2, 4)
+    new, forward = type(layer)(2, 3, 1), layer.forward
+    assert new(x).shape == copy.deepcopy(new)(x).shape == (1, 3, 4)
+    assert type(seer.torch.restore(new)) is kind
+    assert torch.equal(seer.torch.restore(layer)(x), forward(x))
+
+
+def test_a_class_that_refuses_subclasses_leaves_the_model_as_it_was():
+    class Final(nn.Conv1d):
+        def __init_subclass__(cls):
+            raise TypeError("final")
+
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), Final(1, 1, 1))
+    with pytest.raises(TypeError, match="final"):
+        seer.torch.optimize(model)
+    assert type(model[0]) is nn.Conv1d
+
+
+def test_layers_that_the_compiler_passes_over_run_eagerly(fake):
+    torch.compiler.reset()
+    layers = seer.torch.optimize(nn.ModuleList(nn.Conv1d(8, 8, 3) for _ in range(4)), dynamic=True)
+    graphs = []
+
+    def loop(x):
+        for layer in layers:
+            x = layer(x)
+            torch._dynamo.graph_break()
+        return x
+
+    torch.compile(loop, backend=lambda graph, _: graphs.append(graph) or graph)(
+        torch.randn(4, 8, 200)
+    )
+    assert (len(graphs), len(fake.state.executed)) == (0, 4)
