@@ -20,6 +20,7 @@ from seer.model.registry import is_model_of, shipped_models
 _EXTRAS = {
     "workflow": ("snakemake", "pandas", "pyarrow", "xgboost", "sklearn"),
     "gpu": ("cupy", "cupti", "pynvml", "tqdm", "pandas", "pyarrow"),
+    "torch": ("torch", "filelock", "tqdm"),
 }
 _PROFILER_SOURCES = {
     "nsys": "optional: install NVIDIA Nsight Systems, and put nsys on the PATH",

@@ -1,7 +1,8 @@
 """One call of a layer, as far as the choice of an engine depends on it."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ DTYPES = {
     "bf16": torch.bfloat16,
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_RECENT = 64
+"""Calls whose descriptions are kept, for the layers of a network that are alike."""
 _TF32_FORBIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 
@@ -63,7 +66,8 @@ class Call(NamedTuple):
     modes: tuple[bool, bool]
     passes: tuple[str, ...]
 
-    def problems(self, has_tf32: bool) -> list[Conv]:
+    @functools.lru_cache(maxsize=_RECENT)  # noqa: B019 - a call is a small value
+    def problems(self, has_tf32: bool) -> tuple[Conv, ...]:
         """One for each pass. Raises InputError if they are not cuDNN's to run."""
         if self.dtype not in _NAMES:
             raise InputError(f"seer has no engines for {self.dtype}")
@@ -81,7 +85,7 @@ class Call(NamedTuple):
             **{"groups": groups, "transposed": transposed, "output_pad": output_pad},
             **{"dtype": dtype, "layout": "nhwc" if self.channels_last else "nchw"},
         }
-        return [from_sizes(size, filter_size, **fields, pass_=name) for name in self.passes]
+        return tuple(from_sizes(size, filter_size, **fields, pass_=name) for name in self.passes)
 
 
 def geometry_of(layer: Conv) -> Geometry:
@@ -90,7 +94,8 @@ def geometry_of(layer: Conv) -> Geometry:
     )
 
 
-def shapes_of(layer: Conv) -> dict[str, tuple[Sizes, Sizes]]:
+@functools.lru_cache(maxsize=_RECENT)
+def shapes_of(layer: Conv) -> Mapping[str, tuple[Sizes, Sizes]]:
     """The sizes and strides of a layer's input `x`, weight `w` and output `y` in PyTorch."""
     first, second = (layer.c, layer.k) if layer.transposed else (layer.k, layer.c)
     sizes = {

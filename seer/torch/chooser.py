@@ -8,24 +8,19 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 
 from seer.errors import InputError, SeerError
-from seer.gpu import cudnn
-from seer.gpu.cards import find_card
 from seer.gpu_names import short_name
-from seer.model.bundle import Model
-from seer.model.registry import is_model_of
 from seer.picks import PYTORCH, Key, Pick, PickFile, default_path
-from seer.plans.builder import Builder, Handle, Plan, RefusedError, Terms
+from seer.plans.builder import Builder, Plan, RefusedError, Terms
 from seer.problem import Conv
-from seer.selection import choose_model
 from seer.torch import cuda, native, offers, tuning
 from seer.torch.calls import Call
+from seer.torch.gpus import Gpu, open_gpu, own_model
 from seer.torch.launcher import Launcher
 from seer.torch.offers import Offer, Option
 from seer.torch.options import Options
@@ -39,26 +34,10 @@ MAX_PROBLEMS = 10_000
 """Whose plans are kept, as PyTorch does."""
 
 _numbers = itertools.count()
-_CURES = "Pass measure=3 to time a few engines for each shape, or run `seer calibrate` for a model"
-
-
-@functools.cache
-def open_handle(device: int) -> Handle:
-    """On the cuDNN that PyTorch loaded. The device must be the current one."""
-    wanted = cuda.cudnn_version()
-    if not wanted or wanted < 90000:
-        raise SeerError("this PyTorch was not built with cuDNN 9")
-    if cudnn.library().version_number != wanted:
-        raise SeerError(f"seer has loaded cuDNN {cudnn.library().version}, which is not PyTorch's")
-    return Handle(find_card(device))
-
-
-class _Gpu(NamedTuple):
-    handle: Handle
-    model: Model | None
-    neighbours: offers.Neighbours | None
-    lack: str
-    """Why there is no model."""
+_CURES = (
+    "Pass measure=3 to time a few engines for each shape, or as predictor= a model of this card "
+    "from `seer calibrate` or `seer workflow`"
+)
 
 
 class _Problem:
@@ -126,7 +105,7 @@ class Chooser:
         """The compiler may share code among layers, so its calls are not known by layer."""
         self.hits = self.misses = 0
         self._lock = threading.RLock()
-        self._gpus: dict[int, _Gpu] = {}
+        self._gpus: dict[int, Gpu] = {}
         self._problems: OrderedDict[tuple[int, Conv, bool], _Problem] = OrderedDict()
         self._warned: set[str] = set()
 
@@ -135,44 +114,21 @@ class Chooser:
         place = self.options.picks
         return PickFile(default_path() if place is True else Path(place)) if place else None
 
-    @functools.cached_property
-    def own_model(self) -> Model | None:
-        folder = self.options.predictor
-        model = choose_model(None, folder) if isinstance(folder, str) else None
-        if model and not model.engines:
-            raise InputError(f"the model in {folder} ranks algorithms only: train it anew")
-        return model
-
     def check_files(self) -> None:
         """Raises InputError if a file that the user named cannot be read."""
-        _ = self.options.picks is True or self.pick_file, self.own_model
+        if isinstance(self.options.picks, str):
+            self.pick_file = PickFile(Path(self.options.picks))
+        if isinstance(self.options.predictor, str):
+            own_model(self.options.predictor)
 
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(f"seer: {message}", stacklevel=2)
 
-    def _model(self, handle: Handle) -> Model:
-        card, version = handle.card, handle.library.version
-        if not self.options.predictor:
-            raise InputError("the models are switched off")
-        model = self.own_model
-        with suppress(InputError):
-            model = model or choose_model(card.name, None)
-        if not model or not is_model_of(card.name, model.gpu, model.device_name):
-            raise InputError(f"there is no model for the {short_name(card.name)}")
-        if model.cudnn_version != version:
-            raise InputError(f"the model is for cuDNN {model.cudnn_version}, not {version}")
-        return model
-
-    def gpu(self, device: int) -> _Gpu:
+    def gpu(self, device: int) -> Gpu:
         if device not in self._gpus:
-            handle = open_handle(device)
-            try:
-                model = self._model(handle)
-                self._gpus[device] = _Gpu(handle, model, offers.Neighbours(model), "")
-            except InputError as error:
-                self._gpus[device] = _Gpu(handle, None, None, str(error))
+            self._gpus[device] = open_gpu(device, self.options.predictor)
         return self._gpus[device]
 
     def lack_of_model(self, device: int) -> str:

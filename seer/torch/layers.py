@@ -40,6 +40,10 @@ def kind_of(plain: type) -> Any:
     return next(kind for kind in KINDS if issubclass(plain, kind))
 
 
+def _kind(layer: Any) -> Any:
+    return getattr(layer, "_seer_kind", None) or kind_of(type(layer))
+
+
 def _quick_key(input: Tensor, weight: Tensor) -> Hashable:
     """For the calls that stay with PyTorch. Staying is never wrong, so this leaves out whatever
     seldom changes.
@@ -113,34 +117,40 @@ class Direct:
     holds its `forward` from before `restore`."""
 
     def forward(self: Any, input: Tensor) -> Any:
-        router, own = getattr(self, "_seer", None), self._parameters
-        if router is None or self._seer_kind.forward not in _UNPATCHED:
-            return kind_of(type(self)).forward(self, input)
-        if "weight" not in own or "bias" not in own:
-            return self._conv_forward(input, self.weight, self.bias)
-        # On a network that waits for the host, each microsecond here costs 1%. Reading the
-        # parameters as attributes, as PyTorch does, takes about as long as these checks.
-        if (
-            not is_dynamo_compiling()
-            and router.parked > 0
-            and type(input) is Tensor
-            and input.shape == router.parked_size
-            and not (_get_cudnn_benchmark() or no_search.found_on)
-            and self.padding_mode == "zeros"
-            and self._seer_kind._conv_forward in _UNPATCHED
-            and "_conv_forward" not in self.__dict__
-        ):
-            router.parked -= 1
-            weight, bias, stride, padding = own["weight"], own["bias"], self.stride, self.padding
-            return self._seer_function(
-                input, weight, bias, stride, padding, self.dilation, self.groups
-            )
-        return self._conv_forward(input, own["weight"], own["bias"])
+        # On a network that waits for the host, each microsecond here costs 1%. A module's
+        # attributes are slow to read, and its parameters more so, which pays for these checks.
+        if not is_dynamo_compiling():
+            fields = self.__dict__
+            router, own = fields.get("_seer"), fields["_parameters"]
+            if (
+                router
+                and router.parked > 0
+                and type(input) is Tensor
+                and input.shape == router.parked_size
+                and not (_get_cudnn_benchmark() or no_search.found_on)
+                and (kind := self._seer_kind).forward in _UNPATCHED
+                and kind._conv_forward in _UNPATCHED
+                and "_conv_forward" not in fields
+                and fields["padding_mode"] == "zeros"
+                and "weight" in own
+                and "bias" in own
+            ):
+                router.parked -= 1
+                return KINDS[kind](
+                    input,
+                    own["weight"],
+                    own["bias"],
+                    fields["stride"],
+                    fields["padding"],
+                    fields["dilation"],
+                    fields["groups"],
+                )
+        return _kind(self).forward(self, input)
 
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         router = getattr(self, "_seer", None)
         if router is None or self._seer_kind._conv_forward not in _UNPATCHED:
-            return kind_of(type(self))._conv_forward(self, input, weight, bias)
+            return _kind(self)._conv_forward(self, input, weight, bias)
         padding = self.padding
         if self.padding_mode != "zeros":
             sides, padding = self._reversed_padding_repeated_twice, 0
@@ -148,7 +158,7 @@ class Direct:
         arguments = (input, weight, bias, self.stride, padding, self.dilation, self.groups)
         quick = _quick_key(input, weight)
         if quick and quick in router.staying and not would_search():
-            if type(self)._conv_forward is Direct._conv_forward:
+            if self._seer_plain is self._seer_kind:  # A subclass may define any attribute anew.
                 router.stayed(input.shape)
             return self._seer_function(*arguments)
         y = _by_seer(self, input, weight, bias, padding, 0, quick)
@@ -160,7 +170,7 @@ class Transposed:
         router = getattr(self, "_seer", None)
         usual = router is not None and self._seer_kind.forward in _UNPATCHED
         if router is None or not usual or self.padding_mode != "zeros":
-            return kind_of(type(self)).forward(self, input, output_size)
+            return _kind(self).forward(self, input, output_size)
         # A parametrized weight is computed anew at each reading, and may change as it is.
         weight, bias, stride, padding = self.weight, self.bias, self.stride, self.padding
         sizes = (stride, padding, self.kernel_size, len(self.kernel_size), self.dilation)

@@ -16,7 +16,6 @@ _DOUBT = 0.5
 that remain are over 2% slower than cuDNN's, where 6.8% of all are."""
 _WORKSPACE_SLACK = 1 << 20
 """An engine is still tried if its estimated workspace is within twice the limit and this."""
-_BUCKETS_PER_DOUBLING = 2
 
 OUTSIDE = "the problem is outside the range that the model has seen"
 
@@ -125,7 +124,7 @@ def predicted(
 
 
 class Neighbours:
-    """Offers made without asking cuDNN. Inputs of about one size share a prediction."""
+    """Offers made without asking cuDNN. Inputs within one doubling of size share a prediction."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -138,7 +137,7 @@ class Neighbours:
         return (
             *(conv.c, conv.k, conv.filter_size, conv.stride, conv.pad, conv.dilation, conv.groups),
             *(conv.dtype, conv.layout, conv.pass_, builder.terms),
-            *(round(math.log2(amount) * _BUCKETS_PER_DOUBLING) for amount in amounts),
+            *(round(math.log2(amount)) for amount in amounts),
         )
 
     def offers(self, builders: Sequence[Builder]) -> list[Offer]:

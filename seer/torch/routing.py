@@ -15,7 +15,7 @@ from seer.torch.passes import CHANNELS_LAST, Route, convolve, is_watched
 MAX_SHAPES = 256
 """That a layer remembers. The chooser still has the plans of others."""
 
-_STREAK, _PARKED_CALLS = 2, 31
+_STREAK, _PARKED_CALLS = 2, 63
 _PLAIN = (Tensor, Parameter)
 _PASSES = {
     (False, False): ("fwd",),

@@ -14,14 +14,14 @@ import torch
 
 from seer.gpu import cudnn
 from seer.plans import builder
-from seer.torch import chooser, cuda, launcher, native, tuning
+from seer.torch import cuda, gpus, launcher, native, tuning
 from tests.conftest import FAKES
 
 STREAM = 0x7700
 
 
 def _forget_the_library():
-    for cached in (cudnn.library, chooser.open_handle, builder._variant_pack):
+    for cached in (cudnn.library, gpus.open_handle, builder._variant_pack):
         cached.cache_clear()
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import seer.torch
 from seer import Conv
-from seer.torch import chooser, native, routing
+from seer.torch import chooser, gpus, native, routing
 from tests.fakes.pytorch import STREAM
 from tests.pytorch.checks import assert_alike, reasons, step, taken, twins
 
@@ -253,7 +253,8 @@ def test_measuring_takes_the_fastest_of_the_top_three_and_saves_it(fake):
 def test_picks_hold_for_one_card_and_version(fake, change):
     run(measure=1)
     fake.order.update(change)
-    chooser.open_handle.cache_clear(), chooser.cudnn.library.cache_clear()
+    gpus.open_handle.cache_clear()
+    gpus.cudnn.library.cache_clear()
     with pytest.warns(UserWarning, match="model"):
         assert seer.torch.summary(run()).hits == 0
 
@@ -345,7 +346,7 @@ def test_pytorchs_time_on_the_host_counts_only_for_many_kernels():
     assert gain(cost(100, 450), cost(300, 50)) == -200
 
 
-def test_a_parked_layer_notices_a_change_within_32_calls(fake):
+def test_a_parked_layer_notices_a_change_within_64_calls(fake):
     layer = seer.torch.optimize(nn.Conv2d(8, 8, 1))
     x = torch.randn(2, 8, 8, 8)
     with torch.no_grad():
@@ -354,7 +355,7 @@ def test_a_parked_layer_notices_a_change_within_32_calls(fake):
         assert layer._seer.parked
         layer(x[:1])
         assert len(seer.torch.summary(layer).rows) == 2
-        for _ in range(32):
+        for _ in range(64):
             layer(x.contiguous(memory_format=torch.channels_last))
     assert len(seer.torch.summary(layer).rows) == 3
 

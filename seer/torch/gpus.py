@@ -1,0 +1,65 @@
+"""For one device: cuDNN as PyTorch loaded it, and the model that covers both, if any does."""
+
+import functools
+from contextlib import suppress
+from typing import NamedTuple
+
+from seer.errors import InputError, SeerError
+from seer.gpu import cudnn
+from seer.gpu.cards import find_card
+from seer.gpu_names import short_name
+from seer.model.bundle import Model
+from seer.model.registry import is_model_of
+from seer.plans.builder import Handle
+from seer.selection import choose_model
+from seer.torch import cuda
+from seer.torch.offers import Neighbours
+
+
+class Gpu(NamedTuple):
+    handle: Handle
+    model: Model | None = None
+    neighbours: Neighbours | None = None
+    lack: str = ""
+    """Why there is no model."""
+
+
+@functools.cache
+def open_handle(device: int) -> Handle:
+    wanted = cuda.cudnn_version()
+    if not wanted or wanted < 90000:
+        raise SeerError("this PyTorch was not built with cuDNN 9")
+    if cudnn.library().version_number != wanted:
+        raise SeerError(f"seer has loaded cuDNN {cudnn.library().version}, which is not PyTorch's")
+    return Handle(find_card(device))
+
+
+def own_model(folder: str) -> Model:
+    model = choose_model(None, folder)
+    if not model.engines:
+        raise InputError(f"the model in {folder} ranks algorithms only: train it anew")
+    return model
+
+
+def _model(handle: Handle, predictor: str | bool) -> Model:
+    card, version = handle.card, handle.library.version
+    if not predictor:
+        raise InputError("the models are switched off")
+    model = own_model(predictor) if isinstance(predictor, str) else None
+    with suppress(InputError):
+        model = model or choose_model(card.name, None)
+    if not model or not is_model_of(card.name, model.gpu, model.device_name):
+        raise InputError(f"there is no model for the {short_name(card.name)}")
+    if model.cudnn_version != version:
+        raise InputError(f"the model is for cuDNN {model.cudnn_version}, not {version}")
+    return model
+
+
+def open_gpu(device: int, predictor: str | bool) -> Gpu:
+    """The device must be the current one. Raises SeerError if seer cannot use PyTorch's cuDNN."""
+    handle = open_handle(device)
+    try:
+        model = _model(handle, predictor)
+    except InputError as error:
+        return Gpu(handle, lack=str(error))
+    return Gpu(handle, model, Neighbours(model))
