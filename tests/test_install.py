@@ -65,6 +65,14 @@ def test_a_wheel_predicts_with_numpy_alone(from_wheel, tmp_path):
         assert "[workflow]" in done.stderr
 
 
+def test_a_wheel_without_pytorch_names_the_extra(from_wheel, tmp_path):
+    (tmp_path / "p.csv").write_text("n,c,w,k,s\n1,1,1,1,1\n")
+    done = run(from_wheel, "tune", "--problems", "p.csv", cwd=tmp_path, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "[torch]" in done.stderr
+    run(from_wheel.with_name("python"), "-c", "import seer.plans", cwd=tmp_path)
+
+
 def test_a_wheel_with_the_extra_runs_the_workflow(from_wheel, tmp_path):
     # The extra's packages are borrowed from this environment, behind the wheel's own seer.
     (packages,) = from_wheel.parent.parent.glob("lib/python*/site-packages")

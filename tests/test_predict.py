@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 
 import seer
-from seer.problem import COLUMNS, from_row
+from seer.problem import COLUMNS, element_counts, from_row
 from tests.conftest import SEER, assert_refused, fake_machine, run_seer
 from tests.test_problem import convs, seeded
 
@@ -70,9 +70,16 @@ def test_an_answer_does_not_depend_on_the_rows_around_it(cli, tmp_path, level):
 def test_any_problem_gets_a_sound_ranking(conv):
     ranked = seer.predict(conv, "H100")
     assert [item.rank for item in ranked] == list(range(1, len(ranked) + 1))
-    assert ranked
+    assert bool(ranked) == (max(element_counts(conv)) < 2**31)
     assert [item.time_us for item in ranked] == sorted(item.time_us for item in ranked)
     assert all(0 < item.low_us <= item.time_us <= item.high_us < math.inf for item in ranked)
+
+
+def test_an_algorithm_is_offered_right_up_to_the_limit_of_size():
+    sizes = {"c": 160, "d": 10, "h": 45, "w": 32, "k": 4, "t": 1, "r": 1, "s": 1, "groups": 4}
+    fields = {**sizes, "stride": (3, 4, 4), "dtype": "fp32", "layout": "nhwc", "pass_": "wgrad"}
+    assert names(seer.Conv(n=922, **fields)) == ["ALGO_1"]
+    assert names(seer.Conv(n=933, **fields)) == []
 
 
 def test_algorithms_that_cannot_run_are_left_out():

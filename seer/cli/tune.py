@@ -17,6 +17,7 @@ from pathlib import Path
 
 from seer.candidates import level_of
 from seer.cli import options
+from seer.cli.predictions import describe
 from seer.errors import InputError, SeerError, require
 from seer.gpu.cards import find_card
 from seer.measure.job import MAX_PROBLEMS
@@ -96,6 +97,11 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
 
     columns = [*COLUMNS, *_RESULTS]
     columns += carried_names(extra_columns, columns)
-    write_rows(columns, map(cells, asked), args.format, sys.stdout)
+    if args.format == "table":
+        for layer, (pick, basis) in results.items():
+            print(describe(layer))
+            print(f"  {pick.candidate}: {pick.time_us} us; PyTorch: {pick.pytorch_us} us; {basis}")
+    else:
+        write_rows(columns, map(cells, asked), args.format, sys.stdout)
     options.say(f"{file and file.path} has picks for {len(results)} of {len(asked)} problems")
     return int(len(results) < len(asked))

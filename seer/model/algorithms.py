@@ -16,6 +16,8 @@ from seer.problem import PASSES
 
 TOO_MANY_ELEMENTS = 1 << 31
 """For a tensor of the classic API. Too few problems are so large for the trees to learn this."""
+_ALWAYS_RUNS = 1
+"""Below that size, cuDNN has never refused this algorithm. The trees may put the limit lower."""
 
 _ROOFLINE, _BYTES, _PASS, _ELEMENTS = (
     COLUMN[name] for name in ("roofline_us", "bytes", "pass", "elements")
@@ -75,15 +77,21 @@ class AlgorithmModel:
             )
             self.of_pass[head.pass_].append(algorithm)
 
+    def _running(self, values: Sequence[float]) -> list[Algorithm]:
+        if values[_ELEMENTS] >= TOO_MANY_ELEMENTS:
+            return []
+        algorithms = self.of_pass[PASSES[int(values[_PASS])]]
+        running = [item for item in algorithms if item.runs.holds(values)]
+        return running or [item for item in algorithms if item.algo == _ALWAYS_RUNS]
+
     def estimates(self, matrix: NDArray[np.float32]) -> list[list[Estimate]]:
         """For each row of features, the algorithms that can run."""
         described: list[list[float]] = matrix.tolist()
         asked = [
             (row, algorithm)
             for row, values in enumerate(described)
-            if values[_ELEMENTS] < TOO_MANY_ELEMENTS
-            for algorithm in self.of_pass[PASSES[int(values[_PASS])]]
-            if algorithm.runs.holds(values) and not algorithm.wrong.holds(values)
+            for algorithm in self._running(values)
+            if not algorithm.wrong.holds(values)
         ]
         estimates: list[list[Estimate]] = [[] for _ in described]
         if not asked:

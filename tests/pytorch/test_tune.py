@@ -77,6 +77,7 @@ def test_a_problem_that_does_not_fit_is_named_and_the_rest_is_kept(
     monkeypatch.setattr(seer.torch.cuda, "empty", empty)
     done = cli("tune", "--problems", problems)
     assert done.returncode == 1
+    assert done.stdout.count("PyTorch: 1000.0 us; measured") == 3
     assert "line 5: its tensors do not fit" in done.stderr
     assert len(fake.picks.read_text().splitlines()) == 3
 
