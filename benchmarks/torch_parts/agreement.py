@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def _layer(conv: Conv) -> nn.Module:
     return layer
 
 
-def _results(layer: nn.Module, x: Tensor, seed: int) -> list[Tensor]:
+def _results(layer: nn.Module, x: Tensor, seed: int, exact: bool = False) -> list[Tensor]:
     """Each seed has its own values, so what a step leaves in memory cannot pass in the next."""
     draw = torch.Generator(DEVICE).manual_seed(seed)
     x.detach().normal_(generator=draw)
@@ -47,6 +47,9 @@ def _results(layer: nn.Module, x: Tensor, seed: int) -> list[Tensor]:
     # Small enough that no sum over all positions overflows fp16.
     scale = min(1, 1000 / math.sqrt(y[:, 0].numel()))
     grad = torch.empty_like(y).normal_(0, scale, generator=draw)
+    if exact:
+        layer, x, grad = copy.deepcopy(layer).double(), x.double(), grad.double()
+        y = layer(x)
     return [y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], grad)]
 
 
@@ -65,14 +68,21 @@ def _error(result: Tensor, expected: Tensor) -> float:
     return error if math.isfinite(error) else math.inf
 
 
+def _errors(results: Iterable[list[Tensor]], expected: Iterable[list[Tensor]]) -> list[float]:
+    """For the output and each gradient, the largest over the steps."""
+    steps = [list(map(_error, *pair)) for pair in zip(results, expected, strict=True)]
+    return list(map(max, zip(*steps, strict=True)))
+
+
 def compare(title: str, convs: Sequence[Conv]) -> bool:
-    """Print how many agree, and each that does not."""
-    taken, worst, differing = Counter[str](), dict.fromkeys(TOLERANCES, 0.0), set()
+    """Print how many agree, and each that does not. There, float64 says which side is right."""
+    taken, worst = Counter[str](), dict.fromkeys(TOLERANCES, 0.0)
+    differing, wrong = set(), set()
     torch.manual_seed(0)
     for given in convs:
         conv = with_resolved_dtype(given, has_tf32=True)
         torch.backends.cudnn.allow_tf32 = conv.dtype != "fp32"
-        plain = _layer(conv)
+        plain, tolerance = _layer(conv), TOLERANCES[conv.dtype]
         x = torch.randn((conv.n, conv.c, *conv.input_size), device=DEVICE, dtype=DTYPES[conv.dtype])
         if conv.layout == "nhwc":
             x = x.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -80,18 +90,26 @@ def compare(title: str, convs: Sequence[Conv]) -> bool:
         expected = [_results(plain, x.requires_grad_(), seed) for seed in steps]
         for mode, settings in SETTINGS.items():
             fast = seer.torch.optimize(copy.deepcopy(plain), picks=False, **settings)
-            found = [list(map(_error, _results(fast, x, seed), expected[seed])) for seed in steps]
-            errors = list(map(max, zip(*found, strict=True)))
+            errors = _errors((_results(fast, x, seed) for seed in steps), expected)
             engines = [row.candidate for row in seer.torch.summary(fast).rows]
             taken[mode] += sum(name != "pytorch" for name in engines)
             worst[conv.dtype] = max(worst[conv.dtype], *errors)
-            for name, error in zip(_RESULTS, errors, strict=True):
-                if not error <= TOLERANCES[conv.dtype]:
-                    differing.add(conv)
-                    print(f"{mode}: the {name} is off by {error:.1e} with {engines}: {conv}")
+            if max(errors) <= tolerance:
+                continue
+            differing.add(conv)
+            exact = [_results(plain, x, seed, exact=True) for seed in steps]
+            ours = _errors((_results(fast, x, seed) for seed in steps), exact)
+            theirs = _errors(expected, exact)
+            for name, error, own, other in zip(_RESULTS, errors, ours, theirs, strict=True):
+                if error > tolerance:
+                    print(f"{mode}: the {name} differs by {error:.1e} with {engines}: {conv}")
+                    print(f"  From float64, seer is off by {own:.1e} and PyTorch by {other:.1e}.")
+                    if own > tolerance or own > other:
+                        wrong.add(conv)
     print(
-        f"{title}: {len(convs) - len(differing)} of {len(convs)} agree. seer ran {taken['seer']} "
-        f"of {3 * len(convs)} passes, and {taken['dynamic']} if dynamic. Largest differences: "
+        f"{title}: {len(convs) - len(differing)} of {len(convs)} agree, and seer is wrong on "
+        f"{len(wrong)}. It ran {taken['seer']} of {3 * len(convs)} passes, and {taken['dynamic']} "
+        "if dynamic. Largest differences: "
         + ", ".join(f"{name} {error:.1e}" for name, error in worst.items())
     )
-    return not differing and taken["dynamic"] > 0
+    return not wrong and taken["dynamic"] > 0

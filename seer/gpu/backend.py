@@ -102,11 +102,16 @@ ATTRIBUTES = {
 class Descriptor:
     """A backend descriptor. It keeps the descriptors that it refers to alive."""
 
+    # Thousands live as long as their plans, and each object hastens a full garbage collection.
+    __slots__ = ("_destroy", "_parts", "pointer")
+
     def __init__(self, kind: Kind) -> None:
+        self.pointer = 0
         self._destroy = library().cudnnBackendDestroyDescriptor
-        self._parts: list[Descriptor] = []
-        self.pointer = c_void_p()
-        library().cudnnBackendCreateDescriptor(kind, byref(self.pointer))
+        self._parts: tuple[Descriptor, ...] = ()
+        pointer = c_void_p()
+        library().cudnnBackendCreateDescriptor(kind, byref(pointer))
+        self.pointer = pointer.value or 0
 
     def __del__(self) -> None:
         if self.pointer:
@@ -123,7 +128,7 @@ class Descriptor:
     def set(self, attribute: str, values: Sequence[Any]) -> None:
         number, value_type = ATTRIBUTES[attribute]
         if value_type is BACKEND_DESCRIPTOR:
-            self._parts.extend(values)
+            self._parts += tuple(values)
             values = [part.pointer for part in values]
         array = (value_type.ctype * len(values))(*values)
         library().cudnnBackendSetAttribute(

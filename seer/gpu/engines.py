@@ -1,10 +1,11 @@
 """cuDNN's graph API: a problem's engines, their notes, plans and calls."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from ctypes import c_void_p
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from seer.candidates import Engine
 from seer.gpu.backend import Descriptor, Kind
@@ -51,9 +52,15 @@ def exclusion(notes: tuple[str, ...], dtype: str) -> str | None:
     return None
 
 
+@functools.lru_cache(maxsize=1024)
+def _shared(kind: Kind, **attributes: Any) -> Descriptor:
+    """A finalized descriptor is read-only, so problems share those that hold only numbers."""
+    return Descriptor.finalized(kind, **attributes)
+
+
 def _operation(conv: Conv) -> Descriptor:
     tensors = [
-        Descriptor.finalized(
+        _shared(
             Kind.TENSOR,
             TENSOR_DATA_TYPE=DATA_TYPES[conv.dtype],
             TENSOR_DIMENSIONS=tensor.sizes,
@@ -63,7 +70,7 @@ def _operation(conv: Conv) -> Descriptor:
         )
         for name, tensor in tensors_of(conv).items()
     ]
-    convolution = Descriptor.finalized(
+    convolution = _shared(
         Kind.CONVOLUTION,
         CONVOLUTION_COMP_TYPE=FLOAT,
         CONVOLUTION_CONV_MODE=CROSS_CORRELATION,
@@ -143,9 +150,7 @@ class Graph:
         """Set up an engine from its name, listed by a heuristic or not."""
         descriptor = self.engine(engine.number)
         choices = [
-            Descriptor.finalized(
-                Kind.KNOB_CHOICE, KNOB_CHOICE_KNOB_TYPE=knob, KNOB_CHOICE_KNOB_VALUE=value
-            )
+            _shared(Kind.KNOB_CHOICE, KNOB_CHOICE_KNOB_TYPE=knob, KNOB_CHOICE_KNOB_VALUE=value)
             for knob, value in engine.knobs
         ]
         knobs = {"ENGINECFG_KNOB_CHOICES": choices} if choices else {}

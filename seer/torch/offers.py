@@ -123,36 +123,48 @@ def predicted(
     ]
 
 
+class _Amounts(NamedTuple):
+    batch: int
+    positions: int
+    """Of the whole output."""
+
+    def ratio(self, other: "_Amounts") -> float:
+        return max(max(a / b, b / a) for a, b in zip(self, other, strict=True))
+
+
 class Neighbours:
-    """Offers made without asking cuDNN. Inputs within one doubling of size share a prediction."""
+    """Offers made without asking cuDNN. A prediction serves from half its size to twice that."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._offers: dict[tuple[object, ...], Offer] = {}
+        self._layers: dict[tuple[object, ...], dict[_Amounts, Offer]] = {}
 
-    @staticmethod
-    def _bucket(builder: Builder) -> tuple[object, ...]:
+    def _place(self, builder: Builder) -> tuple[dict[_Amounts, Offer], _Amounts]:
+        """Its layer's offers, and the key of the one that serves it, which may be a new one."""
         conv = builder.conv
-        amounts = (conv.n, conv.n * math.prod(conv.output_size))
-        return (
+        layer = (
             *(conv.c, conv.k, conv.filter_size, conv.stride, conv.pad, conv.dilation, conv.groups),
             *(conv.dtype, conv.layout, conv.pass_, builder.terms),
-            *(round(math.log2(amount)) for amount in amounts),
         )
+        known = self._layers.setdefault(layer, {})
+        own = _Amounts(conv.n, conv.n * math.prod(conv.output_size))
+        nearest = min(known, key=own.ratio, default=own)
+        return known, nearest if own.ratio(nearest) <= 2 else own
 
     def offers(self, builders: Sequence[Builder]) -> list[Offer]:
-        buckets = list(map(self._bucket, builders))
-        new = {
-            bucket: builder.conv
-            for bucket, builder in zip(buckets, builders, strict=True)
-            if bucket not in self._offers
-        }
-        found = proposals(self._model, list(new.values()), builders[0].terms, replay=False)
-        for bucket, forecast in zip(new, found, strict=True):
-            options = [Option(item.candidate, None, math.inf) for item in forecast.estimates]
-            self._offers[bucket] = (
-                Offer(reason=OUTSIDE)
-                if forecast.extrapolated
-                else Offer(options, "the model knows no engine that needs no compiling", "dynamic")
-            )
-        return [self._offers[bucket] for bucket in buckets]
+        places = list(map(self._place, builders))
+        new = [at for at, (known, amounts) in enumerate(places) if amounts not in known]
+        if new:
+            convs = [builders[at].conv for at in new]
+            found = proposals(self._model, convs, builders[0].terms, replay=False)
+            for at, forecast in zip(new, found, strict=True):
+                known, amounts = places[at]
+                known[amounts] = _unasked(forecast)
+        return [known[amounts] for known, amounts in places]
+
+
+def _unasked(forecast: Forecast) -> Offer:
+    if forecast.extrapolated:
+        return Offer(reason=OUTSIDE)
+    options = [Option(item.candidate, None, math.inf) for item in forecast.estimates]
+    return Offer(options, "the model knows no engine that needs no compiling", "dynamic")

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from seer.gpu import cudnn
+from seer.gpu import cudnn, engines
 from seer.plans import builder
 from seer.torch import cuda, gpus, launcher, native, tuning
 from tests.conftest import FAKES
@@ -21,7 +21,7 @@ STREAM = 0x7700
 
 
 def _forget_the_library():
-    for cached in (cudnn.library, gpus.open_handle, builder._variant_pack):
+    for cached in (cudnn.library, gpus.open_handle, builder._variant_pack, engines._shared):
         cached.cache_clear()
 
 

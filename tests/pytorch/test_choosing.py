@@ -230,6 +230,22 @@ def test_dynamic_predicts_once_for_like_sizes_in_bounded_memory(fake, monkeypatc
     assert len(fast._seer.chooser._problems) == 10
 
 
+def test_a_dynamic_prediction_serves_from_half_its_size_to_twice_that(fake, monkeypatch):
+    asked = []
+    forecasts = chooser.offers.forecasts
+
+    def noting(model, demands, convs, named):
+        asked.extend((conv.n, conv.w) for conv in convs)
+        return forecasts(model, demands, convs, named)
+
+    monkeypatch.setattr(chooser.offers, "forecasts", noting)
+    layer = seer.torch.optimize(nn.Conv1d(8, 8, 1), dynamic=True)
+    with torch.no_grad():
+        for n, w in [(4, 1000), (4, 2000), (4, 500), (4, 2001), (4, 4000), (8, 500), (16, 250)]:
+            layer(torch.randn(n, 8, w))
+    assert asked == [(4, 1000), (4, 2001), (16, 250)]
+
+
 def test_measuring_takes_the_fastest_of_the_top_three_and_saves_it(fake):
     first, _, third, fourth = ranking()[:4]
     fake.order["spans_us"] = {first: 30, third: 20, fourth: 5, "others": 40}
