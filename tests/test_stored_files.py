@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from seer import Conv
 from seer.model.bundle import save_model
+from seer.picks import Key, Pick, PickFile
 from seer.tables.io import read_table
 from tests.conftest import ROOT, assert_refused
 
@@ -44,6 +46,19 @@ def test_a_stored_model_gives_the_answers_that_it_gave(cli, name, problems):
     for row, known in zip(rows, expected, strict=True):
         assert row["candidate"] == known.pop("candidate")
         assert {name: row[name] for name in known} == pytest.approx(known, rel=1e-3)
+
+
+def test_a_pick_file_of_format_1_opens_whole():
+    file = PickFile(STORED / "picks-1.jsonl")
+    layer = dict(n=96, c=432, h=14, w=14, k=432, r=3, s=3, pad=1, groups=18, dtype="fp16")
+    expected = {
+        "fwd": Pick("eng45_k2=4_k5=3_k14=3", 133.2, 244.6, 111.5, 14450816, False),
+        "wgrad": Pick("eng49_k0=22_k2=7_k5=3_k14=5", 191.7, 232.7, 30.5, 18101376, False),
+        "dgrad": None,
+    }
+    for pass_, pick in expected.items():
+        conv = Conv(**layer, layout="nhwc", pass_=pass_)
+        assert file.get(Key("H100", "9.19.0", conv, False, None)) == pick
 
 
 def test_a_table_of_format_1_opens_whole(cli, tmp_path):

@@ -113,8 +113,10 @@ class _Race:
         for _ in range(2):
             best_us = min(timing.device_us for timing in self.timings.values())
             for name, old in list(self.timings.items()):
-                # The first timing had no wait before it, so it may hold the host's time.
-                if old.device_us - old.host_us < min(_SLOW_US, _HOPELESS * best_us):
+                # The first timing had no wait before it, so it may hold the host's time. PyTorch's
+                # must not keep that, even if it has lost: the gain is reckoned from it.
+                hopeless_us = math.inf if name == PYTORCH else _HOPELESS * best_us
+                if old.device_us - old.host_us < min(_SLOW_US, hopeless_us):
                     repeats = max(1, min(_REPEATS, int(_ROUND_US / max(*old, 1))))
                     new = _timed(self._calls[name], repeats, old.host_us)
                     self.timings[name] = Cost(*map(min, new, old))

@@ -282,6 +282,22 @@ def test_picks_hold_for_one_mode_and_limit(fake):
     assert seer.torch.summary(run()).hits == 0
 
 
+def test_a_stall_in_pytorchs_first_timing_is_not_counted_as_gain(fake, monkeypatch):
+    fake.order["spans_us"], fake.pytorch_us = {"others": 20}, 90
+    stalls_us, pass_of_pytorchs = [0, 600], native.run
+
+    def stalling(*arguments, **tensors):
+        stall_ns = 1000 * (stalls_us.pop(0) if stalls_us else 0)
+        fake.state.now += stall_ns
+        fake.state.host_ns += stall_ns
+        return pass_of_pytorchs(*arguments, **tensors)
+
+    monkeypatch.setattr(native, "run", stalling)
+    run(measure=3)
+    (line,) = saved(fake)
+    assert (line["pytorch_us"], round(line["gain_us"])) == (90, 70)
+
+
 def test_pytorch_wins_a_tie(fake):
     fake.order["spans_us"], fake.pytorch_us = {"others": 30}, 30
     assert reasons(run(measure=3)) == "PyTorch's own choice was the fastest"
