@@ -163,7 +163,8 @@ class PickFile:
             row = json.loads(text)
         except (ValueError, RecursionError) as error:
             begun = line[: len(_OPENING)] == _OPENING[: len(line)]
-            if begun and not line.endswith(b"\n"):
+            # What a writer did not finish has no closing brace. Anything else is a person's work.
+            if begun and b"}" not in line and not line.endswith(b"\n"):
                 self._tail = line
                 return
             raise InputError(f"{place}: this is not a pick, which is one line of JSON") from error

@@ -118,6 +118,15 @@ def test_damage_is_named_and_never_written_over(path, old, new, words):
     assert path.read_text() == damaged
 
 
+@pytest.mark.parametrize("ending", [b"\r", b" ", b","])
+def test_picks_without_line_feeds_are_not_taken_for_a_cut_line(path, ending):
+    file = PickFile(path)
+    path.write_bytes(joined := (path.read_bytes().rstrip() + ending) * 2)
+    with pytest.raises(InputError, match=r"line 1: .*one line of JSON"):
+        file.add(key(2), PICK)
+    assert path.read_bytes() == joined
+
+
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),

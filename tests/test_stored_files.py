@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -50,14 +51,14 @@ def test_a_stored_model_gives_the_answers_that_it_gave(cli, name, problems):
 
 def test_a_pick_file_of_format_1_opens_whole():
     file = PickFile(STORED / "picks-1.jsonl")
-    layer = dict(n=96, c=432, h=14, w=14, k=432, r=3, s=3, pad=1, groups=18, dtype="fp16")
+    layer = partial(Conv, n=96, c=432, h=14, w=14, k=432, r=3, s=3, pad=1, groups=18)
     expected = {
         "fwd": Pick("eng45_k2=4_k5=3_k14=3", 133.2, 244.6, 111.5, 14450816, False),
         "wgrad": Pick("eng49_k0=22_k2=7_k5=3_k14=5", 191.7, 232.7, 30.5, 18101376, False),
         "dgrad": None,
     }
     for pass_, pick in expected.items():
-        conv = Conv(**layer, layout="nhwc", pass_=pass_)
+        conv = layer(dtype="fp16", layout="nhwc", pass_=pass_)
         assert file.get(Key("H100", "9.19.0", conv, False, None)) == pick
 
 
