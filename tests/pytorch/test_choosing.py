@@ -9,6 +9,7 @@ from torch import nn
 
 import seer.torch
 from seer import Conv
+from seer.candidates import parse_engine
 from seer.torch import chooser, gpus, native, routing
 from tests.fakes.pytorch import STREAM
 from tests.pytorch.checks import assert_alike, reasons, step, taken, twins
@@ -22,7 +23,7 @@ def ranking(**demands):
 
 
 def number(name):
-    return int(name.partition("_")[0].removeprefix("eng"))
+    return parse_engine(name).number
 
 
 def run(**settings):

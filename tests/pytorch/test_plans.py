@@ -11,6 +11,7 @@ import torch
 import seer
 import seer.plans
 from seer import Conv
+from seer.candidates import parse_engine
 from seer.gpu import backend, cudnn
 from seer.gpu.engines import Graph
 from tests.conftest import ROOT
@@ -23,10 +24,10 @@ VOLUME = {**PLAIN, "d": 5, "t": 3}
 def test_a_plan_runs_the_first_pick_that_can(fake_library, transposed):
     conv = Conv(**PLAIN, transposed=transposed)
     first, *others = picks = seer.predict(conv, "H100", level="engine")
-    refused = first.candidate.partition("_")[0]
-    fake_library.order["refused"] = [int(refused[3:])]
+    refused = parse_engine(first.candidate).number
+    fake_library.order["refused"] = [refused]
     plan = seer.plans.Planner().plan(conv, picks)
-    names = [item.candidate for item in others if item.candidate.partition("_")[0] != refused]
+    names = [item.candidate for item in others if parse_engine(item.candidate).number != refused]
     assert plan.candidate == names[0]
 
     x, w = torch.randn(2, 8, 9, 9), torch.randn((8, 4, 3, 3) if transposed else (4, 8, 3, 3))
