@@ -1,4 +1,4 @@
-"""Cost a problem's short list beside PyTorch's own choice, on random tensors of its size."""
+"""Time a problem's short list beside PyTorch's own choice, on random tensors of its size."""
 
 import math
 import statistics
