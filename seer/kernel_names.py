@@ -29,6 +29,40 @@ _PARTICULARS = (
 )
 _LAUNCHERS = ("Kernel", "Kernel2", "kernel")
 
+_CUDNN = re.compile(
+    r"cudnn|_convolve|convolve(?:Nd|_common)|[dw]grad|fprop|winograd|fft[123]d_[rc]2[rc]|DSE"
+    r"|flip_filter|pointwise_mult_and_sum_complex|region_transform|_gcgemm|conv[23N][dD]_(?:c1|NCHW|grouped)"
+    r"|(?i:n[chw]{3}(?:To(?:Folded)?N[chw]{3}|AddPadding|SliceC)Kernel)|im2col[4N]d_kernel"
+    r"|(?:scale(?:Packed)?Tensor|setTensor\dd|convertTensor|op_generic_tensor)_kernel"
+    r"|tensorTransformGeneric|transpose_readWrite|pooling_[fb]w"
+)
+_OTHER_LIBRARIES = re.compile(
+    r"(?:void )?(?:at::|_ZN2at|triton_|ck::|_ZN2ck)|(?i:miopen)|naive_conv|igemm_"
+)
+_MORE_SIGNS = {
+    "other": (
+        r"(?<![a-z])bn_[fb]w|batch_?norm|layer_norm|(?:instance|rms)_norm|pooling|softmax|activation_"
+        r"|op_(?:generic_)?tensor|calc_bias|dropout|sdpa|mha|lrn|RNN|LSTM|GRU"
+    ),
+    "layout conversion": r"cubeTranspose|transposeDirect|transpose_readWrite",
+    "reduction": r"wgrad2d\w+_reduce",
+    "transform": r"compute\w*Offsets|generateWinogradTiles",
+}
+
+
+def cudnn_role(name: str) -> str | None:
+    """The role of a kernel from any trace: `other` outside convolutions, None outside cuDNN."""
+    name = name[:2000]
+    # Arguments name types that say nothing about the work, unless a launcher takes the kernel.
+    head = re.match(
+        r"(?:[^<(]|(?<=Kernel)<|(?<=Kernel2)<|\(anonymous namespace\)|<unnamed>)*", name
+    )
+    name = head[0] if head else name
+    if _OTHER_LIBRARIES.match(name) or not _CUDNN.search(name):
+        return None
+    roles = (role for role, sign in _MORE_SIGNS.items() if re.search(sign, name))
+    return next(roles, None) or role_of(name)
+
 
 def role_of(name: str) -> str:
     return next((role for role, sign in _SIGNS.items() if re.search(sign, name)), MAIN)

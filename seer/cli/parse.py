@@ -1,43 +1,66 @@
-"""Turn a trace into a table with a row per launch. The format is recognised by its content.
+"""Turn profilers' output into a table with a row per launch, or per kernel for a summary.
 
-It reads nsys's SQLite export, ncu's CSV, and nvprof's profiles, GPU traces and metrics.
+It reads what nsys, ncu, nvprof, rocprof and the PyTorch profiler write, also gzipped, and tells
+the format by its content.
 
-example:
-  seer parse report.sqlite --format csv
+examples:
+  seer parse report.nsys-rep --summary
+  seer parse rank0.json.gz rank1.json.gz --format csv
+  nvprof ./train 2>&1 | seer parse -
 """
 
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from seer.cli import options
-from seer.launch import Launch
-from seer.tabular.output import carried_names, write_rows
-from seer.traces import read_trace
-
-COLUMNS = (
-    *("kind", "name", "calls", "duration_ns", "start_ns"),
-    *("grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z"),
-    *("registers", "shared_bytes", "stream", "range"),
-)
-
-
-def _row(launch: Launch, metrics: Sequence[str]) -> tuple[object, ...]:
-    return (
-        *(launch.kind, launch.name, launch.calls, launch.duration_ns, launch.start_ns),
-        *(launch.grid or (None,) * 3),
-        *(launch.block or (None,) * 3),
-        *(launch.registers, launch.shared_bytes, launch.stream, launch.range),
-        *(launch.metrics.get(name) for name in metrics),
-    )
+from seer.cli.spool import Spool, write_launches
+from seer.errors import InputError
+from seer.tabular.output import write_rows
+from seer.traces import summary
+from seer.traces.table import FILE, read_blocks
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("files", nargs="*", metavar="FILE", help="- or none for standard input")
+    parser.add_argument(
+        "--summary",
+        action="store_true",
+        help="a row per kernel, with its share of the time and its role in cuDNN",
+    )
+    parser.add_argument(
+        "--strict",
+        action="store_true",
+        help="refuse a damaged file, rather than keep its whole rows",
+    )
+    parser.add_argument(
+        "--demangle", action="store_true", help="take an nsys export's readable kernel names"
+    )
     options.add_format(parser)
-    args = parser.parse_args(argv)
-    # The first pass finds the metrics' columns, and any damage before a row is printed.
-    metrics = list({name: None for launch in read_trace(args.file) for name in launch.metrics})
-    rows = (_row(launch, metrics) for launch in read_trace(args.file))
-    write_rows((*COLUMNS, *carried_names(metrics, COLUMNS)), rows, args.format, sys.stdout)
+    args = parser.parse_intermixed_args(argv)
+    if not args.files and (sys.stdin is None or sys.stdin.isatty()):
+        parser.error("the following arguments are required: FILE")
+    files = args.files or ["-"]
+    if files.count("-") > 1:
+        raise InputError("standard input can be read only once")
+    several = len(files) > 1
+    traces = (
+        ([file] * several, read_blocks(file, options.warn, args.strict, args.demangle))
+        for file in files
+    )
+    if args.summary:
+        rows = [(*row, *origin) for origin, blocks in traces for row in summary.summarise(blocks)]
+        _write_summary([*summary.COLUMNS, *[FILE] * several], rows, args.format)
+        return
+    # The metrics' columns, and any refusal, are known only when every file has been read.
+    with Spool([FILE] * several) as spool:
+        for origin, blocks in traces:
+            for block in blocks:
+                spool.add(block, origin)
+        write_launches(spool, args.format, sys.stdout)
+
+
+def _write_summary(columns: list[str], rows: Sequence[Sequence[object]], format: str) -> None:
+    if format == "table":  # Names are too long to have columns after them.
+        columns, rows = [columns[0], *columns[2:], columns[1]], [(r[0], *r[2:], r[1]) for r in rows]
+    write_rows(columns, rows, format, sys.stdout)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from seer.errors import InputError
-from seer.tabular.source import Source, open_text
-from seer.traces.damage import MAX_DEPTH, MAX_LINE, Damaged
+from seer.tabular.source import Source
+from seer.traces.damage import MAX_DEPTH, MAX_LINE, Findings
+from seer.traces.opening import decoded
 
 Event = dict[str, Any]
 
@@ -21,18 +22,27 @@ _DECODE = json.JSONDecoder(strict=False).raw_decode
 
 def resembles(start: str) -> bool:
     """Whether a text that starts like this is such a trace."""
-    return bool(_START.match(start) and _SIGN.search(start))
+    if not _START.match(start):
+        return False
+    try:
+        _DECODE(start.lstrip())
+    except (ValueError, RecursionError):
+        return True  # A user's own metadata can come first, at any length.
+    return bool(_SIGN.search(start))  # Or it is a line of JSON that a program has logged.
 
 
-def events(source: Source, header: dict[str, Any] | None = None) -> Iterator[Event]:
+def events(
+    source: Source, header: dict[str, Any] | None = None, findings: Findings | None = None
+) -> Iterator[Event]:
     """The trace's events in the file's order, which is not that of time.
 
     `header` is given the other top-level entries, such as `deviceProperties`, as they are
     passed; some follow the events. The values in an event are unchecked. A damaged event is
-    skipped, and `Damaged` is raised after the last whole one, as for a file that is cut off.
-    Any other InputError means that this is no trace, or that it is past a limit.
+    skipped, and `Damaged` is raised after the last whole one, as for a file that is cut off,
+    unless `findings` is given to gather that. Any other InputError means that this is no trace, or
+    that it is past a limit.
     """
-    text = _Text(source)
+    text = _Text(source, findings or Findings(source.name))
     try:
         if text.peek() == "[":
             yield from _array(text)
@@ -40,13 +50,14 @@ def events(source: Source, header: dict[str, Any] | None = None) -> Iterator[Eve
             yield from _object(text, {} if header is None else header)
         if text.peek():
             raise ValueError("more text follows the trace")
+    except InputError:
+        raise
     except ValueError as error:
-        if isinstance(error, InputError):
-            raise
-        text.note(str(error))
-    if text.fault:
-        more = f" (and {text.faults - 1:,} more places)" if text.faults > 1 else ""
-        raise Damaged(text.fault + more)
+        text.note(error)
+    except EOFError:
+        pass
+    if findings is None:
+        text.findings.raise_faults()
 
 
 def _object(text: "_Text", header: dict[str, Any]) -> Iterator[Event]:
@@ -76,9 +87,9 @@ def _array(text: "_Text") -> Iterator[Event]:
         except InputError:
             raise
         except ValueError as error:
-            text.note(str(error))
+            text.note(error)
             if not text.skip_to(_NEXT_EVENT):
-                raise Damaged(text.fault) from error
+                raise EOFError from error
         else:
             yield event
     text.take("]")
@@ -87,10 +98,11 @@ def _array(text: "_Text") -> Iterator[Event]:
 class _Text:
     """A window on the text. Commas count as space, since profilers leave stray ones."""
 
-    def __init__(self, source: Source) -> None:
-        self.name, self.fault, self.faults = source.name, "", 0
-        self._file = open_text(source)[1]
-        self._window, self._at, self._line = "", 0, 1
+    def __init__(self, source: Source, findings: Findings) -> None:
+        self.name, self.findings = source.name, findings
+        self._file = decoded(source)
+        self._window, self._at = "", 0
+        self._counted, self._lines = 0, 1
 
     def peek(self) -> str:
         """The next character that is not space, or nothing at the end."""
@@ -136,9 +148,8 @@ class _Text:
         self._at = match.start()
         return True
 
-    def note(self, reason: str) -> None:
-        self.fault = self.fault or f"{self._place()}: {reason}"
-        self.faults += 1
+    def note(self, reason: object) -> None:
+        self.findings.fault(reason, self._line())
 
     def _extend(self) -> bool:
         """Drop what has been read and read as much again as remains."""
@@ -148,15 +159,22 @@ class _Text:
         try:
             more = self._file.read(max(_CHUNK, min(len(rest), MAX_LINE + 1 - len(rest))))
         except InputError as error:
-            raise Damaged(f"{error}, after line {self._line:,}") from error
+            if "cut off" not in str(error):
+                raise
+            self.note(str(error).removeprefix(f"{self.name}: "))
+            raise EOFError from error
         if more:
-            self._line += self._window.count("\n", 0, self._at)
-            self._window, self._at = rest + more, 0
+            self._line()
+            self._window, self._at, self._counted = rest + more, 0, 0
         return bool(more)
 
+    def _line(self) -> int:
+        self._lines += self._window.count("\n", self._counted, self._at)
+        self._counted = self._at
+        return self._lines
+
     def _place(self) -> str:
-        line = self._line + self._window.count("\n", 0, self._at)
-        return f"{self.name}, line {line}"
+        return f"{self.name}, line {self._line()}"
 
     def _too_deep(self) -> InputError:
         return InputError(f"{self._place()}: the JSON is nested more than {MAX_DEPTH} levels deep")

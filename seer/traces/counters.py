@@ -34,6 +34,14 @@ _NAMES = {
     "Tensor-Precision Function Unit Utilization": "tensor_utilization_pct",
 }
 
+STAND_INS = {
+    "sm__sass_thread_inst_executed_op_fp32_pred_on.sum": "fp32_instructions",
+    "smsp__pipe_fma_cycles_active.avg.pct_of_peak_sustained_active": "fp32_utilization_pct",
+    "SOL FB": "dram_utilization_pct",
+    "SOL DRAM": "dram_utilization_pct",
+}
+"""ncu's other names for the same quantities. They keep their columns, and fill an empty counter."""
+
 
 def metric_name(printed: str) -> str:
     """seer's name for a counter; any other metric keeps its own."""

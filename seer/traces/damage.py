@@ -6,6 +6,12 @@ MAX_LINE = 1 << 22
 """The most characters in a line or a JSON event. A row of all of ncu's metrics is well below."""
 MAX_DEPTH = 100
 """The most levels of JSON arrays and objects in an event."""
+MAX_METRICS = 1 << 14
+MAX_UNPACKED = 1 << 35
+MAX_PACKING, ANY_PACKING_BELOW = 500, 1 << 23
+"""How many times its size a gzipped file may unpack to. Real traces reach about 40."""
+
+_NAMED = 3
 
 
 class Damaged(InputError):
@@ -13,3 +19,26 @@ class Damaged(InputError):
 
     The message names the file and the place, so it can serve as a warning.
     """
+
+
+class Findings:
+    """What is wrong with a file, gathered while the rest of it is read."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.remarks: list[str] = []
+        """What a reader of the table should know about a file that is whole."""
+        self._faults: list[str] = []
+        self._count = 0
+
+    def fault(self, reason: object, line: int | None = None) -> None:
+        self._count += 1
+        if self._count <= _NAMED:
+            self._faults.append(f": {reason}" if line is None else f", line {line}: {reason}")
+
+    def raise_faults(self) -> None:
+        if self._faults:
+            others = [fault[2:] for fault in self._faults[1:]]
+            if self._count > _NAMED:
+                others.append(f"and {self._count - _NAMED:,} more")
+            raise Damaged("; ".join([self.name + self._faults[0], *others]))

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seer.errors import InputError, quoted
-from seer.launch import Launch
+from seer.traces.blocks import Block
+from seer.traces.damage import Findings
 
 MAGIC = b"SQLite format 3\0"
-HEADER_BYTES = 100
 
 
 class Database:
@@ -30,6 +30,9 @@ class Database:
             return iter(())
         return self._connection.execute(f"SELECT {columns} FROM {table} {clauses}")
 
+    def query(self, sql: str) -> sqlite3.Cursor:
+        return self._connection.execute(sql)
+
     def first_column(self, table: str, *names: str) -> str:
         """SQL for the first of these columns that exists and has a value."""
         present = self.columns(table)
@@ -39,11 +42,11 @@ class Database:
 class DatabaseFormat(NamedTuple):
     table: str
     """A table that only this format has."""
-    read: Callable[[Database], Iterator[Launch]]
+    read: Callable[[Database, Findings], Iterator[Block]]
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Database]:
+def opened(path: Path, name: str) -> Iterator[Database]:
     """Open a database, and turn whatever its damage causes into InputError."""
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as connection:
@@ -57,15 +60,15 @@ def opened(path: Path) -> Iterator[Database]:
     except InputError:
         raise
     except KeyError as error:
-        raise InputError(f"{path}: the database lacks string {quoted(error.args[0])}") from error
+        raise InputError(f"{name}: the database lacks string {quoted(error.args[0])}") from error
     except (sqlite3.Error, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())
-        raise InputError(f"{path}: the database is damaged or cut off ({reason})") from error
+        raise InputError(f"{name}: the database is damaged or cut off ({reason})") from error
 
 
-def read(path: Path, formats: Sequence[DatabaseFormat]) -> Iterator[Launch]:
-    with opened(path) as database:
+def read(path: Path, formats: Sequence[DatabaseFormat], findings: Findings) -> Iterator[Block]:
+    with opened(path, findings.name) as database:
         form = next((form for form in formats if form.table in database.tables), None)
         if form is None:
-            raise InputError(f"{path}: this SQLite database is not from nsys or nvprof")
-        yield from form.read(database)
+            raise InputError(f"{findings.name}: this SQLite database is not from nsys or nvprof")
+        yield from form.read(database, findings)

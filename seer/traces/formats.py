@@ -1,41 +1,81 @@
 """Recognising a trace by its content. A new format is a reader and an entry in a list here."""
 
+import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from seer.errors import InputError
 from seer.launch import Launch
-from seer.traces import database, ncu, nsys, nvprof, nvprof_database, nvprof_metrics, text
+from seer.traces import (
+    chrome,
+    database,
+    kineto,
+    ncu,
+    ncu_text,
+    nsys,
+    nsys_stats,
+    nvprof,
+    nvprof_database,
+    nvprof_metrics,
+    nvprof_summary,
+    opening,
+    reports,
+    rocprof,
+    text,
+)
+from seer.traces.blocks import Part, as_launches
+from seer.traces.damage import Findings
 
-DATABASES = (nsys.EXPORT, nvprof_database.PROFILE)
-TABLES = (ncu.CSV, nvprof.CSV, nvprof.TEXT, *nvprof_metrics.FORMATS)
+TABLES = (
+    *(ncu.CSV, ncu_text.TEXT, *nvprof.FORMATS, *nvprof_summary.FORMATS, *nvprof_metrics.FORMATS),
+    *(*nsys_stats.FORMATS, *rocprof.FORMATS),
+)
 
 _UNREADABLE = {
-    b"NVIDIA Tegra Profiler Report": "an nsys report: convert it with `nsys export --type sqlite`",
-    b"NVR\0": "an ncu report: convert it with `ncu --import FILE --csv --page raw`",
-    b"\x1f\x8b": "compressed: unpack it with gunzip",
+    opening.GZIP: "compressed twice: unpack it first",
+    b"PK\x03\x04": "a zip archive or a workbook: unpack it, or save the sheet as CSV",
+    b"\xfd7zXZ": "compressed with xz: unpack it first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it first",
+    b"BZh91AY": "compressed with bzip2: unpack it first",
 }
 
 
-def read_trace(path: Path) -> Iterator[Launch]:
-    """The launches in a file from nsys, ncu or nvprof, read as they are asked for.
+def read_trace(path: str | os.PathLike[str]) -> Iterator[Launch]:
+    """The launches in a profiler's file, read as they are asked for.
 
     Times are in nanoseconds, sizes in bytes and rates per second. An unknown or damaged file
-    raises InputError, which may come after the launches that precede the damage.
+    raises InputError, which may come after the launches that are whole.
     """
+    findings = Findings(opening.name_of(path))
+    yield from as_launches(read_parts(path, findings))
+    findings.raise_faults()
+
+
+def read_parts(
+    path: str | os.PathLike[str], findings: Findings, demangle: bool = False
+) -> Iterator[Part]:
+    """Damage that leaves other rows whole goes to `findings`, and the rest raises InputError."""
+    databases = (nsys.export(demangle), nvprof_database.PROFILE)
     try:
-        if path.is_fifo():
-            raise InputError(f"{path}: a trace is read more than once: save this pipe to a file")
-        with path.open("rb") as file:
-            head = file.read(database.HEADER_BYTES)
-        if not head:
-            raise InputError(f"{path}: the file is empty")
-        for magic, cure in _UNREADABLE.items():
-            if head.startswith(magic):
-                raise InputError(f"{path}: this is {cure}")
-        if head.startswith(database.MAGIC):
-            yield from database.read(path, DATABASES)
-        else:
-            yield from text.read(path, TABLES)
+        with opening.opened(path, findings) as trace:
+            head = trace.source.head
+            if not head:
+                findings.raise_faults()
+                raise InputError(f"{findings.name}: the file is empty")
+            for magic, what in _UNREADABLE.items():
+                if head.startswith(magic):
+                    raise InputError(f"{findings.name}: this is {what}")
+            if head.startswith(database.MAGIC):
+                with trace.as_file(".sqlite") as file:
+                    yield from database.read(file, databases, findings)
+            elif head.startswith(reports.NSYS.magic):
+                with reports.converted(trace, reports.NSYS) as file:
+                    yield from database.read(file, databases, findings)
+            elif head.startswith(reports.NCU.magic):
+                with reports.converted(trace, reports.NCU) as file:
+                    yield from text.read_file(file, [ncu.CSV], findings)
+            elif chrome.resembles(head.decode(opening.encoding_of(head), "replace")):
+                yield from kineto.read(trace.source, findings)
+            else:
+                yield from text.read(opening.decoded(trace.source), TABLES, findings)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
+        raise InputError(f"{findings.name}: {error.strerror or error}") from error

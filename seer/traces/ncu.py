@@ -1,121 +1,95 @@
 """ncu's CSV: a row per launch (the raw page), or per launch and metric (the details page)."""
 
-import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from seer.errors import quoted
 from seer.launch import Launch
-from seer.traces.counters import metric_name
-from seer.traces.text import Lines, TableFormat, cells, require_columns
-from seer.traces.values import NANOSECONDS, nanoseconds_in, number, sizes, whole
+from seer.traces.ncu_readings import measured
+from seer.traces.text import NO_ROWS, CsvFormat, Header, Lines, having
+from seer.traces.values import LocalNumbers, length, sizes, stream_number, whole
 
-_RANGES = "thread Domain:Push/Pop_Range:PL_Type:PL_Value:CLR_Type:Color:Msg_Type:Msg"
-_NOT_METRICS = {"ID", "Process ID", "Process Name", "Host Name", "Kernel Name", "Kernel Time"}
-_NOT_METRICS |= {"Context", "Stream", "Block Size", "Grid Size", "Device", "CC", _RANGES}
-
-_DURATION = ("gpu__time_duration.sum", "Duration")
-_REGISTERS = ("launch__registers_per_thread", "Registers Per Thread")
-_SHARED = (
-    ("launch__shared_mem_per_block_static", "Static Shared Memory Per Block"),
-    ("launch__shared_mem_per_block_dynamic", "Dynamic Shared Memory Per Block"),
-)
-_PREFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
+_RANGES = "thread domain:push/pop_range:pl_type:pl_value:clr_type:color:msg_type:msg"
+_IDENTITY = {"id", "process id", "process name", "host name", "kernel name", "kernel time"}
+_IDENTITY |= {
+    "context",
+    "stream",
+    "block size",
+    "grid size",
+    "device",
+    "cc",
+    "invocations",
+    _RANGES,
+}
 
 # Domain, name, and then the type and value of the payload, the colour and the message.
 # The name can have colons in it, and the message can repeat the name.
 _RANGE = re.compile(r'"([^":]*):([^"]*?)(?::[^":]*){5}:(?:\2|[^":]*)"')
 
-Reading = tuple[str, str, str]
-"""A metric's name, unit and value, as printed."""
+
+def _read(header: Header, lines: Lines) -> Iterator[Launch]:
+    return (_read_long if "metric name" in header.keys else _read_wide)(header, lines)
 
 
-def _read(first_line: str, lines: Lines) -> Iterator[Launch]:
-    header = cells(first_line)
-    require_columns(header, "Kernel Name")
-    return (_read_long if "Metric Name" in header else _read_wide)(header, lines)
-
-
-def _read_wide(header: list[str], lines: Lines) -> Iterator[Launch]:
-    rows = lines.csv_body(len(header))
-    units = next(rows)
-    if units[0]:
+def _read_wide(header: Header, lines: Lines) -> Iterator[Launch]:
+    header.require("ID")
+    keys, numbers = header.keys, LocalNumbers()
+    rows = lines.csv_body(header)
+    first = next(rows, None)
+    if first is None:
+        return
+    # The row of units is a blank one if no metric has a unit.
+    has_units = not first[keys.index("id")]
+    units = first if has_units else [""] * len(keys)
+    places = [place for place, key in enumerate(keys) if key not in _IDENTITY]
+    if not has_units and any(keys[at].endswith((".sum", ".avg", "per_second")) for at in places):
         raise ValueError("the row of units is missing")
-    row = None
-    for row in rows:
-        readings = (r for r in zip(header, units, row, strict=True) if r[0] not in _NOT_METRICS)
-        yield _measured(_identify(dict(zip(header, row, strict=True))), readings)
-    if row is None:
-        raise ValueError("the table has no rows; is the file cut off?")
+
+    def launch_of(row: list[str]) -> Launch:
+        readings = [(header.names[at], units[at], row[at]) for at in places]
+        return measured(_identify(dict(zip(keys, row, strict=True))), readings, numbers)
+
+    first = next(rows, None) if has_units else first
+    if first is None:
+        raise ValueError(NO_ROWS)
+    yield from lines.each(launch_of, itertools.chain([first], rows))
 
 
-def _read_long(header: list[str], lines: Lines) -> Iterator[Launch]:
-    columns = ("Metric Name", "Metric Unit", "Metric Value")
-    require_columns(header, *columns)
-    name, unit, value = places = [header.index(column) for column in columns]
+def _read_long(header: Header, lines: Lines) -> Iterator[Launch]:
+    keys, numbers = header.keys, LocalNumbers()
+    columns = ("metric name", "metric unit", "average" if "average" in keys else "metric value")
+    header.require(*columns)
+    name, unit, value = places = [keys.index(column) for column in columns]
+    identity = [place for place, key in enumerate(keys) if key in _IDENTITY]
     # Only the rows of rules, which name no metric, fill the columns after the value.
-    rows = lines.csv_body(len(header), least=max(*places, header.index("Kernel Name")) + 1)
-    for _, group in itertools.groupby(rows, key=lambda row: row[:2]):
-        first = next(group)
-        launch = _identify(dict(zip(header, first, strict=False)))
-        own_rows = itertools.chain([first], group)  # noqa: B031
-        yield _measured(launch, ((r[name], r[unit], r[value]) for r in own_rows if r[name]))
+    rows = lines.csv_body(header, least=max(*places, *identity) + 1)
+    for _, group in itertools.groupby(rows, key=lambda row: [row[at] for at in identity]):
+        with lines.noting():
+            first = next(group)
+            launch = _identify(dict(zip(keys, first, strict=False)))
+            own_rows = itertools.chain([first], group)  # noqa: B031
+            readings = [(row[name], row[unit], row[value]) for row in own_rows if row[name]]
+            if not lines.cut:
+                yield measured(launch, readings, numbers)
 
 
 def _identify(row: Mapping[str, str]) -> Launch:
-    whole(row["ID"])
+    whole(row.get("id", "0"))
     return Launch(
         "kernel",
-        row["Kernel Name"],
-        grid=sizes(row["Grid Size"]) if "Grid Size" in row else None,
-        block=sizes(row["Block Size"]) if "Block Size" in row else None,
-        # A stream that was given a name through NVTX is printed by that name.
-        stream=int(stream) if (stream := row.get("Stream", "")).isdecimal() else None,
+        row["kernel name"],
+        grid=_sizes(row.get("grid size", "")),
+        block=_sizes(row.get("block size", "")),
+        stream=stream_number(row.get("stream", "")),
         range=_innermost_range(row.get(_RANGES, "")),
+        calls=length(LocalNumbers().read(row.get("invocations", "1"), counted=True)),
     )
 
 
-def _measured(launch: Launch, readings: Iterable[Reading]) -> Launch:
-    metrics: dict[str, float] = {}
-    units: dict[str, str] = {}
-    for printed, unit, text in readings:
-        try:
-            value = number(text)
-        except ValueError:
-            if printed in _DURATION and text.strip("() !").lower() not in ("n/a", "nan"):
-                raise
-            continue  # Some metrics are text, and some could not be collected.
-        name = metric_name(printed)
-        if units.setdefault(name, unit) != unit:
-            name = f"{name} ({unit})"  # Sections reuse labels, such as "Memory Throughput".
-        scale = nanoseconds_in(unit) if printed in _DURATION else _scale(unit)
-        metrics.setdefault(name, value * scale)
-    shared = [size for names in _SHARED if (size := _take(metrics, names)) is not None]
-    return launch._replace(
-        duration_ns=_take(metrics, _DURATION),
-        registers=_take(metrics, _REGISTERS),
-        shared_bytes=sum(shared) if shared else None,
-        metrics=metrics,
-    )
-
-
-def _take(metrics: dict[str, float], names: Iterable[str]) -> int | None:
-    """Remove a metric that has a field of its own in a launch."""
-    values = [metrics.pop(name) for name in names if name in metrics]
-    return round(values[0]) if values else None
-
-
-@functools.lru_cache(maxsize=256)
-def _scale(unit: str) -> float:
-    """What turns a value into nanoseconds, or into unprefixed units and per second."""
-    above, _, below = unit.partition("/")
-    scale = NANOSECONDS.get(above) or _prefix(above)
-    return scale * (1e9 / NANOSECONDS[below] if below in NANOSECONDS else 1 / _prefix(below))
-
-
-def _prefix(unit: str) -> float:
-    return _PREFIXES.get(unit[:1], 1.0) if unit[1:].islower() else 1.0
+def _sizes(cell: str) -> tuple[int, int, int] | None:
+    """A graph or a range that was profiled as a whole has none, and old summaries a product."""
+    return sizes(cell) if "(" in cell or ")" in cell else None
 
 
 def _innermost_range(cell: str) -> str | None:
@@ -129,4 +103,4 @@ def _innermost_range(cell: str) -> str | None:
     return ranges[-1][1] if ranges else None
 
 
-CSV = TableFormat(r'"ID","Process ID",', _read)
+CSV = CsvFormat(having("Process ID", "Kernel Name"), _read)

@@ -1,9 +1,11 @@
 """The SQLite export of Nsight Systems."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 
-from seer.launch import Launch
-from seer.traces import activities
+from seer.traces.activities import Activity, blocks
+from seer.traces.blocks import Block
+from seer.traces.damage import Findings
 from seer.traces.database import Database, DatabaseFormat
 from seer.traces.ranges import OpenRanges, Range
 
@@ -11,19 +13,33 @@ _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
 _COPIES = "CUPTI_ACTIVITY_KIND_MEMCPY"
 _MEMSETS = "CUPTI_ACTIVITY_KIND_MEMSET"
 _CALLS = "CUPTI_ACTIVITY_KIND_RUNTIME"  # It holds the driver API's calls too.
+_GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
 _NVTX = "NVTX_EVENTS"
 _PUSH_POP, _START_END = 59, 60
 
 
-def _read(database: Database) -> Iterator[Launch]:
+def export(demangle: bool) -> DatabaseFormat:
+    names = ("mangledName", "demangledName", "shortName")
+    return DatabaseFormat("StringIds", functools.partial(_read, names[1:] if demangle else names))
+
+
+def _read(names: Sequence[str], database: Database, findings: Findings) -> Iterator[Block]:
     strings = dict(database.rows("StringIds", "id, value"))
-    name = database.first_column(_KERNELS, "mangledName", "demangledName", "shortName")
+    if graphs := next(database.rows(_GRAPHS, "count(*)"), (0,))[0]:
+        findings.remarks.append(
+            f"the kernels of CUDA graphs are not in it (launches of graphs: {graphs:,}):"
+            " record them with `nsys profile --cuda-graph-trace=node`"
+        )
+
+    def activity(kind: str, table: str, name: str = "NULL") -> Activity:
+        return Activity(kind, table, _call(database.first_column(table, "globalPid")), name)
+
     tables = [
-        activities.kernels(database, _KERNELS, _call("globalPid"), name, strings),
-        activities.copies(database, _COPIES, _call("globalPid")),
-        activities.memsets(database, _MEMSETS, _call("globalPid")),
+        activity("kernel", _KERNELS, database.first_column(_KERNELS, *names)),
+        activity("memcpy", _COPIES, "copyKind"),
+        activity("memset", _MEMSETS),
     ]
-    return activities.in_ranges(_ranges_of_calls(database, strings).get, tables)
+    return blocks(database, tables, strings, _ranges_of_calls(database, strings))
 
 
 def _call(global_id: str) -> str:
@@ -54,7 +70,4 @@ def _ranges(database: Database, strings: Mapping[int, str]) -> Iterator[Range]:
         f"WHERE eventType IN ({_PUSH_POP}, {_START_END})",
     ):
         name = text if text_id is None else strings[text_id]
-        yield Range(thread, start, end, name or "", default_domain=not domain)
-
-
-EXPORT = DatabaseFormat("StringIds", _read)
+        yield Range(thread, start, end, str(name or ""), default_domain=not domain)

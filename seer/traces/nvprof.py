@@ -1,4 +1,4 @@
-"""nvprof's GPU trace, as CSV and as text.
+"""nvprof's GPU and API traces, as CSV and as text.
 
 These tables name no threads, so their launches have no range; the exported profile has both.
 """
@@ -7,109 +7,134 @@ import re
 from collections.abc import Iterator
 
 from seer.launch import Launch
-from seer.traces.nvprof_values import metrics, nanoseconds, size, without_correlation
-from seer.traces.text import Lines, TableFormat, cells, require_columns
-from seer.traces.values import sizes, whole
+from seer.traces.blocks import Part
+from seer.traces.nvprof_bulk import BLOCK, GRID, REGISTERS, SHARED, BulkReader
+from seer.traces.nvprof_values import (
+    distinct,
+    kind_of,
+    metrics,
+    nanoseconds,
+    size,
+    units_of,
+    without_correlation,
+)
+from seer.traces.text import NO_ROWS, CsvFormat, Header, Lines, TextFormat, having
+from seer.traces.values import sizes, stream_number, whole
 
-_GRID = ("Grid X", "Grid Y", "Grid Z")
-_BLOCK = ("Block X", "Block Y", "Block Z")
-_SHARED = ("Static SMem", "Dynamic SMem")
-
-_TEXT_START = re.compile(r"\s*[\d.]+[num]?s\s")
+_TEXT_START = re.compile(r"\s*\S{0,20}\d[num]?s\s+(?:-|[\d.,]+[num]?s)(?:\s|$)")
 _TEXT_ROW = re.compile(
-    r"\s*(?P<start>\S+)\s+(?P<duration>\S+)\s+(?P<grid>\([\d ]+\)|-)\s+(?P<block>\([\d ]+\)|-)"
-    r"\s+(?P<registers>\S+)\s+(?P<static>\S+)\s+(?P<dynamic>\S+)(?P<rest>\s.*)"
+    r"(?P<start>\S+) (?P<duration>\S+) (?P<grid>\([\d ]+\)|-) (?P<block>\([\d ]+\)|-)"
+    r" (?P<registers>\S+) (?P<static>\S+) (?P<dynamic>\S+)(?P<rest> .*)"
 )
 # The columns around context and stream vary, and a device's name has spaces and numbers in it.
-_STREAM_AND_NAME = re.compile(r"\s\d+\s+(\d+)\s+(?:-\s+)*([^\d\s-].*)")
+_STREAM_AND_NAME = re.compile(r" \d+ (\d+) (?:- ){0,9}([^\d\s-].*)")
+_NOT_METRICS = {"correlation_id", "device", "context", "stream", "size", "throughput"}
+_NOT_METRICS |= {"start", "duration", *GRID, *BLOCK, *SHARED, REGISTERS}
 
 
-def _kind(name: str) -> str | None:
-    """None for the rows that are not launches, such as page faults."""
-    if name.startswith("[CUDA memset"):
-        return "memset"
-    if name.startswith(("[CUDA memcpy", "[Unified Memory Memcpy")):
-        return "memcpy"
-    return None if name.startswith("[") else "kernel"
+def _read_csv(header: Header, lines: Lines) -> Iterator[Part]:
+    keys = header.keys
+    api_only = GRID[0] not in keys
+    if not api_only:
+        header.require(*GRID, *BLOCK, *SHARED, REGISTERS, "stream")
+    rows = lines.csv_body(header, spare_end=keys[-1] == "correlation_id")
+    unit_cells = units_of(rows, keys.index("start"))
+    units = dict(zip(keys, unit_cells, strict=True))
+    names = distinct(header.names)
+    after_name = range(keys.index("name") + 1, len(keys))
+    measured = [place for place in after_name if keys[place] not in _NOT_METRICS]
 
-
-def _read_csv(first_line: str, lines: Lines) -> Iterator[Launch]:
-    header = cells(first_line)
-    require_columns(header, *_GRID, *_BLOCK, *_SHARED, "Registers Per Thread", "Stream", "Name")
-    rows = lines.csv_body(len(header))
-    units = dict(zip(header, next(rows), strict=True))
-    if not units["Start"].isalpha():
-        raise ValueError("the row of units is missing")
-    measured = [name for name in header[header.index("Name") + 1 :] if name != "Correlation_ID"]
-    row = None
-    for fields in rows:
-        row = dict(zip(header, fields, strict=True))
-        kind = _kind(row["Name"])
+    def launch_of(fields: list[str]) -> Launch | None:
+        row = dict(zip(keys, fields, strict=True))
+        kind = kind_of(row["name"])
         if kind is None:
-            continue
+            return None
         launch = Launch(
             kind,
-            without_correlation(row["Name"]),
-            nanoseconds(row["Start"], units["Start"]),
-            nanoseconds(row["Duration"], units["Duration"]),
-            stream=int(row["Stream"]) if row["Stream"].isdecimal() else None,
+            without_correlation(row["name"]),
+            nanoseconds(row["start"], units["start"]),
+            nanoseconds(row["duration"], units["duration"]),
+            stream=stream_number(row.get("stream", "")),
         )
+        if kind != "kernel":
+            return launch
         # With the API trace, the table also has calls, which have no grid.
-        if kind != "kernel":
-            yield launch
-        elif not row["Grid X"] and not row["Stream"]:
-            yield launch._replace(kind="api")
-        else:
-            yield launch._replace(
-                grid=(whole(row["Grid X"]), whole(row["Grid Y"]), whole(row["Grid Z"])),
-                block=(whole(row["Block X"]), whole(row["Block Y"]), whole(row["Block Z"])),
-                registers=whole(row["Registers Per Thread"]),
-                shared_bytes=sum(size(row[column], units[column]) for column in _SHARED),
-                metrics=metrics((name, row[name], units[name]) for name in measured),
-            )
-    if row is None:
-        raise ValueError("the table has no rows; is the file cut off?")
-
-
-def _read_text(first_line: str, lines: Lines) -> Iterator[Launch]:
-    for line in lines.body(_TEXT_START.match):
-        row = _TEXT_ROW.fullmatch(line)
-        if row is None:
-            raise ValueError("this is not a row of nvprof's GPU trace")
-        stream, name = _stream_and_name(row["rest"].rstrip())
-        kind = _kind(name)
-        if kind is None:
-            continue
-        launch = Launch(
-            kind,
-            name,
-            nanoseconds(row["start"]),
-            nanoseconds(row["duration"]),
-            stream=stream,
+        if api_only or not (row[GRID[0]] or row["stream"]):
+            return launch._replace(kind="api")
+        grid_x, grid_y, grid_z, x, y, z = (whole(row[column]) for column in (*GRID, *BLOCK))
+        return launch._replace(
+            grid=(grid_x, grid_y, grid_z),
+            block=(x, y, z),
+            registers=whole(row[REGISTERS]),
+            shared_bytes=sum(size(row[column], units[column]) for column in SHARED),
+            metrics=metrics((names[at], fields[at], unit_cells[at]) for at in measured),
         )
-        if kind != "kernel":
-            yield launch
-        elif row["grid"] == "-":
-            yield launch._replace(kind="api")
-        else:
-            yield launch._replace(
-                grid=sizes(row["grid"]),
-                block=sizes(row["block"]),
-                registers=whole(row["registers"]),
-                shared_bytes=size(row["static"]) + size(row["dynamic"]),
-            )
+
+    bulk = None if api_only or measured else BulkReader(header, units)
+    fields = None
+    for fields in rows:
+        yield from lines.each(launch_of, [fields])
+        while bulk and (block := lines.in_bulk(bulk.block)):
+            yield block
+    if fields is None:
+        raise ValueError(NO_ROWS)
+
+
+def _read_text(header: Header, lines: Lines) -> Iterator[Launch]:
+    convert = _text_launch if "Grid" in header.line else _text_call
+    return lines.each(convert, lines.body(_TEXT_START.match))
+
+
+def _text_call(line: str) -> Launch | None:
+    fields = line.split(maxsplit=2)
+    if len(fields) < 3:
+        raise ValueError("this is not a row of nvprof's API trace")
+    start, duration, name = fields
+    if name.startswith("["):
+        return None
+    return Launch("api", name.rstrip(), nanoseconds(start), nanoseconds(duration))
+
+
+def _text_launch(line: str) -> Launch | None:
+    row = _TEXT_ROW.fullmatch(" ".join(line.split()))
+    if row is None:
+        raise ValueError("this is not a row of nvprof's GPU trace")
+    stream, name = _stream_and_name(row["rest"])
+    kind = kind_of(name)
+    if kind is None:
+        return None
+    launch = Launch(
+        kind, name, nanoseconds(row["start"]), nanoseconds(row["duration"]), stream=stream
+    )
+    if kind != "kernel":
+        return launch
+    if row["grid"] == "-":
+        if not row["rest"].startswith(" - "):
+            raise ValueError("the row has no grid")
+        return launch._replace(kind="api")
+    return launch._replace(
+        grid=sizes(row["grid"]),
+        block=sizes(row["block"]),
+        registers=whole(row["registers"]),
+        shared_bytes=size(row["static"]) + size(row["dynamic"]),
+    )
 
 
 def _stream_and_name(rest: str) -> tuple[int | None, str]:
     if "[Unified Memory" in rest:
         return None, rest[rest.index("[Unified Memory") :]
     if match := _STREAM_AND_NAME.search(rest):
-        return int(match[1]), without_correlation(match[2])
+        return whole(match[1]), without_correlation(match[2])
+    if "[CUDA mem" in rest:  # Its stream has a name, or it ran between two devices.
+        return None, rest[rest.index("[CUDA mem") :]
     name = rest.lstrip(" -")  # An API call leaves every other column empty.
-    if not name or "  " in name:
+    if not name.startswith(("cu", "[")):
         raise ValueError("the row has no stream or no name")
     return None, without_correlation(name)
 
 
-CSV = TableFormat(r'"Start","Duration","Grid X",', _read_csv)
-TEXT = TableFormat(r"\s*Start\s+Duration\s+Grid Size\s+Block Size\s", _read_text)
+FORMATS = (
+    CsvFormat(having("Start", "Duration", "Grid X", "Name"), _read_csv),
+    CsvFormat(lambda keys: keys - {"correlation_id"} == {"start", "duration", "name"}, _read_csv),
+    TextFormat(r"\s*+Start\s+Duration\s+(?:Grid Size\s+Block Size\s|Name\s*$)", _read_text),
+)

@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from seer.launch import Launch
-from seer.traces import activities, nvprof_metrics, text
+from seer.traces import nvprof_metrics, text
+from seer.traces.activities import Activity, blocks
+from seer.traces.blocks import Block, as_launches
+from seer.traces.damage import Findings
 from seer.traces.database import Database, DatabaseFormat, opened
 from seer.traces.ranges import OpenRanges, Range
 
@@ -16,9 +19,11 @@ _LOW_32_BITS = 0xFFFFFFFF
 
 def read_metrics(table: Path, profile: Path) -> Iterator[Launch]:
     """The launches in a table of metrics, with their ranges from the same run's profile."""
-    with opened(profile) as database:
+    with opened(profile, str(profile)) as database:
         ranges = _ranges_of_calls(database)
-    return text.read(table, [nvprof_metrics.per_launch(ranges)])
+    findings = Findings(str(table))
+    yield from as_launches(text.read_file(table, [nvprof_metrics.per_launch(ranges)], findings))
+    findings.raise_faults()
 
 
 def _ranges_of_calls(database: Database) -> dict[int, str]:
@@ -36,16 +41,16 @@ def _ranges_of_calls(database: Database) -> dict[int, str]:
     }
 
 
-def _read(database: Database) -> Iterator[Launch]:
-    strings, call = _strings(database), "correlationId"
+def _read(database: Database, findings: Findings) -> Iterator[Block]:
+    call = "correlationId"
     tables = [
-        activities.kernels(database, _PREFIX + "CONCURRENT_KERNEL", call, "name", strings),
-        activities.kernels(database, _PREFIX + "KERNEL", call, "name", strings),
-        activities.copies(database, _PREFIX + "MEMCPY", call),
-        activities.copies(database, _PREFIX + "MEMCPY2", call),
-        activities.memsets(database, _PREFIX + "MEMSET", call),
+        Activity("kernel", _PREFIX + "CONCURRENT_KERNEL", call, "name"),
+        Activity("kernel", _PREFIX + "KERNEL", call, "name"),
+        Activity("memcpy", _PREFIX + "MEMCPY", call, "copyKind"),
+        Activity("memcpy", _PREFIX + "MEMCPY2", call, "copyKind"),
+        Activity("memset", _PREFIX + "MEMSET", call),
     ]
-    return activities.in_ranges(_ranges_of_calls(database).get, tables)
+    return blocks(database, tables, _strings(database), _ranges_of_calls(database))
 
 
 def _strings(database: Database) -> dict[int, str]:

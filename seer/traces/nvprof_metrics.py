@@ -1,101 +1,180 @@
-"""nvprof's metrics and events: per launch as CSV, and summarised per kernel as CSV or text.
+"""nvprof's metrics and events, per launch or summarised per kernel, as CSV or text.
 
 A summary gives one launch for each kernel, with its number of calls and the mean of each metric.
 """
 
-import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from seer.launch import Launch
 from seer.traces.counters import metric_name
-from seer.traces.nvprof_values import metric, metrics, without_correlation
-from seer.traces.text import Lines, TableFormat, cells, require_columns
-from seer.traces.values import whole
+from seer.traces.nvprof_values import distinct, metric, metrics, without_correlation
+from seer.traces.text import NO_ROWS, CsvFormat, Header, Lines, TextFormat, having
+from seer.traces.values import stream_number, whole
 
-_NOT_METRICS = {"Device", "Context", "Stream", "Kernel", "Correlation_ID"}
-_TEXT_HEADING = re.compile(r'\s*(?:Device "|Kernel: (?P<kernel>.*))')
-_TEXT_ROW = re.compile(r"\s+(?P<calls>\d+)\s+(?P<metric>\w+)\s.*\s(?P<mean>\w+ \(\d+\)|[^\s(]+)\s*")
+_NOT_METRICS = {"device", "context", "stream", "kernel", "correlation_id"}
+_HEADING = re.compile(r'\s*+(?=Device "|Kernel: )(?:Device "([^"]*)"?\s*+)?(?:Kernel: (.*))?')
+_SUMMARY_START = re.compile(r"\s*+\d+\s+\w+\s")
+_LAUNCH_START = re.compile(r"\s\d+\s+(\d+)\s+([^\d\s].*)")
+_LEVEL_NUMBER = re.compile(r"\(\d+\)")
 
 
-def per_launch(ranges: Mapping[int, str] | None = None) -> TableFormat:
+def per_launch(ranges: Mapping[int, str] | None = None) -> CsvFormat:
     """The per-launch table. It names no ranges, so they can be given, by correlation id."""
 
-    def read(first_line: str, lines: Lines) -> Iterator[Launch]:
-        header = cells(first_line)
+    def read(header: Header, lines: Lines) -> Iterator[Launch]:
         if ranges is not None:
-            require_columns(header, "Correlation_ID")
-        units = [""] * len(header)
-        row = None
-        for fields in lines.csv_body(len(header)):
-            if row is None and not fields[0]:  # A table of events has no row of units.
-                units = fields
-                continue
-            row = dict(zip(header, fields, strict=True))
-            readings = zip(header, fields, units, strict=True)
-            yield Launch(
-                "kernel",
-                without_correlation(row["Kernel"]),
-                stream=int(row["Stream"]) if row["Stream"].isdecimal() else None,
-                range=ranges.get(whole(row["Correlation_ID"])) if ranges else None,
-                metrics=metrics(r for r in readings if r[0] not in _NOT_METRICS),
-            )
-        if row is None:
-            raise ValueError("the table has no rows; is the file cut off?")
+            header.require("Correlation_ID")
+        keys, names = header.keys, distinct(header.names)
+        measured = [place for place, key in enumerate(keys) if key not in _NOT_METRICS]
+        units = [""] * len(keys)
 
-    return TableFormat(r'"Device","Context","Stream","Kernel",', read)
+        def launch_of(fields: list[str]) -> Launch:
+            row = dict(zip(keys, fields, strict=True))
+            return Launch(
+                "kernel",
+                without_correlation(row["kernel"]),
+                stream=stream_number(row["stream"]),
+                range=ranges.get(whole(row["correlation_id"])) if ranges else None,
+                metrics=metrics((names[at], fields[at], units[at]) for at in measured),
+            )
+
+        empty = True
+        for fields in lines.csv_body(header):
+            if empty and not fields[keys.index("kernel")]:  # A table of events has no units.
+                units = fields
+            else:
+                empty = False
+                yield from lines.each(launch_of, [fields])
+        if empty:
+            raise ValueError(NO_ROWS)
+
+    return CsvFormat(having("Device", "Context", "Stream", "Kernel"), read)
+
+
+def _read_launches_text(header: Header, lines: Lines) -> Iterator[Launch]:
+    titles = header.line.partition("Kernel")[2].strip()
+    names = distinct(re.split(r"\s{2,}", titles) if "  " in header.line else titles.split())
+
+    def launch_of(line: str) -> Launch:
+        rest, values = _last_values(line, len(names))
+        row = _LAUNCH_START.search(rest)
+        if row is None:
+            raise ValueError("this is not a row of nvprof's metrics")
+        readings = zip(names, values, strict=True)
+        measured = metrics((n, value, "") for n, value in readings if n.lower() not in _NOT_METRICS)
+        return Launch("kernel", without_correlation(row[2]), stream=whole(row[1]), metrics=measured)
+
+    return lines.each(launch_of, lines.body(_LAUNCH_START.search))
+
+
+def _last_values(line: str, count: int) -> tuple[str, list[str]]:
+    """Split values off the end of a row. A level, such as `Mid (5)`, is one value."""
+    words, values = line.split(), list[str]()
+    for _ in range(count):
+        if len(words) < 3:
+            raise ValueError("this is not a row of nvprof's metrics")
+        value = words.pop()
+        values.append(f"{words.pop()} {value}" if _LEVEL_NUMBER.fullmatch(value) else value)
+    return " ".join(words), values[::-1]
 
 
 class _Mean(NamedTuple):
     """A row of a summary."""
 
-    place: object
-    """What tells kernels of one name apart: they can have run on several devices."""
+    device: str
     kernel: str
     calls: int
     metric: str
     value: float | None
 
 
-def _summarise(means: Iterable[_Mean]) -> Iterator[Launch]:
-    for (_, kernel), group in itertools.groupby(means, lambda mean: mean[:2]):
-        rows = list(group)
-        values = {metric_name(row.metric): row.value for row in rows if row.value is not None}
+def _read_summary(header: Header, lines: Lines) -> Iterator[Launch]:
+    """A run's metrics follow its events in a table of their own, for the same kernels."""
+    launches = _summarise(header, lines)
+    if _of_events(header) and lines.upcoming and lines.upcoming[1] is _read_summary:
+        following = lines.upcoming[0]
+        if not _of_events(following) and not any("Profiling" in n for n in following.notes):
+            lines.next_table()
+            with lines.noting():
+                for key, launch in _summarise(following, lines).items():
+                    events = launches.get(key, launch).metrics
+                    launches[key] = launch._replace(metrics={**events, **launch.metrics})
+    return iter(launches.values())
+
+
+def _of_events(header: Header) -> bool:
+    return "event name" in header.line.lower()
+
+
+def _summarise(header: Header, lines: Lines) -> dict[tuple[str, str, int], Launch]:
+    """By device, kernel and turn: functions of one name can come from several modules."""
+    kernels: dict[tuple[str, str, int], tuple[int, dict[str, float | None]]] = {}
+    turns: dict[tuple[str, str], int] = {}
+    key = None
+    for row in (_csv_means if header.names else _text_means)(header, lines):
+        name = metric_name(row.metric)
+        if key is None or key[:2] != row[:2] or name in kernels[key][1]:
+            turns[row[:2]] = turns.get(row[:2], 0) + 1
+            key = (row.device, row.kernel, turns[row[:2]])
+        calls, values = kernels.get(key, (0, {}))
+        values[name] = row.value
         # A metric that could not be collected on every call counts fewer of them.
-        yield Launch("kernel", kernel, calls=max(row.calls for row in rows), metrics=values)
+        kernels[key] = max(calls, row.calls), values
+    if lines.cut and key:
+        del kernels[key]
+    return {
+        key: Launch(
+            "kernel", key[1], calls=calls, metrics={n: v for n, v in found.items() if v is not None}
+        )
+        for key, (calls, found) in kernels.items()
+    }
 
 
-def _read_summary_csv(first_line: str, lines: Lines) -> Iterator[Launch]:
-    header = cells(first_line)
-    require_columns(header, "Avg")
-    mean = header.index("Avg")
-    return _summarise(
-        _Mean(row[0], row[1], whole(row[2]), row[3], metric(row[mean]))
-        for row in lines.csv_body(len(header))
+def _csv_means(header: Header, lines: Lines) -> Iterator[_Mean]:
+    columns = (
+        "device",
+        "kernel",
+        "invocations",
+        "event name" if _of_events(header) else "metric name",
+    )
+    header.require(*columns, "Avg")
+    device, kernel, calls, name, mean = map(header.keys.index, (*columns, "avg"))
+    return lines.each(
+        lambda row: _Mean(
+            row[device], row[kernel], whole(row[calls]), row[name], metric(row[mean])
+        ),
+        lines.csv_body(header),
     )
 
 
-def _read_summary_text(first_line: str, lines: Lines) -> Iterator[Launch]:
-    return _summarise(_text_means(lines))
+def _text_means(header: Header, lines: Lines) -> Iterator[_Mean]:
+    device, kernel, bare = "", None, False
+    after_mean = header.line.partition("Avg")[2].split()
 
-
-def _text_means(lines: Lines) -> Iterator[_Mean]:
-    kernel, place, row = None, 0, None
-    for line in lines.body(lambda line: _TEXT_HEADING.match(line) or _TEXT_ROW.fullmatch(line)):
-        if heading := _TEXT_HEADING.match(line):
-            kernel, place, row = heading["kernel"], lines.number, None
-        elif kernel is not None and (row := _TEXT_ROW.fullmatch(line)):
-            value = metric(row["mean"])
-            yield _Mean(place, kernel.rstrip(), whole(row["calls"]), row["metric"], value)
-        else:
+    def convert(line: str) -> _Mean | None:
+        nonlocal device, kernel, bare
+        if heading := _HEADING.match(line):
+            device, kernel, bare = heading[1] or device, heading[2], True
+            return None
+        if kernel is None or not _SUMMARY_START.match(line):
             raise ValueError("this is not a row of nvprof's metrics")
-    if row is None:
-        raise ValueError("the last kernel has no metrics; is the file cut off?")
+        rest, values = _last_values(line, 3 + len(after_mean))
+        calls, name = rest.split()[:2]
+        bare = False
+        mean = [metric(value) for value in values][2]
+        return _Mean(device, kernel.rstrip(), whole(calls), name, mean)
+
+    body = lines.body(lambda line: _HEADING.match(line) or _SUMMARY_START.match(line))
+    yield from lines.each(convert, body)
+    if bare:
+        lines.findings.fault("the last kernel has no metrics; is the file cut off?", lines.number)
 
 
 FORMATS = (
     per_launch(),
-    TableFormat(r'"Device","Kernel","Invocations","(?:Metric|Event) Name",', _read_summary_csv),
-    TableFormat(r"\s*Invocations\s+Metric Name\s+Metric Description\s", _read_summary_text),
+    CsvFormat(having("Device", "Kernel", "Invocations"), _read_summary),
+    TextFormat(r"\s*+Invocations\s+(?:Metric|Event) Name\s", _read_summary),
+    TextFormat(r"\s*+Device\s+Context\s+Stream\s+Kernel\s+\S", _read_launches_text),
 )

@@ -1,29 +1,30 @@
 """How nvprof prints values and names, in all of its tables."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from seer.errors import quoted
 from seer.traces.counters import metric_name
-from seer.traces.values import nanoseconds_in, number
+from seer.traces.values import length, nanoseconds_in, number
 
 _BYTES = {"B": 1, "KB": 1 << 10, "MB": 1 << 20, "GB": 1 << 30, "TB": 1 << 40}
-_WITH_UNIT = re.compile(r"([-+]?[\d.]+(?:e[-+]?\d+)?)([A-Za-z%/]*)")
+_WITH_UNIT = re.compile(r"([-+]?[\d.,]+(?:[eE][-+]?\d+)?) ?([A-Za-z%/]*)")
 _LEVEL = re.compile(r"[A-Z][a-z]+ \((\d+)\)")
 _CORRELATION = re.compile(r" \[\d+\]$")
-_NOT_COLLECTED = ("", "-", "N/A", "<OVERFLOW>", "<INVALID>")
+_NOT_COLLECTED = ("", "-", "N/A", "<OVERFLOW>", "<INVALID>", "nan", "-nan", "inf")
 
 
 def nanoseconds(text: str, column_unit: str = "") -> int:
     value, unit = _quantity(text, column_unit)
-    return round(value * nanoseconds_in(unit))
+    return length(value * nanoseconds_in(unit))
 
 
 def size(text: str, column_unit: str = "") -> int:
     value, unit = _quantity(text, column_unit)
     if unit not in _BYTES:
         raise ValueError(f"expected a unit of size, not {quoted(unit)}")
-    return round(value * _BYTES[unit])
+    return length(value * _BYTES[unit])
 
 
 def metric(text: str, column_unit: str = "") -> float | None:
@@ -47,7 +48,27 @@ def metrics(readings: Iterable[tuple[str, str, str]]) -> dict[str, float]:
 
 def without_correlation(name: str) -> str:
     """nvprof appends a launch's correlation id to its kernel's name."""
-    return _CORRELATION.sub("", name)
+    return _CORRELATION.sub("", name) if name.endswith("]") else name
+
+
+def kind_of(name: str) -> str | None:
+    """nvprof and nsys put all but kernels in brackets. None for page faults and markers."""
+    if not name.startswith("["):
+        return "kernel"
+    words = name.lower()
+    if words.startswith(("[cuda", "[unified")):
+        return next((kind for kind in ("memcpy", "memset") if kind in words), None)
+    return None
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """Some metrics share a description. The second gets "(2)" after it."""
+    seen = Counter[str]()
+    result = []
+    for name in names:
+        seen[name] += 1
+        result.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return result
 
 
 def _quantity(text: str, column_unit: str) -> tuple[float, str]:
@@ -55,3 +76,12 @@ def _quantity(text: str, column_unit: str) -> tuple[float, str]:
     if match is None:
         raise ValueError(f"expected a number, not {quoted(text)}")
     return number(match[1]), match[2] or column_unit
+
+
+def units_of(rows: Iterator[list[str]], time_column: int) -> list[str]:
+    """The second row of a CSV table."""
+    units = next(rows, None)
+    if units is None or not units[time_column].isalpha():
+        raise ValueError("the row of units is missing")
+    nanoseconds_in(units[time_column])
+    return units

@@ -2,114 +2,295 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import IO, Any, NamedTuple, TypeVar
 
 from seer.errors import InputError
-from seer.launch import Launch
+from seer.traces.blocks import Block, Part
+from seer.traces.damage import MAX_LINE, Findings
 
-MAX_LINE = 1 << 22
-"""The most characters in a line. A row of every metric that ncu has is well below it."""
+T = TypeVar("T")
+R = TypeVar("R")
+
+NO_ROWS = "the table has no rows; is the file cut off?"
+_CHUNK = 1 << 18
+_SEPARATORS = ",;\t"
+_NUMERIC_CELL = re.compile(r'(?:^|[,;\t])[ "]?[\d.]+"?(?:[,;\t]|$)')
+_COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_ROW_FAULTS = (ValueError, OverflowError, csv.Error)
+
+
+class Header(NamedTuple):
+    """A table's first line."""
+
+    line: str
+    notes: Sequence[str]
+    """The last lines before it that were in no table."""
+    names: Sequence[str] = ()
+    """The columns of a CSV table."""
+    separator: str = ","
+
+    @property
+    def keys(self) -> list[str]:
+        return [name.lower() for name in self.names]
+
+    def require(self, *names: str) -> None:
+        for name in names:
+            if name.lower() not in self.keys:
+                raise ValueError(f"the table has no column {name!r}")
+
+
+Reader = Callable[[Header, "Lines"], Iterable[Part]]
+
+
+class TextFormat(NamedTuple):
+    start: str
+    """A regular expression for the start of the table's first line."""
+    read: Reader
+
+
+class CsvFormat(NamedTuple):
+    fits: Callable[[set[str]], object]
+    """Whether a table with these columns, in lower case, is of this format."""
+    read: Reader
+
+
+TableFormat = TextFormat | CsvFormat
+
+
+def having(*names: str) -> Callable[[set[str]], bool]:
+    return {name.lower() for name in names}.issubset
 
 
 class Lines:
     """A file's lines, from which readers take one table after another.
 
-    Readers report damage with ValueError; `read` adds the file and the line to it.
+    Readers report damage with ValueError. Within `each` or `noting` that costs a row, and
+    elsewhere the rest of the table.
     """
 
-    def __init__(self, file: TextIO, formats: Sequence["TableFormat"]) -> None:
+    def __init__(self, file: IO[str], formats: Sequence[TableFormat], findings: Findings) -> None:
         self.number = 0
+        self.findings = findings
+        self.cut = False
+        """Whether the file ended within a row, so that a launch of several rows is not whole."""
+        self.upcoming: tuple[Header, Reader] | None = None
+        self.memory: dict[str, Any] = {}
+        """What a reader keeps from one table to the next."""
         self._file = file
-        self._any_header = re.compile("|".join(f"(?:{form.header})" for form in formats))
-        self._header: str | None = None
-        self._in_tables = False
+        self._texts = [form for form in formats if isinstance(form, TextFormat)]
+        self._csvs = [form for form in formats if isinstance(form, CsvFormat)]
+        starts = (f"(?P<_{place}>{form.start})" for place, form in enumerate(self._texts))
+        self._any_start = re.compile("|".join(starts) or "(?!)")
+        self._notes: deque[str] = deque(maxlen=20)
+        self._lines: list[str] = []
+        self._at, self._tail = 0, ""
+        self._in_tables = self.unended = False
 
-    def next_header(self) -> str | None:
-        """Move to the next table and give its first line, or None at the end of the file."""
-        while self._header is None and self._next() is not None:
-            pass
-        header, self._header = self._header, None
+    def next_table(self) -> tuple[Header, Reader] | None:
+        while self.upcoming is None and (line := self._next()) is not None:
+            if line:
+                self._notes.append(line)
+        table, self.upcoming = self.upcoming, None
         self._in_tables = True
-        return header
+        return table
 
-    def body(self, resembles_row: Callable[[str], object]) -> Iterator[str]:
+    def rest(self) -> Iterator[str]:
+        """Every line up to the next table."""
+        while (line := self._next()) is not None:
+            yield line
+
+    def body(
+        self, resembles_row: Callable[[str], object], resumes: bool = True, spare_end: bool = False
+    ) -> Iterator[str]:
         """The lines of the current table.
 
-        Up to a blank line or a banner, every line must be a row. Legends and program output
-        may follow those, but so may more rows, which `resembles_row` tells from the rest.
+        Legends and program output may follow a table, but after a warning so may more rows,
+        unless `resumes` is off. With `spare_end`, a row is whole without the end of its last cell.
         """
-        unbroken, empty = True, True
-        while (line := self._next()) is not None:
-            if line.startswith("==") or not line.strip():
-                unbroken = False
-            elif unbroken or resembles_row(line):
-                empty = False
-                yield line
+        unbroken, empty, stray = True, True, 0
+        for line in self.rest():
+            bare = line.strip(' \t,;"')
+            if bare and not bare.startswith("=="):
+                if resembles_row(line) or (unbroken and (empty or _garbled(line))):
+                    if stray:
+                        self.findings.fault("this is not a row of the table", stray)
+                    empty, stray = False, 0
+                    if self.unended and not (spare_end or _closed(line)):
+                        self.cut = True
+                    else:
+                        yield line
+                    continue
+                self.cut = self.unended and unbroken
+                stray = stray or (self.number if unbroken else 0)
+                over = not (resumes or unbroken)
+            else:
+                self.cut = self.unended and unbroken and not bare
+                unbroken = unbroken and empty and not bare
+                over = bare.endswith("result:")
+            if bare:
+                self._notes.append(line)
+            if over:
+                break
         if empty:
-            raise ValueError("the table has no rows; is the file cut off?")
+            raise ValueError(NO_ROWS)
 
-    def csv_body(self, width: int, least: int | None = None) -> Iterator[list[str]]:
-        """The rows of a CSV table with `width` columns, of which the first `least` are there."""
+    def csv_body(
+        self,
+        header: Header,
+        least: int | None = None,
+        resumes: bool = True,
+        spare_end: bool = False,
+    ) -> Iterator[list[str]]:
+        """The rows of a CSV table, each of which has at least its first `least` cells."""
+        width, separator = len(header.names), header.separator
         fewest = width if least is None else least
-        for line in self.body(lambda line: line.count(",") >= fewest - 1):
-            row = cells(line)
-            if not fewest <= len(row) <= width:
+
+        def split(line: str) -> list[str]:
+            row = _cells(line, separator)
+            if len(row) < fewest or any(row[width:]):
                 raise ValueError(f"the row has {len(row)} fields, but the table has {width}")
-            yield row
+            return row[:width]
+
+        def resembles_row(line: str) -> bool:
+            # A spreadsheet pads every line to the table's width.
+            filled = line.rstrip(separator).count(separator) + 1
+            if not resumes and not _NUMERIC_CELL.search(line):
+                return False
+            return line.count(separator) >= fewest - 1 and filled > min(2, fewest - 1)
+
+        return self.each(split, self.body(resembles_row, resumes, spare_end))
+
+    def each(self, convert: Callable[[T], R | None], rows: Iterable[T]) -> Iterator[R]:
+        """Convert rows, leaving out those that give None or are damaged."""
+        for row in rows:
+            try:
+                result = convert(row)
+            except _ROW_FAULTS as error:
+                self._fault(error)
+            else:
+                if result is not None:
+                    yield result
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except _ROW_FAULTS as error:
+            self._fault(error)
+
+    def in_bulk(self, convert: Callable[[list[str]], Block | None]) -> Block | None:
+        """Offer `convert` the lines at hand, if none of them has been taken singly."""
+        if self._at < len(self._lines) or not self._fill() or self.unended:
+            return None
+        block = convert(self._lines)
+        if block is not None:
+            self._at = len(self._lines)
+            self.number += self._at
+        return block
+
+    def _fault(self, error: Exception) -> None:
+        if self.unended:  # The cut is the cause, and has been noted.
+            self.cut = True
+        else:
+            reason = f"damaged CSV ({error})" if isinstance(error, csv.Error) else error
+            self.findings.fault(reason, self.number)
 
     def _next(self) -> str | None:
         """The next line, or None at a table's header and at the end of the file."""
-        line = self._file.readline(MAX_LINE + 1)
-        if not line:
+        if self.upcoming or (self._at == len(self._lines) and not self._fill()):
             return None
+        line = self._lines[self._at]
+        self._at += 1
         self.number += 1
-        if len(line) > MAX_LINE:
-            raise ValueError(f"the line is longer than {MAX_LINE:,} characters")
-        if self._in_tables and not line.endswith("\n"):
-            raise ValueError("the last line has no line end; is the file cut off?")
-        line = line.rstrip("\n")
-        if self._any_header.match(line):
-            self._header = line
+        self.upcoming = self._table_at(line) if len(line) > 10 else None
+        if self.unended and (self._in_tables or self.upcoming):
+            self.findings.fault("the last line has no line end; is the file cut off?", self.number)
+        if self.upcoming:
+            self._notes.clear()
             return None
         return line
 
+    def _table_at(self, line: str) -> tuple[Header, Reader] | None:
+        if not _NUMERIC_CELL.search(line):
+            separator = max(_SEPARATORS, key=line.count)
+            try:
+                names = [name.strip() for name in _cells(line.strip(), separator)]
+            except csv.Error:
+                names = []
+            while names and not names[-1]:
+                names.pop()
+            keys = {name.lower() for name in names}
+            for form in self._csvs if len(names) > 2 else ():
+                if form.fits(keys):
+                    return Header(line, list(self._notes), names, separator), form.read
+        if match := self._any_start.match(line):
+            return Header(line, list(self._notes)), self._texts[int(str(match.lastgroup)[1:])].read
+        return None
 
-class TableFormat(NamedTuple):
-    header: str
-    """A regular expression for the start of the table's first line."""
-    read: Callable[[str, Lines], Iterator[Launch]]
-    """Takes that line and the lines after it."""
+    def _fill(self) -> bool:
+        self._lines, self._at = [], 0
+        while not self._lines:
+            chunk = self._file.read(_CHUNK)
+            if not chunk:
+                self.unended = self.unended or bool(self._tail)
+                self._lines, self._tail = [_plain(self._tail)] if self._tail else [], ""
+                return bool(self._lines)
+            whole, line_end, self._tail = (self._tail + chunk).rpartition("\n")
+            self._lines = _plain(whole).split("\n") if line_end else []
+            if len(self._lines[0] if line_end else self._tail) > MAX_LINE:
+                place = f"{self.findings.name}, line {self.number + 1}"
+                raise InputError(f"{place}: the line is longer than {MAX_LINE:,} characters")
+        return True
 
 
-def cells(line: str) -> list[str]:
-    """The fields of one line of CSV."""
-    return next(csv.reader((line,), strict=True))
+def _plain(text: str) -> str:
+    """Without what terminals and pasting add."""
+    if not text.isascii():
+        text = text.replace("\xa0", " ").replace("\u202f", " ").replace("\ufeff", "")
+    return _COLOURS.sub("", text) if "\x1b" in text else text
 
 
-def require_columns(header: Sequence[str], *names: str) -> None:
-    for name in names:
-        if name not in header:
-            raise ValueError(f"the table has no column {name!r}")
+def _garbled(line: str) -> bool:
+    """Whether a line right after a row is a damaged row, rather than a prompt or prose."""
+    text = line.strip().replace("\t", " ")
+    return text[:1] in '"0123456789' or "\ufffd" in text or not text.isprintable()
 
 
-def read(path: Path, formats: Sequence[TableFormat]) -> Iterator[Launch]:
-    """The launches of every table in a text file."""
+def _closed(line: str) -> bool:
+    """Whether a line visibly ends where its last cell does."""
+    if line.endswith(('"', '",')):
+        return True
+    paired = all(line.count(opening) <= line.count(end) for opening, end in ("()", "<>", "[]"))
+    return line.rstrip().endswith("…") or (paired and line.rstrip().endswith((")", "]", "%", "/s")))
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader((line,), delimiter=separator, skipinitialspace=True, strict=True), [])
+
+
+def read(file: IO[str], formats: Sequence[TableFormat], findings: Findings) -> Iterator[Part]:
+    """The launches of every table in a text."""
+    lines = Lines(file, formats, findings)
+    table = lines.next_table()
+    if table is None:
+        findings.fault(
+            "the file ends without a table that seer can read (from nsys, ncu, nvprof, rocprof or"
+            " the PyTorch profiler)",
+            lines.number,
+        )
+    while table is not None:
+        header, reader = table
+        with lines.noting():
+            yield from reader(header, lines)
+        table = lines.next_table()
+
+
+def read_file(path: Path, formats: Sequence[TableFormat], findings: Findings) -> Iterator[Part]:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        lines = Lines(file, formats)
-        try:
-            header = lines.next_header()
-            if header is None:
-                raise ValueError(
-                    "the file ends without a table that seer can read (an nsys SQLite export,"
-                    " ncu CSV, or nvprof's GPU trace or metrics)"
-                )
-            while header is not None:
-                form = next(form for form in formats if re.match(form.header, header))
-                yield from form.read(header, lines)
-                header = lines.next_header()
-        except csv.Error as error:
-            raise InputError(f"{path}, line {lines.number}: damaged CSV ({error})") from error
-        except (ValueError, OverflowError) as error:
-            raise InputError(f"{path}, line {lines.number}: {error}") from error
+        yield from read(file, formats, findings)

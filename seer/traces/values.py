@@ -2,23 +2,33 @@
 
 import math
 import re
+from collections.abc import Iterable
 
 from seer.errors import quoted
 
 NANOSECONDS = {
-    **dict.fromkeys(("ns", "nsecond"), 1),
-    **dict.fromkeys(("us", "usecond"), 10**3),
-    **dict.fromkeys(("ms", "msecond"), 10**6),
-    **dict.fromkeys(("s", "second"), 10**9),
+    **dict.fromkeys(("ns", "nsec", "nsecond"), 1),
+    **dict.fromkeys(("us", "\u00b5s", "\u03bcs", "usec", "usecond"), 10**3),
+    **dict.fromkeys(("ms", "msec", "msecond"), 10**6),
+    **dict.fromkeys(("s", "sec", "second"), 10**9),
 }
+_LARGEST = 2**63 - 1
 
-_SIZES = re.compile(r"\((\d+),? +(\d+),? +(\d+)\)")
+_SIZES = re.compile(r"\(? *(\d+),? +(\d+),? +(\d+) *\)?")
+_EITHER_WAY = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = r"-?(?:[1-9]\d{{0,2}}(?:[{0} '\u2019]\d{{2,3}})*[{0} '\u2019]\d{{3}}|\d+)(?:[{1}]\d+)?"
+_WITH_POINT = re.compile(_GROUPED.format(",", "."))
+_WITH_COMMA = re.compile(_GROUPED.format(".", ","))
+_PLAIN = {
+    ".": str.maketrans("", "", ", '\u2019"),
+    ",": str.maketrans(",", ".", ". '\u2019"),
+}
 
 
 def number(text: str) -> float:
-    """A finite number, with or without thousands separators."""
+    """A finite number without thousands separators, so that a comma is a decimal mark."""
     try:
-        value = float(text.replace(",", ""))
+        value = float(text.replace(",", "."))
     except ValueError:
         value = math.nan
     if not math.isfinite(value):
@@ -26,22 +36,88 @@ def number(text: str) -> float:
     return value
 
 
+class LocalNumbers:
+    """ncu and nsys print numbers as the locale has it: 1,234.5 or 1.234,5 or 1 234,5.
+
+    Only one like 1,234 can be read in two ways. The other numbers of its table decide that.
+    """
+
+    def __init__(self) -> None:
+        self._mark = ""
+
+    def learn(self, texts: Iterable[str]) -> None:
+        if not self._mark:
+            self._mark = next(filter(None, map(_decimal_mark, texts)), "")
+
+    def read(self, text: str, counted: bool = False) -> float:
+        """`counted` says that the quantity is printed without decimals."""
+        if text.isdecimal():
+            return number(text)
+        mark = _decimal_mark(text)
+        if not mark and _EITHER_WAY.fullmatch(text):
+            mark = self._mark or ("," if counted and "." in text else ".")
+        elif not mark and not _WITH_POINT.fullmatch(text):
+            if "," in text and "e" not in text.lower():
+                raise ValueError(f"expected a number, not {quoted(text)}")
+            return number(text)
+        return number(text.translate(_PLAIN[mark or "."]))
+
+
+def _decimal_mark(text: str) -> str:
+    """The mark that a number shows its locale to have, if it does."""
+    point, comma = _WITH_POINT.fullmatch(text), _WITH_COMMA.fullmatch(text)
+    return "" if bool(point) == bool(comma) else "." if point else ","
+
+
+def rounded(value: float) -> int:
+    if not abs(value) <= _LARGEST:
+        raise ValueError("a number is too large")
+    return round(value)
+
+
+def length(value: float) -> int:
+    """A duration, size or count."""
+    if value < 0:
+        raise ValueError("a duration, size or count is negative")
+    return rounded(value)
+
+
 def whole(text: str) -> int:
     try:
-        return int(text)
+        return length(int(text))
     except ValueError:
         raise ValueError(f"expected a whole number, not {quoted(text)}") from None
 
 
+def stream_number(text: str) -> int | None:
+    """A stream that was given a name through NVTX is printed by that name."""
+    return whole(text) if text.isdecimal() else None
+
+
 def sizes(text: str) -> tuple[int, int, int]:
-    """A grid or block: `(8, 8, 1)` or `(8 8 1)`."""
+    """A grid or block: `(8, 8, 1)`, `(8 8 1)` or `8 8 1`."""
     match = _SIZES.fullmatch(text.strip())
     if match is None:
         raise ValueError(f"expected three sizes, not {quoted(text)}")
-    return int(match[1]), int(match[2]), int(match[3])
+    return whole(match[1]), whole(match[2]), whole(match[3])
+
+
+def blocks_of(threads: int, per_block: int) -> int:
+    """AMD's tools give a grid in threads."""
+    return -(-threads // max(per_block, 1))
 
 
 def nanoseconds_in(unit: str) -> int:
     if unit not in NANOSECONDS:
         raise ValueError(f"expected a unit of time, not {quoted(unit)}")
     return NANOSECONDS[unit]
+
+
+def check_shares(rows: Iterable[tuple[float, int]]) -> None:
+    """A summary's percentages and times show whether it has lost rows."""
+    table = list(rows)
+    printed, time = max(table, default=(0, 0))
+    total = sum(time for _, time in table)
+    # In some locales nsys drops the decimals of a share.
+    if total and 100 * time / total - printed > (1 if printed % 1 == 0 else 0.11):
+        raise ValueError("the shares of time show that rows are missing; is the file cut off?")

@@ -1,0 +1,99 @@
+"""nvprof's summary of time, as CSV and as text: a row for each kernel, copy and API call."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from seer.launch import Launch
+from seer.traces.nvprof_values import kind_of, nanoseconds, units_of
+from seer.traces.text import NO_ROWS, CsvFormat, Header, Lines, TextFormat, having
+from seer.traces.values import check_shares, number, whole
+
+_TIME = r"[\d.,e+-]+[num]?s"
+_TEXT_START = re.compile(r"[^%]{0,60}%\s+\d")
+_TEXT_ROW = re.compile(
+    rf"(?:(?P<group>[A-Za-z ()]+): )?(?P<share>[\d.,]+)% (?P<time>{_TIME}) (?P<calls>\d+)"
+    rf"(?: {_TIME}){{3}} (?P<name>.+)"
+)
+_API_CALL = re.compile(r"cu(?:da)?[A-Z]\w+")
+_DEVICE, _HOST = "gpu activities", "api calls"
+
+
+class _Row(NamedTuple):
+    group: str
+    """Empty where the row continues a group, and in the old layout."""
+    share: float
+    time_ns: int
+    calls: int
+    name: str
+
+
+def _read_csv(header: Header, lines: Lines) -> Iterator[Launch]:
+    keys = header.keys
+    rows = lines.csv_body(header)
+    unit = units_of(rows, keys.index("time"))[keys.index("time")]
+
+    def convert(fields: list[str]) -> _Row:
+        row = dict(zip(keys, fields, strict=True))
+        share, time = number(row["time(%)"]), nanoseconds(row["time"], unit)
+        return _Row(row.get("type", ""), share, time, whole(row["calls"]), row["name"])
+
+    return _launches(lines.each(convert, rows), header, lines)
+
+
+def _read_text(header: Header, lines: Lines) -> Iterator[Launch]:
+    return _launches(lines.each(_text_row, lines.body(_TEXT_START.match)), header, lines)
+
+
+def _text_row(line: str) -> _Row:
+    row = _TEXT_ROW.fullmatch(" ".join(line.split()))
+    if row is None:
+        raise ValueError("this is not a row of nvprof's summary")
+    time, calls = nanoseconds(row["time"]), whole(row["calls"])
+    return _Row(row["group"] or "", number(row["share"]), time, calls, row["name"])
+
+
+def _launches(rows: Iterable[_Row], header: Header, lines: Lines) -> Iterator[Launch]:
+    table = list(_in_groups(rows, header.notes))
+    if not table:
+        raise ValueError(NO_ROWS)
+    # The NVTX section repeats, range by range, what the tables before it have counted.
+    for note in header.notes:
+        if section := re.search(r"(Profiling|NVTX) (?:result|application)", note):
+            lines.memory["nvprof ranges"] = section[1] == "NVTX"
+    if table[0].group == "range" or (
+        lines.memory.get("nvprof ranges") and "type" not in header.line.lower()
+    ):
+        return
+    for group, members in itertools.groupby(table, lambda row: row.group):
+        listed = list(members)
+        if group in (_DEVICE, _HOST):
+            for row in listed:
+                if kind := "api" if group == _HOST else kind_of(row.name):
+                    yield Launch(kind, row.name, duration_ns=row.time_ns, calls=row.calls)
+            with lines.noting():
+                check_shares((row.share, row.time_ns) for row in listed)
+        elif not group.startswith("open"):  # OpenACC and OpenMP regions hold those kernels.
+            lines.findings.fault(f"rows of the unknown type {group[:30]!r}", lines.number)
+
+
+def _in_groups(rows: Iterable[_Row], notes: Iterable[str]) -> Iterator[_Row]:
+    titles = re.findall("api calls:|profiling result:|open(?:acc|mp) ", "\n".join(notes).lower())
+    group = ""
+    for row in rows:
+        if row.group:
+            group = row.group.lower()
+        elif not group and titles:
+            group = _DEVICE if titles[-1] == "profiling result:" else titles[-1].rstrip(":")
+        elif not group:
+            group = _HOST if _API_CALL.fullmatch(row.name) else _DEVICE
+        yield row._replace(group=group)
+
+
+FORMATS = (
+    CsvFormat(having("Time(%)", "Time", "Calls", "Avg", "Name"), _read_csv),
+    TextFormat(r"\s*+(?:Type\s+)?Time\(%\)\s+Time\s+Calls\s+Avg\s+Min\s+Max\s+Name", _read_text),
+    # Page migrations, which are no launches.
+    CsvFormat(having("Count", "Avg Size", "Total Time"), lambda header, lines: ()),
+)

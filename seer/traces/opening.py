@@ -1,0 +1,125 @@
+"""Opening a trace, which may be gzipped or a pipe, so that a cut loses only what follows it."""
+
+import gzip
+import io
+import json
+import os
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from seer.errors import InputError
+from seer.tabular.source import Source
+from seer.traces.damage import ANY_PACKING_BELOW, MAX_PACKING, MAX_UNPACKED, Findings
+
+_HEAD_BYTES = 4096
+GZIP = b"\x1f\x8b"
+
+
+class Trace(NamedTuple):
+    source: Source
+    path: Path | None
+    """Set if the bytes are those of a file that can be opened again."""
+
+    @contextmanager
+    def as_file(self, suffix: str) -> Iterator[Path]:
+        """The trace under a name that ends in `suffix`, alone in a scratch folder."""
+        with tempfile.TemporaryDirectory(prefix="seer-") as folder:
+            path = Path(folder, f"trace{suffix}")
+            if self.path and os.name == "posix":
+                path.symlink_to(self.path.resolve())
+            else:
+                with path.open("wb") as copy:
+                    shutil.copyfileobj(self.source.stream, copy)
+            yield path
+
+
+class _Peeked(io.RawIOBase):
+    """A stream whose first bytes can be looked at."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self.given = stream, 0
+        self.head = stream.read(_HEAD_BYTES)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.head[self.given : self.given + len(buffer)] or self._stream.read(len(buffer))
+        self.given += len(data)
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class _Unpacked(io.RawIOBase):
+    """What gzip data holds, up to a cut. Other damage leaves no byte to be trusted."""
+
+    def __init__(self, packed: _Peeked, findings: Findings) -> None:
+        self._packed, self._findings = packed, findings
+        self._file = gzip.GzipFile(fileobj=io.BufferedReader(packed))
+        self._size, self._cut = 0, False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        name = self._findings.name
+        try:
+            size = 0 if self._cut else self._file.readinto1(buffer)
+        except EOFError:
+            self._findings.fault(f"the gzip data is cut off after {self._packed.given:,} bytes")
+            size, self._cut = 0, True
+        except (zlib.error, gzip.BadGzipFile) as error:
+            raise InputError(f"{name}: the gzip data is damaged ({error})") from error
+        self._size += size
+        if self._size > min(MAX_UNPACKED, max(ANY_PACKING_BELOW, MAX_PACKING * self._packed.given)):
+            raise InputError(
+                f"{name}: this unpacks to more than {MAX_PACKING} times its size or"
+                f" {MAX_UNPACKED >> 30} GiB: if it is a trace, unpack it first"
+            )
+        return size
+
+
+def name_of(path: str | os.PathLike[str]) -> str:
+    """How messages name a file."""
+    name = os.fspath(path)
+    if name == "-":
+        return "standard input"
+    return name if name and name.isprintable() else repr(name)
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str], findings: Findings) -> Iterator[Trace]:
+    """Open a file, or standard input for `-`."""
+    with ExitStack() as stack:
+        file: IO[bytes]
+        plain = None
+        if os.fspath(path) != "-":
+            try:
+                file = stack.enter_context(Path(path).open("rb"))
+            except ValueError as error:
+                raise InputError(f"{findings.name}: {error}") from error
+            plain = Path(path) if Path(path).is_file() else None
+        elif sys.stdin is None:
+            raise InputError("standard input is closed")
+        else:
+            file = sys.stdin.buffer
+        raw = _Peeked(file)
+        if raw.head.startswith(GZIP):
+            raw, plain = _Peeked(io.BufferedReader(_Unpacked(raw, findings))), None
+        yield Trace(Source(findings.name, raw.head, io.BufferedReader(raw)), plain)
+
+
+def encoding_of(head: bytes) -> str:
+    """UTF-8, unless the text is UTF-16, as PowerShell writes what a command printed."""
+    return "utf-8" if head.startswith(b"\0\0\0\0") else json.detect_encoding(head)
+
+
+def decoded(source: Source) -> IO[str]:
+    """The text. A program's output around a table may hold any bytes, so none are refused."""
+    return io.TextIOWrapper(source.stream, encoding_of(source.head), "replace")

@@ -1,0 +1,73 @@
+"""The binary reports of nsys and ncu, which only those programs can read."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from seer.errors import InputError
+from seer.traces.opening import Trace
+
+
+class Report(NamedTuple):
+    magic: bytes
+    program: str
+    suffix: str
+    arguments: tuple[str, ...]
+    """They turn FILE into OUT, or print the result."""
+    cure: str
+
+
+NSYS = Report(
+    b"NVIDIA Tegra Profiler Report",
+    "nsys",
+    ".nsys-rep",
+    ("export", "--type=sqlite", "--output=OUT", "FILE"),
+    "nsys export --type sqlite FILE",
+)
+NCU = Report(
+    b"NVR\0",
+    "ncu",
+    ".ncu-rep",
+    ("--import", "FILE", "--csv", "--page", "raw", "--print-units", "base"),
+    "ncu --import FILE --csv --page raw",
+)
+
+
+@contextmanager
+def converted(trace: Trace, report: Report) -> Iterator[Path]:
+    """An SQLite export or a CSV table, in a scratch folder."""
+    name = trace.source.name
+    program = shutil.which(report.program)
+    if program is None:
+        raise InputError(
+            f"{name}: this is an {report.program} report, and {report.program} is not on PATH:"
+            f" install it, or convert the report elsewhere with `{report.cure}`"
+        )
+    with trace.as_file(report.suffix) as path:
+        export, printed = path.with_suffix(".sqlite"), path.with_suffix(".txt")
+        arguments = [
+            a.replace("FILE", path.name).replace("OUT", export.name) for a in report.arguments
+        ]
+        with printed.open("wb") as output:
+            done = subprocess.run(
+                [Path(program).absolute(), *arguments],
+                cwd=path.parent,
+                env={**os.environ, "LC_ALL": "C"},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+        result = export if report is NSYS else printed
+        with printed.open(errors="replace") as lines:
+            errors = [line for line in lines if line.startswith("==ERROR==")]
+        if done.returncode or errors or not result.exists():
+            said = " ".join(("".join(errors) or printed.read_text(errors="replace")).split())
+            raise InputError(
+                f"{name}: {report.program} cannot read this report, which may be damaged or from"
+                f" a newer version ({said[-300:] or f'status {done.returncode}'})"
+            )
+        yield result

@@ -1,0 +1,31 @@
+"""The time of each kernel in a trace."""
+
+from collections.abc import Iterable
+
+from seer.kernel_names import cudnn_role
+from seer.traces.blocks import Block
+
+COLUMNS = ("kind", "name", "calls", "duration_ns", "mean_ns", "share_pct", "role")
+
+
+def summarise(blocks: Iterable[Block]) -> list[tuple[object, ...]]:
+    """A row for each kernel, copy and memset, the longest first. API calls run on the host."""
+    totals: dict[tuple[str, str], list[int]] = {}
+    for block in blocks:
+        for kind, name, calls, duration in zip(*block.columns[:4], strict=True):
+            if kind != "api":
+                total = totals.get((kind, name)) or totals.setdefault((kind, name), [0, 0, 0])
+                total[0] += calls
+                if duration is not None:
+                    total[1] += calls
+                    total[2] += duration
+    overall = sum(time for _, _, time in totals.values())
+    return [
+        (
+            *(kind, name, calls),
+            *((time, round(time / timed)) if timed else (None, None)),
+            round(100 * time / overall, 4) if timed and overall else None,
+            cudnn_role(name) if kind == "kernel" else None,
+        )
+        for (kind, name), (calls, timed, time) in sorted(totals.items(), key=lambda t: -t[1][2])
+    ]
