@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 
 from seer.cli import options
-from seer.cli.spool import Spool, write_launches
+from seer.cli.launches import Spool, write_launches
 from seer.errors import InputError
 from seer.tabular.output import write_rows
 from seer.traces import summary

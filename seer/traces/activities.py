@@ -1,21 +1,24 @@
 """CUPTI's records of kernels, copies and memsets, which nsys and nvprof store alike."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from seer.traces.blocks import ROWS, Block, Converter
+import numpy as np
+
+from seer.traces.blocks import MISSING, ROWS, Block, Converter
 from seer.traces.database import Database
 
 _DIRECTIONS = ("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP")
 _COPIES = {kind: f"[CUDA memcpy {way}]" for kind, way in enumerate(_DIRECTIONS, start=1)}
 _SETTINGS = (
-    "gridX, gridY, gridZ, blockX, blockY, blockZ, registersPerThread,"
-    " staticSharedMemory + dynamicSharedMemory"
+    *("gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ", "registersPerThread"),
+    "staticSharedMemory + dynamicSharedMemory",
 )
-_NO_SETTINGS = ", ".join(["NULL"] * 8)
 # CUPTI leaves the end at zero when it could not time an activity.
 _DURATION = (
-    "CASE WHEN typeof(end) != 'integer' THEN '' WHEN end >= start AND end THEN end - start END"
+    "CASE WHEN typeof(end) != 'integer' THEN NULL"
+    f" WHEN end >= start AND end THEN end - start ELSE {MISSING} END"
 )
 _KINDS = ("kernel", "memcpy", "memset")
 
@@ -43,25 +46,28 @@ def blocks(
             return str(strings[name])
         return _COPIES.get(name, "[CUDA memcpy]") if kind == "memcpy" else "[CUDA memset]"
 
-    queries = [
-        f"SELECT start, {_KINDS.index(item.kind)}, {item.name}, {item.call if ranges else 'NULL'},"
-        f" {_DURATION}, {_SETTINGS if item.kind == 'kernel' else _NO_SETTINGS}, streamId"
-        f" FROM {item.table}"
-        for item in activities
-        if item.table in database.tables
-    ]
+    def query(item: Activity) -> str:
+        settings = _SETTINGS if item.kind == "kernel" else ["NULL"] * len(_SETTINGS)
+        numbers = ", ".join(f"ifnull({sql}, {MISSING})" for sql in (*settings, "streamId"))
+        return (
+            f"SELECT {_KINDS.index(item.kind)}, {item.name}, {item.call if ranges else 'NULL'},"
+            f" {_DURATION}, start, {numbers} FROM {item.table}"
+        )
+
+    queries = [query(item) for item in activities if item.table in database.tables]
     if not queries:
         return
-    cursor = database.query(f"{' UNION ALL '.join(queries)} ORDER BY 1")
+    cursor = database.query(f"{' UNION ALL '.join(queries)} ORDER BY start")
     names = Converter(name_of)
     while rows := cursor.fetchmany(ROWS):
-        starts, kinds, ids, calls, durations, *settings = zip(*rows, strict=True)
-        types = {type(value) for column in (durations, *settings) for value in set(column)}
-        if set(map(type, starts)) != {int} or not types <= {int, type(None)}:
-            raise ValueError("a launch's time or size is not a whole number")
+        kinds, ids, calls, *columns = zip(*rows, strict=True)
+        try:
+            numbers = np.array([array("q", column) for column in ([1] * len(rows), *columns)])
+        except TypeError:
+            raise ValueError("a launch's time or size is not a whole number") from None
         yield Block(
-            [
-                *(list(map(_KINDS.__getitem__, kinds)), names(zip(kinds, ids, strict=True))),
-                *([1] * len(rows), durations, starts, *settings, list(map(ranges.get, calls))),
-            ]
+            list(map(_KINDS.__getitem__, kinds)),
+            names(zip(kinds, ids, strict=True)),
+            numbers,
+            list(map(ranges.get, calls)),
         )

@@ -4,13 +4,18 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from itertools import groupby, islice, repeat
 from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from seer.launch import Launch
 
-COLUMNS = (
-    *("kind", "name", "calls", "duration_ns", "start_ns"),
+NUMBERS = (
+    *("calls", "duration_ns", "start_ns"),
     *("grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z"),
-    *("registers", "shared_bytes", "stream", "range"),
+    *("registers", "shared_bytes", "stream"),
 )
+COLUMNS = ("kind", "name", *NUMBERS, "range")
+MISSING = -(2**63)
 ROWS = 2048
 """Enough rows to hide the cost of a block, and few enough to stay in the processor's cache."""
 _SINGLE_ROWS = 128
@@ -21,33 +26,61 @@ V = TypeVar("V")
 
 
 class Block(NamedTuple):
-    columns: Sequence[Sequence[Any]]
-    """One for each of `COLUMNS`."""
+    kinds: Sequence[str]
+    names: Sequence[str]
+    numbers: NDArray[np.int64]
+    """A row for each of `NUMBERS`, with `MISSING` where the profiler gives none."""
+    ranges: Sequence[str | None]
     metrics: Sequence[Mapping[str, float]] = ()
-    """One for each row, or none at all."""
+    """One for each launch, or none at all."""
 
     @classmethod
     def of(cls, launches: Sequence[Launch]) -> Self:
-        rows = (
-            (
-                *(row.kind, row.name, row.calls, row.duration_ns, row.start_ns),
+        numbers = [
+            MISSING if number is None else number
+            for row in launches
+            for number in (
+                *(row.calls, row.duration_ns, row.start_ns),
                 *(row.grid or (None,) * 3),
                 *(row.block or (None,) * 3),
-                *(row.registers, row.shared_bytes, row.stream, row.range),
+                *(row.registers, row.shared_bytes, row.stream),
             )
-            for row in launches
-        )
+        ]
         measured = any(row.metrics for row in launches)
-        return cls(list(zip(*rows, strict=True)), [dict(r.metrics) for r in launches if measured])
+        return cls(
+            [row.kind for row in launches],
+            [row.name for row in launches],
+            np.array(numbers, np.int64).reshape(len(launches), -1).T,
+            [row.range for row in launches],
+            [dict(row.metrics) for row in launches if measured],
+        )
 
     def rows(self) -> Iterator[tuple[tuple[Any, ...], Mapping[str, float]]]:
-        return zip(zip(*self.columns, strict=True), self.metrics or repeat({}), strict=False)
+        """The cells of `COLUMNS`, and the metrics."""
+        numbers = self.numbers.astype(object)
+        numbers[self.numbers == MISSING] = None
+        cells = zip(self.kinds, self.names, *numbers.tolist(), self.ranges, strict=True)
+        return zip(cells, self.metrics or repeat({}), strict=False)
 
     def launches(self) -> Iterator[Launch]:
-        for row, metrics in self.rows():
-            grid = None if row[5] is None else row[5:8]
-            block = None if row[8] is None else row[8:11]
-            yield Launch(row[0], row[1], row[4], row[3], grid, block, *row[11:], row[2], metrics)
+        for (kind, name, calls, duration, start, *rest), metrics in self.rows():
+            grid = None if rest[0] is None else (rest[0], rest[1], rest[2])
+            block = None if rest[3] is None else (rest[3], rest[4], rest[5])
+            registers, shared, stream, within = rest[6:]
+            yield Launch(
+                kind,
+                name,
+                start,
+                duration,
+                grid,
+                block,
+                registers,
+                shared,
+                stream,
+                within,
+                calls,
+                metrics,
+            )
 
 
 Part = Launch | Block
@@ -63,8 +96,8 @@ def as_launches(parts: Iterable[Part]) -> Iterator[Launch]:
 
 
 def as_blocks(parts: Iterable[Part]) -> Iterator[Block]:
-    group: Iterator[Any]
-    for kind, group in groupby(parts, type):
+    groups: Iterable[tuple[type, Any]] = groupby(parts, type)
+    for kind, group in groups:
         if kind is Block:
             yield from group
         else:

@@ -12,7 +12,7 @@ import numpy as np
 from seer.errors import quoted
 from seer.tabular.source import Source
 from seer.traces import chrome
-from seer.traces.blocks import ROWS, Block
+from seer.traces.blocks import MISSING, ROWS, Block
 from seer.traces.damage import Findings
 from seer.traces.ranges import OpenRanges, Range
 from seer.traces.values import blocks_of, length
@@ -121,8 +121,7 @@ class _Trace:
             for place in own_calls[:, 3].nonzero()[0]:
                 rows[place, 4:7] = list(map(blocks_of, *rows[place, 4:10].reshape(2, 3).tolist()))
             kinds, names = zip(*(labels[label] for label in rows[:, 0].tolist()), strict=True)
-            numbers = rows[:, 4:].T.astype(object)
-            numbers[rows[:, 4:].T < 0] = None
             within = list(map(ranges.at, *own_calls[:, 1:3].T.tolist()))
-            times = rows[:, 2:4].T.tolist()
-            yield Block([kinds, names, [1] * len(rows), *times, *numbers.tolist(), within])
+            settings = np.where(rows[:, 4:] < 0, MISSING, rows[:, 4:])
+            numbers = np.vstack([np.ones(len(rows), np.int64), rows[:, 2:4].T, settings.T])
+            yield Block(kinds, names, numbers, within)

@@ -29,15 +29,14 @@ def _read(header: Header, lines: Lines) -> Iterator[Launch]:
             rule, inside, titled = line.rstrip(), titled or not inside, False
         elif text.startswith("Metric Name "):
             titled = True
-        elif text.startswith("Section: "):
+        elif not (text or lines.unended) or text.startswith("Section: "):
             inside = False
-        elif inside and text:
+        elif inside:
             reading = _reading(line.rstrip(), rule)
             readings += [reading] if reading else []
-    if ((inside or titled) and not _RULE.fullmatch(line)) or not rule:
+    if inside or titled or not rule:
         raise ValueError("the launch's metrics do not end; is the file cut off?")
-    if not lines.unended or _RULE.fullmatch(line):
-        yield measured(launch, readings, lines.memory.setdefault("ncu numbers", LocalNumbers()))
+    yield measured(launch, readings, lines.memory.setdefault("ncu numbers", LocalNumbers()))
 
 
 def _heading(line: str) -> Launch:

@@ -129,7 +129,7 @@ def _read_text(header: Header, lines: Lines) -> Iterator[Launch]:
             starts[:] = starts[-(width - 1) :]
             return None
         if line.startswith("|"):
-            cells = line.strip("| ").split(" | ", width - 1)
+            cells = line.rstrip().removesuffix("|")[1:].split("|", width - 1)
         elif len(starts) == width - 1 and all(line[at - 2 : at] == "  " for at in starts):
             cells = [line[a:b] for a, b in zip([0, *starts], [*starts, None], strict=True)]
         elif report.summary and "gridxyz" not in report.keys:

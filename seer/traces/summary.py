@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from seer.kernel_names import cudnn_role
-from seer.traces.blocks import Block
+from seer.traces.blocks import MISSING, Block
 
 COLUMNS = ("kind", "name", "calls", "duration_ns", "mean_ns", "share_pct", "role")
 
@@ -12,11 +12,13 @@ def summarise(blocks: Iterable[Block]) -> list[tuple[object, ...]]:
     """A row for each kernel, copy and memset, the longest first. API calls run on the host."""
     totals: dict[tuple[str, str], list[int]] = {}
     for block in blocks:
-        for kind, name, calls, duration in zip(*block.columns[:4], strict=True):
+        for kind, name, calls, duration in zip(
+            block.kinds, block.names, *block.numbers[:2].tolist(), strict=True
+        ):
             if kind != "api":
                 total = totals.get((kind, name)) or totals.setdefault((kind, name), [0, 0, 0])
                 total[0] += calls
-                if duration is not None:
+                if duration != MISSING:
                     total[1] += calls
                     total[2] += duration
     overall = sum(time for _, _, time in totals.values())

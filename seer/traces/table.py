@@ -36,7 +36,7 @@ def read_blocks(
     """The rows that are whole. Damage is an error if there are none, or with `strict`."""
     findings, rows = Findings(name_of(path)), 0
     for block in as_blocks(read_parts(path, findings, demangle)):
-        rows += len(block.columns[0])
+        rows += len(block.kinds)
         yield block
     try:
         findings.raise_faults()

@@ -19,6 +19,7 @@ NO_ROWS = "the table has no rows; is the file cut off?"
 _CHUNK = 1 << 18
 _SEPARATORS = ",;\t"
 _NUMERIC_CELL = re.compile(r'(?:^|[,;\t])[ "]?[\d.]+"?(?:[,;\t]|$)')
+_REMARK = re.compile(r" {4}[A-Z][A-Za-z ,']+\.")  # ncu puts some of its own between rows.
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _ROW_FAULTS = (ValueError, OverflowError, csv.Error)
 
@@ -125,7 +126,8 @@ class Lines:
                         yield line
                     continue
                 self.cut = self.unended and unbroken
-                stray = stray or (self.number if unbroken else 0)
+                if unbroken and not _REMARK.fullmatch(line):
+                    stray = stray or self.number
                 over = not (resumes or unbroken)
             else:
                 self.cut = self.unended and unbroken and not bare

@@ -12,7 +12,8 @@ NANOSECONDS = {
     **dict.fromkeys(("ms", "msec", "msecond"), 10**6),
     **dict.fromkeys(("s", "sec", "second"), 10**9),
 }
-_LARGEST = 2**63 - 1
+LARGEST = 2**62 - 1
+"""The sum of two still fits in 64 bits."""
 
 _SIZES = re.compile(r"\(? *(\d+),? +(\d+),? +(\d+) *\)?")
 _EITHER_WAY = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
@@ -70,7 +71,7 @@ def _decimal_mark(text: str) -> str:
 
 
 def rounded(value: float) -> int:
-    if not abs(value) <= _LARGEST:
+    if not abs(value) <= LARGEST:
         raise ValueError("a number is too large")
     return round(value)
 

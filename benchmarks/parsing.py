@@ -1,0 +1,174 @@
+"""How fast and how small `seer parse` is on long traces, beside pandas in the same run.
+
+The traces are made up: 200 kernel names, 5% copies, and random times, grids and streams. Each
+command runs in a new process, and seer prints its whole table as CSV. pandas only loads the
+file. Times are CPU seconds.
+
+example:
+  python benchmarks/parsing.py --launches 1000000
+"""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+# A child's peak memory starts at its parent's, so a bare interpreter is put between them.
+_WATCH = """
+import os, sys
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=sys.stderr)
+sys.exit(status > 0)
+"""
+_PEER = """
+import pandas, sqlite3, sys, time
+start = time.process_time()
+{}
+print(time.process_time() - start, file=sys.stderr)
+"""
+NAMES = [
+    f"void cudnn::cnn::convolve_{n}<float, {n}, true>(float const*, float*, int)"
+    for n in range(200)
+]
+KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
+KERNEL_COLUMNS = (
+    "start, end, streamId, correlationId, globalPid, demangledName, registersPerThread, gridX,"
+    " gridY, gridZ, blockX, blockY, blockZ, staticSharedMemory, dynamicSharedMemory"
+)
+
+
+class Made(NamedTuple):
+    call: int
+    start: int
+    duration: int
+    name: int | None
+    """None for a copy."""
+    grid: int
+    stream: int
+
+
+def launches(count: int) -> Iterator[Made]:
+    draw, start = random.Random(0).randrange, 10**9
+    for call in range(count):
+        duration = draw(1_000, 200_000)
+        name = draw(len(NAMES)) if draw(20) else None
+        yield Made(call, start, duration, name, draw(1, 4096), draw(7, 11))
+        start += duration + draw(5_000)
+
+
+def write_nvprof(path: Path, count: int) -> None:
+    with path.open("w") as file:
+        file.write(
+            '"Start","Duration","Grid X","Grid Y","Grid Z","Block X","Block Y","Block Z",'
+            '"Registers Per Thread","Static SMem","Dynamic SMem","Size","Throughput","SrcMemType",'
+            '"DstMemType","Device","Context","Stream","Name","Correlation_ID"\n'
+            "ms,us,,,,,,,,KB,B,MB,GB/s,,,,,,,\n"
+        )
+        for row in launches(count):
+            if row.name is None:
+                middle, name = ',,,,,,,,,1.000000,5.5,"Pageable","Device"', "[CUDA memcpy HtoD]"
+            else:
+                middle, name = f"{row.grid},2,1,128,1,1,64,1.500000,256,,,,", NAMES[row.name]
+            file.write(
+                f'{row.start / 1e6:.6f},{row.duration / 1e3:.6f},{middle},"Tesla P100 (0)","1",'
+                f'"{row.stream}","{name}",{row.call}\n'
+            )
+
+
+def write_nsys(path: Path, count: int) -> None:
+    """With only the columns that seer reads, which is in pandas' favour: nsys writes about 30."""
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("CREATE TABLE StringIds (id INTEGER PRIMARY KEY, value)")
+        database.executemany("INSERT INTO StringIds VALUES (?, ?)", enumerate(NAMES))
+        database.execute(f"CREATE TABLE {KERNELS} ({KERNEL_COLUMNS})")
+        database.executemany(
+            f"INSERT INTO {KERNELS} VALUES (?, ?, ?, ?, 0, ?, 64, ?, 2, 1, 128, 1, 1, 1536, 256)",
+            (
+                (r.start, r.start + r.duration, r.stream, r.call, r.name or 0, r.grid)
+                for r in launches(count)
+            ),
+        )
+
+
+def write_pytorch(path: Path, count: int) -> None:
+    """A runtime call and a kernel for each launch."""
+    with path.open("w") as file:
+        file.write('{"schemaVersion": 1, "traceEvents": [\n')
+        for row in launches(count):
+            call = {"cat": "cuda_runtime", "name": "cudaLaunchKernel"}
+            settings = {"grid": [row.grid, 2, 1], "block": [128, 1, 1], "stream": row.stream}
+            settings |= {"registers per thread": 64, "shared memory": 1792}
+            kernel = {"cat": "kernel", "name": NAMES[row.name or 0]}
+            for event, details in ((call, {}), (kernel, settings)):
+                times = {"ph": "X", "pid": 1, "tid": 1, "ts": row.start / 1e3}
+                rest = {"dur": row.duration / 1e3, "args": {**details, "correlation": row.call}}
+                file.write(json.dumps({**times, **event, **rest}) + ",\n")
+        file.write('{"ph": "M", "name": "process_name"}\n]}\n')
+
+
+FORMATS: dict[str, tuple[Callable[[Path, int], None], str | None]] = {
+    "nvprof": (write_nvprof, "pandas.read_csv(sys.argv[1], skiprows=[1])"),
+    "nsys": (
+        write_nsys,
+        f"pandas.read_sql('SELECT * FROM {KERNELS}', sqlite3.connect(sys.argv[1]))",
+    ),
+    "pytorch": (write_pytorch, None),
+}
+
+
+def run(*arguments: str) -> list[float]:
+    """What Python printed to standard error, its CPU seconds and its peak kibibytes."""
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", _WATCH, sys.executable, *arguments],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        # An installed package has its bytecode, so the first run must be allowed to write it.
+        env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""},
+        check=True,
+    )
+    return [float(word) for word in done.stderr.split()]
+
+
+def compare(path: Path, peer: str | None, repeats: int) -> str:
+    """The quickest of some runs, taken in turns."""
+    ours, theirs = [], []
+    for _ in range(repeats):
+        ours.append(run("-m", "seer", "parse", str(path), "--format", "csv"))
+        theirs += [run("-c", _PEER.format(peer), str(path))] if peer else []
+    seconds, peak = min(ours)
+    line = f"{seconds:.2f} s and {peak * 1024 / 1e6:.0f} MB"
+    if theirs:
+        loading, process, peak = min(theirs)
+        line += f"; pandas {loading:.2f} s and {peak * 1024 / 1e6:.0f} MB"
+        line += f"; ratio {seconds / loading:.2f}, or {seconds / process:.2f} with pandas' import"
+    return line
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--launches", type=int, default=1_000_000)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", choices=FORMATS, nargs="+", default=list(FORMATS))
+    args = parser.parse_args()
+    for name, count in itertools.product(args.only, (args.launches // 10, args.launches)):
+        write, peer = FORMATS[name]
+        with tempfile.TemporaryDirectory() as folder:
+            write(path := Path(folder, "trace"), count)
+            result = compare(path, peer if count == args.launches else None, args.repeats)
+            size = path.stat().st_size / 1e6
+            print(f"{name}, {count:,} launches, {size:.0f} MB: {result}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
