@@ -1,13 +1,14 @@
 """The method's ops files: a count, and then N C W K P R S D and the algorithm on each line."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from seer.errors import InputError, quoted
 from seer.files import write_text
 from seer.paper.datasets import DATASETS, TEST_SET_II
-from seer.paper.points import NAMES, Point, Shape
+from seer.paper.points import NAMES, SHAPE_COLUMNS, Point, Shape
+from seer.tabular.source import open_source, open_text
 
 Op = tuple[Shape, int | None]
 
@@ -41,34 +42,51 @@ def _op(numbers: list[int]) -> Op:
     return shape, algo[0] if algo else None
 
 
+def _words(line: str) -> list[str]:
+    """Commas separate only where nothing else does, so that 1,024 is never two numbers."""
+    text = _COMMENT.split(line)[0].replace(", ", " ").replace(";", " ").replace('"', "")
+    words = text.split()
+    return words[0].replace(",", " ").split() if len(words) == 1 else words
+
+
+def _is_heading(line: str) -> bool:
+    names = [word.lower() for word in _words(line)[:8]]
+    return names in (_FIELDS.lower().split(), list(SHAPE_COLUMNS))
+
+
 def _numbers(line: str) -> list[int]:
-    words = _COMMENT.split(line)[0].split()
+    words = _words(line)
     for word in words:
         if not re.fullmatch(r"[0-9]{1,18}", word):
             raise InputError(f"{quoted(word)} is not a whole number from 0 up")
     return list(map(int, words))
 
 
-def read_ops(path: Path) -> list[Op]:
-    """The line with the count may be left out, but a count that is given must be right."""
-    data = path.read_bytes()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    ops: list[Op] = []
+def parse_ops(lines: Iterable[tuple[int, str]], name: str) -> Iterator[Op]:
+    """From numbered lines. The count may be left out, but a count that is given must be right."""
     count = count_line = None
-    for number, line in enumerate(re.split(r"\r\n?|\n", data.decode(encoding, "replace")), 1):
+    found = 0
+    for number, line in lines:
         try:
+            if not found and _is_heading(line):
+                continue
             numbers = _numbers(line)
-            if len(numbers) == 1 and count is None and not ops:
+            if len(numbers) == 1 and count is None and not found:
                 count, count_line = numbers[0], number
             elif numbers:
-                ops.append(_op(numbers))
+                found += 1
+                yield _op(numbers)
         except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
-    if count is None and not ops:
-        raise InputError(f"{path} is empty")
-    if count not in (None, len(ops)):
-        raise InputError(f"{path}, line {count_line}: the count is {count}, but {len(ops)} follow")
-    return ops
+            raise InputError(f"{name}, line {number}: {error}") from None
+    if count is None and not found:
+        raise InputError(f"{name} is empty")
+    if count not in (None, found):
+        raise InputError(f"{name}, line {count_line}: the count is {count}, but {found} follow")
+
+
+def read_ops(path: Path) -> list[Op]:
+    with open_source(path) as source:
+        return list(parse_ops(enumerate(open_text(source)[1], 1), source.name))
 
 
 def read_ops_points(path: Path) -> list[Point]:

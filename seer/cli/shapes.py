@@ -1,0 +1,58 @@
+"""List the convolutions in a network, a trace or a log, as a table for `predict` and `tune`.
+
+SOURCE is torchvision:NAME, timm:NAME, package.module:factory or file.py:factory, or else a file:
+ONNX, a trace of the PyTorch profiler, cuDNN's API log, MIOpenDriver commands or a SEER ops file.
+A file is recognised by its content, also gzipped or on standard input (-).
+
+examples:
+  seer shapes torchvision:resnet50 --input 96x3x224x224 --dtype fp16 --layout nhwc --train
+  seer shapes unet.onnx --input 8x3x512x512 --out layers.csv
+  seer shapes trace.json | seer predict --gpu H100 --problems - --level engine --top 1
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from seer.cli import options
+from seer.problem import COLUMNS, to_row
+from seer.sources.finding import find
+from seer.sources.step import checked_step
+from seer.sources.tally import Shape
+from seer.tabular.output import FORMATS, write_rows
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE")
+    add(
+        "--input",
+        action="append",
+        metavar="[NAME=]SIZES",
+        help="such as 32x3x224x224, once for each input of a network",
+    )
+    add("--dtype", help="fp32, tf32, fp16, bf16 or float32; default: the source's")
+    add("--layout", help="nchw or nhwc; default: the source's")
+    add("--train", action="store_true", help="add the gradients that a network computes")
+    add("--format", type=str.lower, choices=FORMATS, help="default: table on a terminal, else csv")
+    options.add_out(parser)
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    _add_arguments(parser)
+    args = parser.parse_args(argv)
+    found, warnings = find(
+        args.source, checked_step(args.input, args.dtype, args.layout, args.train)
+    )
+    for message in warnings:
+        options.warn(" ".join(message.splitlines()))
+    format = args.format or ("table" if not args.out and sys.stdout.isatty() else "csv")
+    columns = [*COLUMNS, *Shape._fields[1:]]
+    rows = [[*to_row(shape.conv).values(), *shape[1:]] for shape in found]
+    if format == "table" and rows:
+        # With no cell left blank, this form too can be read as a table of problems.
+        used = [i for i in range(len(columns)) if any(row[i] is not None for row in rows)]
+        columns = [columns[i] for i in used]
+        rows = [["-" if row[i] is None else row[i] for i in used] for row in rows]
+    with options.output(args.out) as out:
+        write_rows(columns, rows, format, out)

@@ -1,0 +1,133 @@
+"""Telling what kind a source is, and handing it to its reader."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import IO, Any
+
+from seer.errors import InputError, require
+from seer.sources import cudnn_log, miopen
+from seer.sources.operands import changed
+from seer.sources.step import Step, checked_step
+from seer.sources.tally import Shape, Tally
+from seer.tabular.source import Source
+from seer.traces import chrome
+from seer.traces.damage import MAX_LINE, Findings
+from seer.traces.opening import decoded, encoding_of, name_of, opened
+
+_MODULE = re.compile(r"(torchvision|timm):.*|([\w.]+|.+\.py):[^\W\d][\w.]*")
+_ONNX = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
+"""The version of the format, and the tag of one of the fields that can follow it."""
+_OPS_ROW = re.compile(r"^[ \t]*[0-9]+(?:[ \t,;]+[0-9]+){7,8}[ \t,;]*(?:$|[#%/])", re.MULTILINE)
+_SAVED_MODULE = (".pt", ".pth", ".ckpt", ".pkl", ".safetensors")
+_NOT_TEXT = ("SQLite format", "NVR\0", "NVIDIA Tegra Profiler", "PK\x03\x04", "PAR1")
+_NO_SHAPES = (
+    "no shapes of convolutions were found. seer shapes reads ONNX, MIOpenDriver commands, SEER ops "
+    "files, a PyTorch trace recorded with record_shapes=True, and cuDNN's log "
+    f"({cudnn_log.HOW_TO_RECORD}); traces of nsys, ncu and nvprof hold no shapes"
+)
+
+
+def _lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+        if len(line) > MAX_LINE:
+            raise InputError(f"{name}, line {number}: over {MAX_LINE:,} characters long")
+        yield number, line
+
+
+def _read_text(source: Source, findings: Findings, step: Step, tally: Tally) -> None:
+    start = source.head.decode(encoding_of(source.head), "replace").replace("\r", "\n")
+    logged = any(sign.search(start) for sign in (cudnn_log.SIGN, miopen.SIGN))
+    if chrome.resembles(start) and not logged:
+        from seer.sources import kineto
+
+        return kineto.read(source, findings, step.layout is not None, tally)
+    if start.startswith(_NOT_TEXT):
+        raise InputError(f"{source.name}: {_NO_SHAPES}")
+    lines = _lines(decoded(source), source.name)
+    if _OPS_ROW.search(start.replace('"', "")) and not logged:
+        from seer.sources import ops
+
+        return ops.read(lines, source.name, tally)
+    for first in lines:
+        for reader in (cudnn_log, miopen):
+            if reader.SIGN.search(first[1]):
+                reader.read(chain([first], lines), source.name, tally)
+                return None
+    findings.raise_faults()
+    raise InputError(f"{source.name}: {_NO_SHAPES if start.strip() else 'the file is empty'}")
+
+
+def _read_recording(source: Source, findings: Findings, step: Step) -> Tally:
+    if step.inputs or step.train:
+        raise InputError(
+            f"--input and --train are for a PyTorch module or an ONNX file, and {source.name} is "
+            "neither: a trace or log has its own sizes and passes"
+        )
+    given = {name: cell for name, cell in (("dtype", step.dtype), ("layout", step.layout)) if cell}
+    tally = Tally(lru_cache(4096)(lambda conv: changed(conv, given)) if given else None)
+    _read_text(source, findings, step, tally)
+    tally.note_damage(findings)
+    if not tally.rows():
+        causes = "; ".join(tally.warnings()[:3])
+        raise InputError(causes or f"{source.name}: it records no call of a convolution")
+    return tally
+
+
+def _read(source: Any, step: Step) -> Tally:
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if path is None or (_MODULE.fullmatch(path) and not os.path.exists(path)):  # noqa: PTH110
+        require("torch", "torch")
+        from seer.sources import module_convs
+
+        return module_convs.read(path or source, step)
+    if path.lower().endswith(_SAVED_MODULE):
+        raise InputError(
+            f"{path}: seer loads no saved weights or pickles. Name the function that builds the "
+            "network, as package.module:factory, or export it to ONNX"
+        )
+    findings = Findings(name_of(path))
+    try:
+        with opened(path, findings) as trace:
+            if not _ONNX.match(trace.source.head):
+                return _read_recording(trace.source, findings, step)
+            require("onnx", "onnx")
+            from seer.sources import onnx_convs
+
+            return onnx_convs.read(trace.source, step)
+    except OSError as error:
+        bare = re.fullmatch(r"\w+", path) and isinstance(error, FileNotFoundError)
+        hint = f"; a network is named like torchvision:{path} or timm:{path}" if bare else ""
+        raise InputError(f"{findings.name}: {error.strerror or error}{hint}") from error
+
+
+def find(source: Any, step: Step) -> tuple[list[Shape], list[str]]:
+    """The rows, and the warnings that go with them."""
+    tally = _read(source, step)
+    rows, told = tally.rows(), tally.warnings()
+    if not rows and any("left out" in warning for warning in told):
+        raise InputError("; ".join(told[:3]))
+    return rows, told + ["the network runs no convolution"] * (not rows)
+
+
+def shapes(
+    source: Any,
+    input: str | Sequence[Any] | None = None,
+    *,
+    dtype: str | None = None,
+    layout: str | None = None,
+    train: bool = False,
+) -> list[Shape]:
+    """The convolutions of a source, each with its `conv`, `calls`, `ran` and `measured_us`.
+
+    `source` is a `torch.nn.Module`, which is left as it was, or what `seer shapes` takes. `input`
+    is like `(8, 3, 224, 224)` or `"8x3x224x224"`, or a list of those. Whatever was left out or
+    assumed is told in a `UserWarning`.
+    """
+    rows, told = find(source, checked_step(input, dtype, layout, train))
+    for message in told:
+        warnings.warn(message, stacklevel=2)
+    return rows

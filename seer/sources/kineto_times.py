@@ -1,0 +1,65 @@
+"""From the kernels that one convolution operator launched to a time for each of its passes."""
+
+import re
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import lru_cache
+from typing import NamedTuple
+
+from seer.kernel_names import role_of
+
+
+class Work(IntEnum):
+    """What a kernel's name says about its place in a backward call."""
+
+    UNKNOWN = 0
+    OPENING = 1
+    CLOSING = 2
+    DGRAD = 3
+    WGRAD = 4
+
+
+class Kernel(NamedTuple):
+    launched: float
+    start: float
+    duration: float
+    work: int
+
+
+@lru_cache(maxsize=4096)
+def work_of(name: str) -> Work:
+    if re.search(r"(?i)wgrad|wrw|grad_weight|bwd_weight", name):
+        return Work.WGRAD
+    if re.search(r"(?i)dgrad|fprop|igemm_bwd|bwd_data|depthwise.d_(cuda_)?backward", name):
+        return Work.DGRAD
+    if "nhwcToNchw" in name:
+        return Work.CLOSING
+    opens = "nchwToNhwc" in name or name.startswith("Memset") or role_of(name) == "clearing"
+    return Work.OPENING if opens else Work.UNKNOWN
+
+
+def busy_us(kernels: Sequence[Kernel]) -> float:
+    """The time in which any of them ran. The gaps between them are the host's."""
+    total, reached = 0.0, float("-inf")
+    for _, start, duration, _ in sorted(kernels, key=lambda kernel: kernel.start):
+        total += max(0.0, duration - max(0.0, reached - start))
+        reached = max(reached, start + duration)
+    return total
+
+
+def first_of_wgrad(kernels: Sequence[Kernel], allocated: Sequence[float]) -> int | None:
+    """Where the second gradient begins among kernels in the order of their launches.
+
+    PyTorch allocates the filter's gradient between the two. Without that mark, the names must
+    leave no doubt.
+    """
+    for time in allocated:
+        if 0 < (at := sum(kernel.launched < time for kernel in kernels)) < len(kernels):
+            return at
+    works = [kernel.work for kernel in kernels]
+    if Work.WGRAD not in works:
+        return None
+    at = works.index(Work.WGRAD)
+    while at and works[at - 1] == Work.OPENING:
+        at -= 1
+    return at if at and works[at - 1] in (Work.DGRAD, Work.CLOSING) else None

@@ -1,0 +1,71 @@
+"""The convolutions among the operators that a PyTorch module runs."""
+
+from typing import Any
+
+import torch
+
+from seer.errors import InputError
+from seer.problem import Conv
+from seer.sources.module_runs import DTYPES, Operator, Unfinished, layout_of, run
+from seer.sources.modules import load
+from seer.sources.operands import changed, conv_of
+from seer.sources.step import Input, Step
+from seer.sources.tally import Tally
+
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ATEN = torch.ops.aten
+
+
+def convolution_of(operator: Operator) -> tuple[Conv, list[str]] | None:
+    """The layer, as its forward problem, and the passes of it that an operator computes."""
+    args, passes = operator.args, ["fwd"]
+    if operator.function is _ATEN.convolution_backward.default:
+        wanted = zip(("dgrad", "wgrad"), args[10], strict=False)
+        args, passes = args[1:], [name for name, computed in wanted if computed]
+    elif operator.function not in (_ATEN.convolution.default, _ATEN._convolution.default):
+        return None
+    x, w, _, stride, pad, dilation, transposed, output_pad, groups = args[:9]
+    if w.dtype not in _NAMES:
+        raise InputError(f"seer has no dtype for {w.dtype}; --dtype sets another")
+    layer = conv_of(
+        x.shape,
+        w.shape,
+        **{"stride": stride, "pad": pad, "dilation": dilation, "groups": groups},
+        **({"transposed": True, "output_pad": output_pad} if transposed else {}),
+        dtype=_NAMES[w.dtype],
+        layout=layout_of(x, w),
+    )
+    return layer, passes
+
+
+def read(source: Any, step: Step) -> Tally:
+    tally = Tally()
+    network = load(source, step.inputs)
+    if not step.inputs:
+        if network.native_size is None:
+            raise InputError(f"{network.name} needs --input, such as 32x3x224x224")
+        step = step._replace(inputs=(Input(None, (1, *network.native_size)),))
+        tally.warn(network.name, f"without --input, it is traced at {step.inputs[0]}")
+    names: dict[Conv, str] = {}
+
+    def see(operator: Operator) -> None:
+        place = f"{network.name}, {operator.layer}".removesuffix(", ")
+        with tally.leaving_out(place):
+            if found := convolution_of(operator):
+                layer, passes = found
+                name = names.setdefault(layer, operator.layer)
+                if step.layout == "nhwc" and layer.ndim == 1:
+                    tally.warn("", "PyTorch runs 1D layers in nchw, whatever the layout")
+                for pass_ in passes:
+                    cells = {"pass": pass_, "dtype": step.dtype or layer.dtype}
+                    tally.add(changed(layer, cells), layer=name)
+
+    try:
+        # Shapes are the same in every dtype, and some networks take 16 bits only under autocast.
+        run(network, step._replace(dtype=step.dtype and "float32"), see)
+    except Unfinished as error:
+        advice = "record a trace of it with the PyTorch profiler"
+        if step.train or not names:
+            raise InputError(f"{error}: {advice}") from error
+        tally.warn("", f"{error}. Any convolutions after that are missing; for those, {advice}")
+    return tally
