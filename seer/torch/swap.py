@@ -80,5 +80,6 @@ def revived(plain: Any, options: dict[str, Any]) -> nn.Module:
     """Models saved with `torch.save` name this function, so it keeps its place and arguments."""
     settings = Options(**options)
     layer: nn.Module = object.__new__(_optimized_class(plain))
-    layer.__dict__["_seer"] = Router(_latest.setdefault(settings, Chooser(settings)))
+    chooser = _latest.get(settings) or _latest.setdefault(settings, Chooser(settings))
+    layer.__dict__["_seer"] = Router(chooser)
     return layer

@@ -127,12 +127,15 @@ class _Race:
         own = Cost(device_us, host_us(max(0, queueing_us - _CALL_US) / LAUNCH_US, self._replay))
         return offers.gain_us(own, Cost(pytorch.device_us, max(0, pytorch.host_us - _CALL_US)))
 
+    def keeps_up(self, name: str) -> bool:
+        """Whether it is no slower on the device than PyTorch's choice."""
+        return self.timings[name].device_us <= self.timings[PYTORCH].device_us * (1 + _NOISE)
+
     def best(self) -> Plan | None:
-        """Of the engines that are no slower on the device than PyTorch's, if there are any."""
-        most_us = self.timings[PYTORCH].device_us * (1 + _NOISE)
+        """Of the engines that keep up, if there are any."""
 
         def merit(name: str) -> tuple[bool, float]:
-            return self.timings[name].device_us <= most_us, self.gain_us(name)
+            return self.keeps_up(name), self.gain_us(name)
 
         return self.plans[max(self.plans, key=merit)] if self.plans else None
 
@@ -166,7 +169,7 @@ def tune(
         limited = options.workspace is not None and native.uses_cudnn(builder.layer, device)
         if limited and any(offers.over_limit(builder, first) for first in builder.listed(1)):
             gain_us = None
-        if gain_us is None or (gain_us > _NOISE * own_us and best_us <= own_us * (1 + _NOISE)):
+        if gain_us is None or (gain_us > _NOISE * own_us and race.keeps_up(best.candidate)):
             facts = (best.workspace_bytes, best.compiled)
             return Pick(best.candidate, best_us, own_us, gain_us, *facts), best
     return Pick(PYTORCH, own_us, own_us, 0), None
