@@ -1,6 +1,5 @@
 """What this machine has of the things seer can use, and how to get the rest."""
 
-import importlib.metadata
 import importlib.util
 import os
 import re
@@ -12,14 +11,15 @@ from typing import NamedTuple
 from seer.errors import SeerError, install_hint
 from seer.gpu import cudnn
 from seer.gpu.cards import Card, visible_cards
-from seer.gpu.loader import CUDNN_CURE
+from seer.gpu.loader import cudnn_cure
+from seer.gpu.wheels import cudnn_of_pytorch, mismatch, needed_wheels
 from seer.measure.profilers import PROFILERS
 from seer.model.bundle import Model, load_model
 from seer.model.registry import is_model_of, shipped_models
 
 _EXTRAS = {
     "workflow": ("snakemake", "pandas", "pyarrow", "xgboost", "sklearn"),
-    "gpu": ("cupy", "cupti", "pynvml", "tqdm", "pandas", "pyarrow"),
+    "gpu": ("cupy", "pynvml", "tqdm", "pandas", "pyarrow"),
     "torch": ("torch", "filelock", "tqdm"),
 }
 _PROFILER_SOURCES = {
@@ -53,9 +53,8 @@ def examine() -> Iterator[Finding]:
             yield Finding("models", "missing", "the package has none", "install seer again")
     for extra, modules in _EXTRAS.items():
         if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-            yield Finding(
-                f"{extra} extra", "missing", f"no {', '.join(missing)}", install_hint(extra)
-            )
+            cure = needed_wheels().hint if extra == "gpu" else install_hint(extra)
+            yield Finding(f"{extra} extra", "missing", f"no {', '.join(missing)}", cure)
         else:
             yield Finding(f"{extra} extra", "ok", "installed")
     try:
@@ -68,29 +67,24 @@ def examine() -> Iterator[Finding]:
     version = None
     try:
         version = cudnn.library().version
-        yield _cudnn(version)
+        yield _cudnn(cudnn.library(), cards)
     except SeerError:
-        yield Finding("cuDNN", "missing", "cuDNN 9 could not be loaded", CUDNN_CURE)
+        yield Finding("cuDNN", "missing", "cuDNN 9 could not be loaded", cudnn_cure())
     for card in cards:
         yield _card(card, models, version)
     yield from _profilers(cards)
 
 
-def _cudnn(version: str) -> Finding:
-    wanted = _cudnn_of_pytorch()
-    if wanted is None or wanted.startswith(f"{version}."):
-        return Finding("cuDNN", "ok", version)
+def _cudnn(library: cudnn.Cudnn, cards: list[Card]) -> Finding:
+    for card in cards:
+        if found := mismatch(card, library.version_number, library.cuda_major):
+            return Finding("cuDNN", "warning", *found)
+    version, wanted = library.version, cudnn_of_pytorch()
+    if wanted is None or wanted[1].startswith(f"{version}."):
+        return Finding("cuDNN", "ok", f"{version} for CUDA {library.cuda_major}")
     cure = "unset SEER_CUDNN" if os.environ.get("SEER_CUDNN") else "install PyTorch again"
-    return Finding("cuDNN", "warning", f"seer loads {version}, and PyTorch brings {wanted}", cure)
-
-
-def _cudnn_of_pytorch() -> str | None:
-    try:
-        requirements = importlib.metadata.requires("torch") or []
-    except importlib.metadata.PackageNotFoundError:
-        return None
-    match = re.search(r"nvidia-cudnn-cu\d+ *\(?==([0-9.]+)", " ".join(requirements))
-    return match[1] if match else None
+    detail = f"seer loads {version}, and PyTorch brings {wanted[1]}"
+    return Finding("cuDNN", "warning", detail, cure)
 
 
 def _card(card: Card, models: list[Model], version: str | None) -> Finding:

@@ -173,7 +173,7 @@ def test_doctor_on_a_machine_that_has_everything():
         ({"no_device": True}, "GPU", "missing", "no NVIDIA GPU"),
         ({"broken_driver": True}, "GPU", "missing", "error 999"),
         ({"profilers": False}, "ncu", "missing", "not on the PATH"),
-        ({"profilers": False, "major": 6}, "nvprof", "missing", "not on the PATH"),
+        ({"profilers": False, "major": 6, "cudnn": 91002}, "nvprof", "missing", "not on the PATH"),
     ],
 )
 def test_doctor_says_what_is_amiss(changes, check, status, words):

@@ -156,13 +156,6 @@ def test_every_kind_of_problem_reaches_cudnn_as_a_convolution(tmp_path):
     assert {call["flops"] for call in calls(tmp_path / "log")} == {conv.flops for conv in convs}
 
 
-def test_a_card_without_tf32(tmp_path):
-    measure(tmp_path, [layer(dtype="float32"), layer(dtype="tf32")], *ALGO_ONLY, major=7)
-    rows = read_shard(tmp_path)
-    assert set(rows.query("status == 'ok'")["dtype"]) == {"fp32"}
-    assert set(rows.query("dtype == 'tf32'")["reason"]) == {"this card has no TF32"}
-
-
 def test_named_candidates_and_the_users_own_columns(tmp_path):
     names = ["2", "eng55_k13=1_k2=7", "eng1", "eng60", COMPILED]
     columns = {"candidate": names, "id": list("abcde"), "status": ["mine"] * 5}

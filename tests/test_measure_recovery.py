@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from seer.gpu.device import RESERVED_BYTES
 from seer.measure.journal import read_entries
 from tests.conftest import SEER, assert_refused, fake_machine, read_shard
 from tests.fakes.runs import calls, layer, measure, measure_arguments
@@ -86,11 +87,11 @@ def test_a_candidate_that_always_faults_does_not_end_the_run(tmp_path):
 def test_running_out_of_memory_is_a_row(tmp_path):
     # 3 GiB of tensors; 200 MiB of tensors with as much workspace for GEMM; and a small problem.
     convs = [layer(500_000), layer(32_000), layer(1)]
-    measure(tmp_path, convs, *ALGO_ONLY, memory=300 << 20)
+    measure(tmp_path, convs, *ALGO_ONLY, memory=RESERVED_BYTES + (300 << 20))
     troubled = assert_complete(tmp_path, convs, troubled=4)
-    assert list(troubled["n"]) == [500_000] * 3 + [32_000]
+    assert list(troubled["n"]) == [500_000] * 8 + [32_000]
     assert set(troubled["status"]) == {"no_memory"}
-    assert troubled["reason"].str.contains("no room").all()
+    assert troubled["reason"].str.contains("room for").all()
 
 
 def test_a_workspace_over_the_limit_is_recorded_and_not_allocated(tmp_path):

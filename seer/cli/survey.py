@@ -60,12 +60,15 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     if len(rows) > MAX_PROBLEMS:
         raise InputError(f"{rows[-1].place}: over {MAX_PROBLEMS} problems; split the table")
     convs = list(dict.fromkeys(with_resolved_dtype(row.conv, card.has_tf32) for row in rows))
+    if lacking := sorted({conv.dtype for conv in convs if not card.has(conv.dtype)}):
+        options.warn(f"leaving out the problems in {' and '.join(lacking)}, which this card lacks")
+    asked = [conv for conv in convs if card.has(conv.dtype)]
     variants = _variants(args.engines_of) if args.engines_of else {}
     if args.engines_of and not variants:
         options.warn("the tables of --engines-of have no listed engine, so none is tried")
     origin = provenance(card, variants)
     args.out.mkdir(parents=True, exist_ok=True)
     processes = args.processes or min(8, os.cpu_count() or 1)
-    answers = survey(convs, variants, processes, args.budget or math.inf, options.warn)
+    answers = survey(asked, variants, processes, args.budget or math.inf, options.warn)
     write_answers(args.out, answers, origin)
     options.say(f"{args.out}: answers for {len(answers)} of {len(convs)} problems")

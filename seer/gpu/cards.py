@@ -32,6 +32,10 @@ class Card(NamedTuple):
     def has_tf32(self) -> bool:
         return self.capability >= (8, 0)
 
+    def has(self, dtype: str) -> bool:
+        """TF32 and BF16 both came with Ampere."""
+        return self.has_tf32 or dtype not in ("tf32", "bf16")
+
 
 def visible_cards() -> list[Card]:
     """The cards that CUDA shows to this process: none without a working driver."""
@@ -43,6 +47,16 @@ def visible_cards() -> list[Card]:
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
     return [_describe(driver, ordinal) for ordinal in range(count.value)]
+
+
+def driver_cuda_major() -> int | None:
+    """The newest release of CUDA that the driver runs."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return version.value // 1000 or None
 
 
 def find_card(ordinal: int) -> Card:

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
+from seer.errors import SeerError
 from seer.gpu import loader
+from seer.gpu.cards import Card
+from seer.gpu.wheels import mismatch
 
 DATA_TYPES = {"fp32": 0, "tf32": 0, "fp16": 2, "bf16": 9}
 FLOAT = 0
@@ -111,5 +114,10 @@ def library() -> Cudnn:
 def preload_companions() -> None:
     """cuDNN opens these by name when an engine needs them, and drops the engine if it cannot."""
     major = library().cuda_major
-    for name in ("libnvrtc-builtins.so.*", f"libnvrtc.so.{major}", f"libcublasLt.so.{major}"):
-        loader.preload(name)
+    for name in ("libnvrtc-builtins.so.{}.*", "libnvrtc.so.{}", "libcublasLt.so.{}"):
+        loader.preload(name.format(major))
+
+
+def check_supports(card: Card) -> None:
+    if found := mismatch(card, library().version_number, library().cuda_major):
+        raise SeerError(": ".join(found))

@@ -1,24 +1,23 @@
 """Kernel records in process, tied to calls by CUPTI's external correlation ids.
 
-cupti-python controls the tracing, but the records are unpacked here. It builds a NumPy record
-array for each, which costs 200 us a launch, ten times as long as the launch itself.
+The records are unpacked here. cupti-python builds a NumPy record array for each, which costs
+200 us a launch, ten times as long as the launch itself.
 """
 
 import ctypes
-import re
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from ctypes import POINTER, byref, c_size_t, c_uint32, c_void_p
 from typing import Any
 
-from seer.errors import SeerError, require
+from seer.errors import SeerError
 from seer.gpu import cudnn, loader
+from seer.gpu.cupti_controls import Kind, open_controls
 from seer.gpu.device import Device
 from seer.launch import Launch
 
-# The leading fields of the records, which all their versions since CUDA 9 share.
+# The leading fields of the records, which all their versions in CUDA 12 and 13 share.
 KERNEL = struct.Struct("=6xH8xQQ20x6i2i8xI8xQ")
 """Registers, start, end, grid, block, static and dynamic shared memory, correlation id, name."""
 TRANSFER = struct.Struct("=16xQQ12xI")
@@ -27,8 +26,8 @@ LINK = struct.Struct("=8xQI")
 """An external id and the correlation id that it belongs to."""
 
 _BUFFER_BYTES = 256 << 10
-_FORCED_FLUSH = 1
-_QUEUES_WORK = re.compile("Launch|Memset|Memcpy")
+_KERNEL, _LINK = int(Kind.CONCURRENT_KERNEL), int(Kind.EXTERNAL_CORRELATION)
+_TRANSFERS = {int(Kind.MEMSET): "memset", int(Kind.MEMCPY): "memcpy"}
 _Requested = ctypes.CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTER(c_size_t))
 _Completed = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)
 
@@ -70,56 +69,53 @@ class _Buffers:
 
 class CuptiTracer:
     def __init__(self, device: Device) -> None:
-        library = loader.load_cupti(cudnn.library().cuda_major)
-        self._cupti = cupti = require("cupti.cupti", "gpu")
-        self._id_kind = int(cupti.ExternalCorrelationKind.CUSTOM0)
-        kinds = cupti.ActivityKind
-        self._kernel, self._link = int(kinds.CONCURRENT_KERNEL), int(kinds.EXTERNAL_CORRELATION)
-        self._transfers = {int(kinds.MEMSET): "memset", int(kinds.MEMCPY): "memcpy"}
+        cuda_major = cudnn.library().cuda_major
+        # These calls keep the interpreter's lock, which is quicker for the many short ones.
+        library = loader.load_cupti(cuda_major, ctypes.PyDLL)
+        self._controls = open_controls(cuda_major)
         self._buffers = _Buffers(library)
         try:
-            for kind in (self._kernel, self._link, *self._transfers):
-                cupti.activity_enable(kind)
-            # CUPTI writes a link to an external id only beside the record of an API call.
-            for kind, calls, enable in (
-                (kinds.RUNTIME, cupti.runtime_api_trace_cbid, cupti.activity_enable_runtime_api),
-                (kinds.DRIVER, cupti.driver_api_trace_cbid, cupti.activity_enable_driver_api),
+            for kind in (
+                Kind.CONCURRENT_KERNEL,
+                Kind.EXTERNAL_CORRELATION,
+                Kind.MEMSET,
+                Kind.MEMCPY,
             ):
-                cupti.activity_enable(kind)
-                for call in calls:
-                    if 0 < call < calls.SIZE and not _QUEUES_WORK.search(call.name):
-                        with suppress(cupti.cuptiError):  # Only saves time.
-                            enable(call, 0)
+                self._controls.enable(kind)
+            # CUPTI writes a link to an external id only beside the record of an API call.
+            for kind in (Kind.RUNTIME, Kind.DRIVER):
+                self._controls.enable(kind)
+                self._controls.mute_idle_calls(kind)
             probe = device.kernel("operands.cu", "seer_fill")
             self.run(0, lambda: probe((1,), 1, 0, 0, 0, 0))
             device.synchronize()
             traced = self.collect()
-        except (cupti.cuptiError, RuntimeError, AttributeError) as error:
+        except (self._controls.error, RuntimeError, AttributeError) as error:
             raise SeerError(f"CUPTI cannot trace here: {error}") from error
         if not traced:
             raise SeerError("CUPTI recorded no kernel: another profiler may be attached")
 
     def run(self, mark: int, call: Callable[[], object]) -> None:
-        self._cupti.activity_push_external_correlation_id(self._id_kind, mark)
+        self._controls.push(mark)
         try:
             call()
         finally:
-            self._cupti.activity_pop_external_correlation_id(self._id_kind)
+            self._controls.pop()
 
     def collect(self) -> dict[int, list[Launch]]:
-        self._cupti.activity_flush_all(_FORCED_FLUSH)
+        self._controls.flush()
         marks: dict[int, int] = {}
         kernels: list[Any] = []
         transfers: list[Any] = []
         for memory, offset in self._buffers.records():
             kind = memory[offset]
-            if kind == self._link:
+            if kind == _LINK:
                 mark, correlation = LINK.unpack_from(memory, offset)
                 marks[correlation] = mark
-            elif kind == self._kernel:
+            elif kind == _KERNEL:
                 kernels.append(KERNEL.unpack_from(memory, offset))
-            elif kind in self._transfers:
-                transfers.append((self._transfers[kind], *TRANSFER.unpack_from(memory, offset)))
+            elif kind in _TRANSFERS:
+                transfers.append((_TRANSFERS[kind], *TRANSFER.unpack_from(memory, offset)))
 
         by_mark = defaultdict(list)
         names = {at: ctypes.string_at(at).decode() for at in {row[-1] for row in kernels} if at}

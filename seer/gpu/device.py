@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from seer.errors import require
 from seer.gpu.cards import Card
+from seer.gpu.wheels import require_gpu
 from seer.resources import project_file
+
+RESERVED_BYTES = 512 << 20
+"""Of the free memory, left for the kernels that cuDNN loads as it needs them, and for CUPTI."""
 
 _OUT_OF_MEMORY = 2
 _FIRST_BUFFER_BYTES = 256 << 20
@@ -26,7 +29,7 @@ class OutOfMemoryError(Exception):
 class Device:
     def __init__(self, card: Card) -> None:
         self.card = card
-        self.cupy = require("cupy", "gpu")
+        self.cupy = require_gpu("cupy")
         self.runtime = self.cupy.cuda.runtime
         self.use()
         self.stream = self.cupy.cuda.Stream(non_blocking=True)
@@ -65,7 +68,16 @@ class Device:
         ctypes.memset(address, 0, size)
         return (ctype * length).from_address(address), address
 
+    def room(self) -> int:
+        """The bytes that may still be allocated."""
+        try:
+            return max(int(self.runtime.memGetInfo()[0]) - RESERVED_BYTES, 0)
+        except self.runtime.CUDARuntimeError as error:
+            raise DeviceFaultError(str(error)) from error
+
     def allocate(self, size: int) -> int:
+        if size > self.room():
+            raise OutOfMemoryError(f"the GPU has no room for {size} bytes")
         try:
             return int(self.runtime.malloc(size))
         except self.runtime.CUDARuntimeError as error:
@@ -79,20 +91,21 @@ class Buffer:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._address = self._size = 0
+        self._address = self.size = 0
 
-    def at_least(self, size: int) -> int:
+    def at_least(self, size: int, tight: bool = False) -> int:
         """The address of `size` bytes or more. Earlier content is lost when the buffer grows."""
-        if size > self._size or not self._address:
-            roomy = max(size, 2 * self._size, _FIRST_BUFFER_BYTES)
+        if size > self.size or not self._address:
+            roomy = max(size, 2 * self.size, _FIRST_BUFFER_BYTES)
             self.release()
-            with suppress(OutOfMemoryError):
-                self._address, self._size = self._device.allocate(roomy), roomy
+            if not tight:
+                with suppress(OutOfMemoryError):
+                    self._address, self.size = self._device.allocate(roomy), roomy
             if not self._address:
-                self._address, self._size = self._device.allocate(max(size, 1)), size
+                self._address, self.size = self._device.allocate(max(size, 1)), size
         return self._address
 
     def release(self) -> None:
         if self._address:
             self._device.runtime.free(self._address)
-            self._address = self._size = 0
+            self._address = self.size = 0

@@ -6,11 +6,14 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from seer.errors import SeerError, install_hint
-
-CUDNN_CURE = f"{install_hint('gpu')}, or set SEER_CUDNN to the path of libcudnn.so.9"
+from seer.errors import SeerError
+from seer.gpu.wheels import needed_wheels
 
 _WHEEL_FOLDERS = ("nvidia/*/lib", "torch/lib")
+
+
+def cudnn_cure() -> str:
+    return f"{needed_wheels().hint}, or set SEER_CUDNN to the path of libcudnn.so.9"
 
 
 def wheel_library(name: str) -> Path | None:
@@ -31,19 +34,18 @@ def load_cudnn() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(path)
     except OSError as error:
-        raise SeerError(f"cuDNN 9 could not be loaded ({error}): {CUDNN_CURE}") from error
+        raise SeerError(f"cuDNN 9 could not be loaded ({error}): {cudnn_cure()}") from error
     if not hasattr(library, "cudnnGetLastErrorString"):  # New in cuDNN 9.
-        raise SeerError(f"{path} is not cuDNN 9: {CUDNN_CURE}")
+        raise SeerError(f"{path} is not cuDNN 9: {cudnn_cure()}")
     return library
 
 
-def load_cupti(cuda_major: int) -> ctypes.CDLL:
-    """Its functions keep the interpreter's lock, so use it for quick ones only."""
+def load_cupti(cuda_major: int, kind: type[ctypes.CDLL]) -> ctypes.CDLL:
     name = f"libcupti.so.{cuda_major}"
     try:
-        return ctypes.PyDLL(str(wheel_library(name) or name))
+        return kind(str(wheel_library(name) or name))
     except OSError as error:
-        raise SeerError(f"CUPTI could not be loaded ({error}): {install_hint('gpu')}") from error
+        raise SeerError(f"CUPTI could not be loaded ({error}): {needed_wheels().hint}") from error
 
 
 def preload(name: str) -> None:

@@ -33,7 +33,8 @@ class Operands:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._tensors = Buffer(device)
-        self.workspace = Buffer(device)
+        self._workspace = Buffer(device)
+        self._spare_bytes = 0
         self.pointers: dict[str, int] = {}
         self._fill, self._reference, self._poison, self._compare = (
             device.kernel("operands.cu", f"seer_{name}")
@@ -45,10 +46,10 @@ class Operands:
         self._sampled: tuple[int, ...] = ()
         self._parts = 1
 
-    def load(self, conv: Conv) -> None:
+    def load(self, conv: Conv, tight: bool = False) -> None:
         """Fill the inputs of a problem as cuDNN runs it, and work out a sample of its result."""
         counts = {name: tensor.elements for name, tensor in tensors_of(conv).items()}
-        self._place({name: count * element_bytes(conv) for name, count in counts.items()})
+        self._place({name: count * element_bytes(conv) for name, count in counts.items()}, tight)
         *inputs, result = OPERANDS[conv.pass_]
         for seed, name in enumerate(inputs):
             self._randomize(self.pointers[name], _TYPES[conv.dtype], counts[name], seed)
@@ -74,18 +75,37 @@ class Operands:
             *_three_axes(conv.dilation, 1),
         )
 
+    def workspace(self, conv: Conv, size: int) -> int:
+        """The address of a workspace for the loaded problem. This may move its tensors."""
+        try:
+            return self._workspace.at_least(size)
+        except OutOfMemoryError:
+            if not self._spare_bytes or size > self._device.room() + self._spare_bytes:
+                raise
+        self.release()
+        self.load(conv, tight=True)
+        self._device.synchronize()
+        return self._workspace.at_least(size)
+
+    @property
+    def placed(self) -> bool:
+        """False once the tensors are freed, as when another process took their room in a move."""
+        return bool(self._tensors.size)
+
     def release(self) -> None:
         """Free the tensors and the workspace. The next problem allocates them anew."""
         self._tensors.release()
-        self.workspace.release()
+        self._workspace.release()
 
-    def _place(self, sizes: dict[str, int]) -> None:
+    def _place(self, sizes: dict[str, int], tight: bool) -> None:
         padded = {name: ceil(size / _ALIGNMENT) * _ALIGNMENT for name, size in sizes.items()}
+        total = sum(padded.values())
         try:
-            address = self._tensors.at_least(sum(padded.values()))
+            address = self._tensors.at_least(total, tight)
         except OutOfMemoryError:
-            self.workspace.release()
-            address = self._tensors.at_least(sum(padded.values()))
+            self._workspace.release()
+            address = self._tensors.at_least(total, tight)
+        self._spare_bytes = self._tensors.size - total
         for name, size in padded.items():
             self.pointers[name] = address
             address += size

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from seer.errors import SeerError, require
+from seer.errors import SeerError
+from seer.gpu.wheels import require_gpu
 from seer.records import Flag, Health
 
 THROTTLE_REASONS = {
@@ -21,6 +22,11 @@ THROTTLE_REASONS = {
     0x80: "power_brake",
     0x100: "display_clocks",
 }
+SUCCESSORS = {
+    "CurrentClocksThrottleReasons": "CurrentClocksEventReasons",
+    "Temperature": "TemperatureV",
+}
+"""Old drivers have only the first of each pair, and NVML is to drop it with CUDA 14."""
 INTERVAL_S = 0.1
 CLOCK_DROP = 0.9
 """A clock under this share of the recent median has dropped. A steady cap moves the median."""
@@ -47,7 +53,7 @@ class Sensors:
     """Samples a card in the background. Create it before the process's CUDA context."""
 
     def __init__(self, uuid: str) -> None:
-        self._nvml = require("pynvml", "gpu")
+        self._nvml = require_gpu("pynvml")
         try:
             self._nvml.nvmlInit()
             self._card = self._nvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -70,8 +76,8 @@ class Sensors:
         """A reading, or None where the card, the driver or the permissions do not give it."""
         try:
             return getattr(self._nvml, f"nvmlDeviceGet{name}")(self._card, *arguments)
-        except self._nvml.NVMLError:
-            return None
+        except (self._nvml.NVMLError, AttributeError):
+            return self._ask(SUCCESSORS[name], *arguments) if name in SUCCESSORS else None
 
     def _processes(self) -> set[int]:
         return {process.pid for process in self._ask("ComputeRunningProcesses") or ()}

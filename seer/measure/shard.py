@@ -9,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seer.errors import InputError, require
+from seer.errors import InputError
 from seer.gpu.cards import Card, find_card
+from seer.gpu.wheels import require_gpu
 from seer.measure.job import KERNEL_COLUMN, MAX_PROBLEMS, Limits, Method, Task
 from seer.measure.journal import Journal
 from seer.measure.locks import card_lock_path, locked
@@ -134,7 +135,7 @@ def _supervise(
 
     journal.folder.mkdir(parents=True, exist_ok=True)
     on_terminal = sys.stderr.isatty()
-    bar = require("tqdm", "gpu").tqdm(
+    bar = require_gpu("tqdm").tqdm(
         total=len(tasks),
         unit=" problems",
         desc=method.profiler,

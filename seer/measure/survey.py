@@ -127,6 +127,7 @@ def survey(
 
 
 def provenance(card: Card, variants: Variants) -> dict[str, Any]:
+    cudnn.check_supports(card)
     return {
         **described(card),
         "cudnn_version": cudnn.library().version,

@@ -62,25 +62,26 @@ class Bench:
                     self._device.synchronize()
                 self._announce(measurement.candidate)
                 loaded = True
-                self._measure(measurement, bind, TOLERANCES[conv.dtype])
+                self._measure(measurement, bind, conv)
             except OutOfMemoryError as error:
                 measurement.status, measurement.reason = Status.NO_MEMORY, str(error)
             except CudnnError as error:
                 self._device.synchronize()
                 note_error(measurement, error)
             # A candidate that computes wrongly may also have written over the inputs.
-            loaded = loaded and measurement.status != Status.WRONG
+            loaded = loaded and self._operands.placed and measurement.status != Status.WRONG
 
     def _release_spare_memory(self, needed: int) -> None:
         if max(self._held_bytes, needed) > SPARE_BYTES:
             self._operands.release()
         self._held_bytes = needed
 
-    def _measure(self, measurement: Measurement, bind: Binder, tolerance: float) -> None:
-        size = measurement.workspace_bytes or 0
+    def _measure(self, measurement: Measurement, bind: Binder, conv: Conv) -> None:
+        size, tolerance = measurement.workspace_bytes or 0, TOLERANCES[conv.dtype]
         if size > self._method.workspace_limit:
             raise OutOfMemoryError("the workspace is over the limit for measuring")
-        call = bind(self._handle, self._operands.pointers, self._operands.workspace.at_least(size))
+        workspace = self._operands.workspace(conv, size)
+        call = bind(self._handle, self._operands.pointers, workspace)
 
         self._operands.poison()
         start = time.perf_counter()

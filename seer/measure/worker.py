@@ -32,8 +32,9 @@ from seer.measure.locks import locked
 from seer.measure.planning import CompileBudget, Planned, Planner, refused
 from seer.measure.summary import summarize
 from seer.measure.timing import Bench
-from seer.problem import as_cudnn_runs_it
+from seer.problem import as_cudnn_runs_it, tensor_bytes
 from seer.records import Flag, Health, Measurement, Status
+from seer.units import format_bytes
 from seer.version import __version__
 
 REMEASURE_SHARE = 0.2
@@ -50,12 +51,14 @@ class Worker:
         self._journal = journal
         self._heartbeat = heartbeat
         card = find_card(job.limits.device)
+        cudnn.check_supports(card)
         cudnn.preload_companions()
         self._sensors = Sensors(card.uuid)
         self._device = Device(card)
         self._tracer = self._open_tracer()
         running = partial(heartbeat.beat, Phase.RUNNING)
         self._bench = Bench(self._device, self._tracer, job.method, running)
+        self._room = self._device.room()
         self._sensors.start()
         journal.claim(self._provenance())
         self._faults: dict[str, dict[str, Fault]] = defaultdict(dict)
@@ -107,8 +110,11 @@ class Worker:
         if not hasattr(self._thread, "handle"):
             self._device.use()
             self._thread.handle = cudnn.library().new_handle(self._device.stream.ptr)
-        if task.conv.dtype == "tf32" and not self._device.card.has_tf32:
-            return refused(task, Status.UNSUPPORTED, "this card has no TF32")
+        if not self._device.card.has(task.conv.dtype):
+            return refused(task, Status.UNSUPPORTED, f"this card has no {task.conv.dtype.upper()}")
+        if (needed := tensor_bytes(task.conv)) > self._room:
+            sizes = f"{format_bytes(needed)}, and the card has room for {format_bytes(self._room)}"
+            return refused(task, Status.NO_MEMORY, f"the tensors need {sizes}")
         faults = self._faults.get(task.key, {})
         method, handle = self._job.method, self._thread.handle
         return Planner(task, method, handle, self._compiling, faults, announce).plan()

@@ -97,6 +97,18 @@ def test_nsys_gives_the_same_tables(with_cupti, tmp_path):
     )
 
 
+def test_libcupti_alone_gives_the_same_tables(with_cupti, tmp_path):
+    """As under CUDA 12, where there is no cupti-python."""
+    (tmp_path / "cupti.py").write_text("raise ImportError")
+    site = [str(tmp_path), os.environ.get("PYTHONPATH", "")]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(site)}
+    direct = plain_rows(measure(tmp_path / "shard", PLAIN, "--level", "algo", env=env))
+    usual = plain_rows(with_cupti)
+    assert set(direct["profiler"]) == {"cupti"}
+    assert direct["launches"].equals(usual["launches"])
+    assert (direct["time_us"] / usual["time_us"]).between(0.85, 1.15).all()
+
+
 def test_a_run_survives_a_fault_and_a_hang(tmp_path):
     site = [str(Path(__file__).parent / "site"), os.environ.get("PYTHONPATH", "")]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(site)}
@@ -122,7 +134,7 @@ def test_the_check_catches_an_unwritten_and_a_wrong_result(device):
         if conv:
             problem = ClassicProblem(conv)
             size = problem.workspace_bytes(handle, 0)
-            problem.bind(0, size, handle, operands.pointers, operands.workspace.at_least(size))()
+            problem.bind(0, size, handle, operands.pointers, operands.workspace(right, size))()
         errors.append(operands.result_error())
     assert math.isnan(errors[0])
     assert errors[1] > 0.5

@@ -15,7 +15,7 @@ import time
 from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
 from math import prod
 
-from fake_gpu import ORDER, c_library, crash, put, run_candidate, state
+from fake_gpu import CUDA, ORDER, c_library, crash, put, run_candidate, state
 
 BAD_PARAM, NOT_SUPPORTED, EXECUTION_FAILED = 2000, 3000, 5000
 NAMES = {
@@ -62,7 +62,7 @@ def destroy(address):
 
 
 export("", c_size_t, "cudnnGetVersion")(lambda: ORDER.get("cudnn", 91900))
-export("", c_size_t, "cudnnGetCudartVersion")(lambda: 13000)
+export("", c_size_t, "cudnnGetCudartVersion")(lambda: CUDA)
 export("i", c_void_p, "cudnnGetErrorString")(lambda status: ctypes.addressof(MESSAGES[status]))
 export("pz", c_int, "cudnnGetLastErrorString")(lambda to, _: put(to, ctypes.c_char, *b"by rule"))
 export("p", c_int, "cudnnCreate")(create)

@@ -4,11 +4,16 @@ import ctypes
 import os
 from ctypes import c_int, c_size_t, c_void_p
 
-from fake_gpu import ORDER, c_library, put, state
+from fake_gpu import MEMORY, ORDER, c_library, put, state
 
 
 def cuInit(flags):
     return 100 if ORDER.get("no_device") else 0
+
+
+def cuDriverGetVersion(version):
+    put(version, c_int, ORDER.get("driver_cuda", 13000))
+    return 0
 
 
 def cuDeviceGetCount(count):
@@ -37,13 +42,13 @@ def cuDeviceGetUuid(identity, device):
 
 
 def cuDeviceTotalMem_v2(size, device):
-    put(size, c_size_t, 80 << 30)
+    put(size, c_size_t, MEMORY)
     return 0
 
 
 def cuDeviceGetAttribute(value, attribute, device):
     sizes = {16: 132, 38: 50 << 20, 39: 2048, 81: 228 << 10, 82: 1 << 16, 106: 32, 111: 1024}
-    put(value, c_int, {**sizes, 75: ORDER.get("major", 9), 76: 0}[attribute])
+    put(value, c_int, {**sizes, 75: ORDER.get("major", 9), 76: ORDER.get("minor", 0)}[attribute])
     return 0
 
 
@@ -99,6 +104,7 @@ LIBRARY = c_library(
         (cuGraphDestroy, c_int, [c_void_p]),
         (cuGraphExecDestroy, c_int, [c_void_p]),
         (cuInit, c_int, [c_int]),
+        (cuDriverGetVersion, c_int, [c_void_p]),
         (cuDeviceGetCount, c_int, [c_void_p]),
         (cuDeviceGet, c_int, [c_void_p, c_int]),
         (cuDeviceGetName, c_int, [c_void_p, c_int, c_int]),

@@ -14,6 +14,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 ORDER = json.loads(os.environ.get("FAKE_GPU", "{}"))
+MEMORY = ORDER.get("memory", 80 << 30)
+CUDA = ORDER.get("cuda", 13000)
+"""The release that the installed wheels are for."""
 
 state = SimpleNamespace(
     now=1000, correlation=0, external=None, records=None, faulted=False, hung=False, wrong=False

@@ -7,6 +7,7 @@ from pathlib import Path
 FAKES = {
     "libcuda.so.1": "fake_driver",
     "libcudnn.so.9": "fake_cudnn",
+    "libcupti.so.12": "cupti.cupti",
     "libcupti.so.13": "cupti.cupti",
 }
 

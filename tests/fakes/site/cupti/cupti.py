@@ -2,16 +2,11 @@
 
 import ctypes
 import struct
-from ctypes import byref, c_int, c_size_t, c_uint32, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from enum import IntEnum
-from types import SimpleNamespace
 
-from fake_gpu import ORDER, c_library, put, state
+from fake_gpu import CUDA, ORDER, c_library, put, state
 
-ActivityKind = SimpleNamespace(
-    MEMCPY=1, MEMSET=2, DRIVER=4, RUNTIME=5, CONCURRENT_KERNEL=10, EXTERNAL_CORRELATION=39
-)
-ExternalCorrelationKind = SimpleNamespace(CUSTOM0=3)
 runtime_api_trace_cbid = IntEnum("runtime", "INVALID cudaGetDevice cudaLaunchKernel SIZE", start=0)
 driver_api_trace_cbid = runtime_api_trace_cbid
 SIZES = {2: 88, 5: 40, 10: 216, 39: 24}
@@ -26,6 +21,11 @@ class cuptiError(Exception):
 
 
 def activity_enable(kind):
+    assert CUDA >= 13000, "the extra for CUDA 12 has no cupti-python"
+    _enable()
+
+
+def _enable():
     if ORDER.get("no_cupti"):
         raise cuptiError("CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED")
     state.records = []
@@ -103,8 +103,54 @@ def cuptiActivityGetNextRecord(buffer, used, record):
     return 0
 
 
+def cuptiActivityEnable(kind):
+    try:
+        _enable()
+    except cuptiError:
+        return 39
+    return 0
+
+
+def cuptiGetCallbackName(domain, number, name):
+    if number >= runtime_api_trace_cbid.SIZE:
+        return 1
+    text = runtime_api_trace_cbid(number).name
+    stored = _names.setdefault(text, ctypes.create_string_buffer(text.encode()))
+    put(name, c_void_p, ctypes.addressof(stored))
+    return 0
+
+
+def cuptiActivityEnableRuntimeApi(number, enable):
+    """Without the record of a launch's call, CUPTI would not link the launch to its mark."""
+    if runtime_api_trace_cbid(number).name == "cudaLaunchKernel" and not enable:
+        state.records = None
+    return 0
+
+
+def cuptiActivityPushExternalCorrelationId(kind, number):
+    state.external = number
+    return 0
+
+
+def cuptiActivityPopExternalCorrelationId(kind, last):
+    put(last, c_uint64, state.external)
+    state.external = None
+    return 0
+
+
+def cuptiActivityFlushAll(flag):
+    activity_flush_all(flag)
+    return 0
+
+
 LIBRARY = c_library(
     [
+        (cuptiActivityEnable, c_int, [c_int]),
+        (cuptiGetCallbackName, c_int, [c_int, c_uint32, c_void_p]),
+        (cuptiActivityEnableRuntimeApi, c_int, [c_uint32, c_uint8]),
+        (cuptiActivityPushExternalCorrelationId, c_int, [c_int, c_uint64]),
+        (cuptiActivityPopExternalCorrelationId, c_int, [c_int, c_void_p]),
+        (cuptiActivityFlushAll, c_int, [c_uint32]),
         (cuptiActivityRegisterCallbacks, c_int, [c_void_p, c_void_p]),
         (cuptiActivityGetNextRecord, c_int, [c_void_p, c_size_t, c_void_p]),
     ]

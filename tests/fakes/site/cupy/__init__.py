@@ -5,7 +5,7 @@ import re
 import time
 from types import SimpleNamespace
 
-from fake_gpu import ORDER, launch, put, state, tell_profiler
+from fake_gpu import CUDA, MEMORY, ORDER, launch, put, state, tell_profiler
 
 __version__ = "14.0.0"
 _host_memory = []
@@ -18,8 +18,12 @@ class CUDARuntimeError(RuntimeError):
         self.status = status
 
 
+def _free_bytes():
+    return MEMORY - ORDER.get("taken", 0) - sum(_allocated.values())
+
+
 def _malloc(size):
-    if size + sum(_allocated.values()) > ORDER.get("memory", 80 << 30):
+    if size > _free_bytes():
         raise CUDARuntimeError(2, "cudaErrorMemoryAllocation: out of memory")
     address = max(_allocated, default=0) + (1 << 40)
     _allocated[address] = size
@@ -83,6 +87,7 @@ cuda = SimpleNamespace(
         free=_allocated.pop,
         hostAlloc=_host_alloc,
         hostAllocMapped=2,
-        runtimeGetVersion=lambda: 13000,
+        runtimeGetVersion=lambda: CUDA,
+        memGetInfo=lambda: (_free_bytes(), MEMORY),
     ),
 )
