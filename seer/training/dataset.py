@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from seer.candidates import parse_engine
 from seer.errors import InputError
 from seer.problem import COLUMNS, Conv, as_cudnn_runs_it, from_row
 from seer.records import Flag, Status
@@ -75,6 +76,18 @@ def load_dataset(sources: Sequence[Path]) -> Dataset:
         **{name: about[name].to_numpy()[numbers] for name in ("cudnn_pass", "split", "ndim")},
     )
     return Dataset(frame.astype({"timed": bool}).reset_index(drop=True), convs, provenance)
+
+
+def listed_variants(dataset: Dataset) -> dict[str, list[str]]:
+    """By pass, those that cuDNN listed outside the test split."""
+    rows = dataset.rows
+    rows = rows[
+        (rows["level"] == "engine") & (rows["split"] != "test") & rows["cudnn_rank"].notna()
+    ]
+    return {
+        str(pass_): sorted({parse_engine(name).variant for name in part["candidate"].unique()})
+        for pass_, part in rows.groupby("cudnn_pass")
+    }
 
 
 def _beside(sources: Sequence[Path], name: str) -> list[Path]:

@@ -18,7 +18,7 @@ from seer.model.forest import pack
 from seer.model.kernel_view import KernelView
 from seer.model.registry import FORMAT
 from seer.problem import DTYPES, Conv, tensor_bytes
-from seer.training.calibration import fit_intervals, refit_spread
+from seer.training.intervals import fit_intervals, refit_spread
 from seer.training.catalog import fit_catalog
 from seer.training.choices import Choices, Head, fit_routes, measured_choices, surveyed_choices
 from seer.training.chooser import fit_chooser

@@ -1,0 +1,116 @@
+"""What a calibration measures on the local card: rounds of problems, a survey, and a check.
+
+Each part is a folder of tables. One that is there is not measured again, so a run can be resumed.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
+from pathlib import Path
+
+from seer import guidance
+from seer.files import replacing
+from seer.gpu.cards import Card
+from seer.measure.job import Limits, Method
+from seer.measure.shard import measure_shard
+from seer.measure.survey import provenance, survey
+from seer.model.bundle import Model
+from seer.problem import COLUMNS, to_row
+from seer.sampling.sets import Sample, generate
+from seer.tables.answers import write_answers
+from seer.tabular.output import write_rows
+from seer.training.dataset import listed_variants, load_dataset
+
+ROUND_S = 62
+SURVEY_SHARE, CHECK_SHARE = 0.06, 0.12
+"""Of the budget. The rounds get the rest."""
+
+_MIX = {"networks": 5, "random": 4, "extremes": 1}
+_FIRST_SEED, _SURVEY_SEED = 1000, 999
+_PROBLEMS_PER_S, _ANSWERS_PER_S = 22, 200
+"""A little more than the quickest card measures, and than one core is answered."""
+_SURVEY_PROCESSES = 8
+_TIMEOUT_S = 10
+
+
+def _mixed(count: int, seed: int) -> Iterator[Sample]:
+    """In whole pools, so that the guide chooses between problems of one set."""
+    sets = {name: generate(name, count, seed) for name in _MIX}
+    turns = range(math.ceil(count / guidance.POOL / sum(_MIX.values())))
+    return chain.from_iterable(
+        islice(sets[name], share * guidance.POOL) for _ in turns for name, share in _MIX.items()
+    )
+
+
+class Bench:
+    def __init__(
+        self, card: Card, folder: Path, budget_s: float, warn: Callable[[str], None]
+    ) -> None:
+        self._card, self._folder, self._budget_s, self._warn = card, folder, budget_s, warn
+
+    def _write(self, name: str, samples: Iterable[Sample]) -> Path:
+        path = self._folder / name / "problems.csv"
+        if not path.exists():
+            rows = (
+                (*to_row(item.conv).values(), item.candidate, item.source)
+                for item in samples
+                if self._card.has(item.conv.dtype)
+            )
+            with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as out:
+                write_rows((*COLUMNS, "candidate", "source"), rows, "csv", out)
+        return path
+
+    def _measure(self, problems: Path, seconds: float) -> Path:
+        shard = problems.parent
+        if not (shard / "measurements.parquet").exists():
+            threads = min(Limits().threads, (os.cpu_count() or 2) // 2)
+            limits = Limits(seconds, _TIMEOUT_S, threads=threads, device=self._card.ordinal)
+            measure_shard(problems, shard, shard / "journal", Method(), limits, True, self._warn)
+        return shard
+
+    def _count(self, seconds: float) -> int:
+        """Enough that those in dtypes which the card has will last so long."""
+        return math.ceil(seconds * _PROBLEMS_PER_S * (1 if self._card.has_tf32 else 2))
+
+    def rounds(self, guide: Model, same_engines: bool, say: Callable[[str], None]) -> list[Path]:
+        """The guide chooses the problems and, where its names hold here, further engines."""
+        seconds = self._budget_s * (1 - SURVEY_SHARE - CHECK_SHARE)
+        count = math.ceil(seconds / ROUND_S)
+
+        def choose(number: int) -> Path:
+            assert guide.engines
+            drawn = _mixed(self._count(seconds / count) * guidance.POOL, _FIRST_SEED + number)
+            chosen = guidance.most_telling(guide, guide.engines, drawn)
+            kept = (item for item in chosen if same_engines or not item.candidate)
+            return self._write(f"round-{number + 1}", kept)
+
+        shards = []
+        with ThreadPoolExecutor(1) as pool:
+            problems = choose(0)
+            for number in range(1, count + 1):
+                say(f"measuring on the {self._card.name}: round {number} of {count}")
+                following = pool.submit(choose, number) if number < count else None
+                shards.append(self._measure(problems, seconds / count))
+                problems = following.result() if following else problems
+        return shards
+
+    def survey(self, shards: list[Path]) -> Path:
+        folder, seconds = self._folder / "survey", self._budget_s * SURVEY_SHARE
+        if not (folder / "answers.parquet").exists():
+            processes = min(_SURVEY_PROCESSES, os.cpu_count() or 1)
+            drawn = _mixed(math.ceil(seconds * processes * _ANSWERS_PER_S), _SURVEY_SEED)
+            convs = [item.conv for item in drawn if self._card.has(item.conv.dtype)]
+            variants = listed_variants(load_dataset(shards))
+            answers = survey(convs, variants, processes, seconds, self._warn)
+            write_answers(folder, answers, provenance(self._card, variants))
+        return folder
+
+    def check(self, model: Model, name: str) -> Path:
+        """The start of the test set, with the model's own picks. `name` tells models apart."""
+        seconds = self._budget_s * CHECK_SHARE
+        samples = generate("test", self._count(seconds))
+        if model.engines:
+            samples = guidance.with_picks(model, model.engines, samples)
+        return self._measure(self._write(f"check-{name}", samples), seconds)
