@@ -1,0 +1,114 @@
+"""Print the cases that `seer network` is scored on, for `seer operators measure`.
+
+They are steps of held-out networks, and the ways to carry out any advice on fourteen of them.
+`--training N` mixes in so many training cases, so that a budget that ends early leaves some of each.
+
+example:
+  python benchmarks/step_cases.py > cases.jsonl
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
+
+from seer import zoo
+from seer.operators.cases import Case, lines_of, needed_gib, training_cases
+
+HIFIGAN = "benchmarks/torch_parts/cases.py:hifigan"
+NETWORKS = {
+    "vgg16": (32, 3, 224, 224),
+    "resnet152": (32, 3, 224, 224),
+    "densenet161": (32, 3, 224, 224),
+    "resnet50": (64, 3, 224, 224),
+    "mobilenet_v2": (64, 3, 224, 224),
+    "mobilenet_v3_large": (96, 3, 224, 224),
+    "regnet_y_3_2gf": (48, 3, 224, 224),
+    "regnet_x_1_6gf": (64, 3, 224, 224),
+    "resnext50_32x4d": (32, 3, 224, 224),
+    "convnext_tiny": (32, 3, 224, 224),
+    "squeezenet1_1": (128, 3, 224, 224),
+    "r3d_18": (8, 3, 16, 112, 112),
+    "r2plus1d_18": (8, 3, 16, 112, 112),
+    "hifigan_v1": (8, 80, 96),
+    "resnet18": (8, 3, 224, 224),
+    "fcn_resnet50": (4, 3, 520, 520),
+}
+USUAL = (("float32", "nchw"), ("fp16", "nhwc"))
+UNUSUAL = (("fp16", "nchw"), ("float32", "nhwc"))
+GROUP_WIDTHS = {"regnet_y_3_2gf": (8,), "regnet_x_1_6gf": (8,), "resnext50_32x4d": (8, 16, 32, 64)}
+
+
+def case(name: str, dtype: str, layout: str, train: bool, batch: int | None = None) -> Case:
+    sizes = (batch or NETWORKS[name][0], *NETWORKS[name][1:])
+    source = HIFIGAN if name == "hifigan_v1" else f"torchvision:{name}"
+    gib = needed_gib(zoo.network(name), sizes, dtype, train)
+    layout = layout if len(sizes) > 3 else "nchw"
+    return Case(source, sizes, dtype, layout, train, held_out=True, gib=gib)
+
+
+ADVISED = (
+    case("vgg16", "float32", "nchw", True),
+    case("resnet152", "fp16", "nchw", True),
+    case("densenet161", "float32", "nchw", False),
+    case("mobilenet_v2", "fp16", "nchw", True),
+    case("regnet_y_3_2gf", "fp16", "nhwc", True),
+    case("regnet_x_1_6gf", "fp16", "nhwc", False),
+    case("convnext_tiny", "float32", "nchw", True),
+    case("r2plus1d_18", "fp16", "nhwc", True),
+    case("r3d_18", "fp16", "nchw", False),
+    case("hifigan_v1", "fp16", "nchw", True),
+    case("resnext50_32x4d", "float32", "nchw", False),
+    case("squeezenet1_1", "fp16", "nchw", True),
+    case("mobilenet_v3_large", "float32", "nhwc", True),
+    case("resnet50", "fp16", "nhwc", False, batch=17),
+)
+"""Chosen before anything was measured."""
+
+
+def scored(settings: Sequence[tuple[str, str]] = USUAL + UNUSUAL) -> list[Case]:
+    found = [
+        case(name, *setting, train)
+        for name, setting, train in product(NETWORKS, settings, (False, True))
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _variants(base: Case) -> Iterator[Case]:
+    name = base.source.rpartition(":")[2]
+    yield base
+    yield base._replace(change="picks")
+    yield base._replace(dtype="fp16")
+    if len(base.input) > 3:
+        yield base._replace(layout="nhwc" if base.layout == "nchw" else "nchw")
+        if base.layout == "nhwc" and base.dtype == "fp16":
+            yield base._replace(change="pad_input")
+    if name == "r2plus1d_18":
+        yield base._replace(change="pad_inner")
+    for width in GROUP_WIDTHS.get(name, ()):
+        yield base._replace(change="group_width", value=width)
+    if base.input[0] % 8:
+        for batch in (16, 18, 20):
+            yield base._replace(input=(batch, *base.input[1:]))
+
+
+def _spread(*groups: Sequence[Case]) -> list[Case]:
+    """Any prefix holds the same share of each group."""
+    placed = [(at / len(own), item) for own in groups for at, item in enumerate(own)]
+    return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--training", type=int, default=0, metavar="N")
+    training = list(islice(training_cases(0), parser.parse_args().training))
+    advised = [variant for base in ADVISED for variant in _variants(base)]
+    cases = _spread(scored(USUAL), advised, training[:90])
+    cases += _spread(scored(UNUSUAL), training[90:220]) + training[220:]
+    sys.stdout.writelines(lines_of({item.name: item for item in cases}.values()))
+
+
+if __name__ == "__main__":
+    main()

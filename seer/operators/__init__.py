@@ -1,0 +1,1 @@
+"""Measuring and modelling PyTorch's operators, as they run in a step."""
