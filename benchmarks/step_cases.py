@@ -1,7 +1,7 @@
 """Print the cases that `seer network` is scored on, for `seer operators measure`.
 
 They are steps of held-out networks, and the ways to carry out any advice on fourteen of them.
-`--training N` mixes in so many training cases, so that a budget that ends early leaves some of each.
+`--training N` mixes in so many training cases, so that a short budget leaves some of each.
 
 example:
   python benchmarks/step_cases.py > cases.jsonl

@@ -90,7 +90,7 @@ def training_cases(seed: int) -> Iterator[Case]:
     pattern = (0, None, None, 1, None, 0, None, None, 2, None)
     for number, kind in enumerate(itertools.cycle(pattern)):
         if kind is not None:
-            yield Case(PROGRAMS[kind], value=1_000_000 * seed + number, gib=3.0)
+            yield Case(PROGRAMS[kind], value=1_000_000 * seed + number, gib=3.5)
             continue
         waiting = waiting or draws.sample(networks, len(networks))
         yield _network_case(waiting.pop(), draws)

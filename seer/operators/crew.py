@@ -11,6 +11,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ from seer.operators.cases import Case
 FORMAT = 1
 SUFFIX = ".json.gz"
 
-_PATIENCE_S = {"starting": 60, "together": 25, "alone": 10, "host": 60}
+_PATIENCE_S = {"starting": 90, "together": 40, "alone": 10, "host": 90}
 _LATE_S = 0.7
 """So long after the first process of a round, others may still join it."""
 _CONTEXT_GIB = 1.3
@@ -44,14 +45,14 @@ def _write(folder: Path, case: Case, record: dict[str, Any]) -> None:
 def _work(pipe: Connection, folder: Path, about: dict[str, Any]) -> None:
     from seer.operators import timing
 
-    used_card = False
+    last_turn = ""
 
     @contextlib.contextmanager
     def turn(kind: str) -> Iterator[None]:
-        nonlocal used_card
+        nonlocal last_turn
         pipe.send(kind)
         pipe.recv()
-        used_card = True
+        last_turn = kind
         yield
         pipe.send("host")
 
@@ -60,16 +61,18 @@ def _work(pipe: Connection, folder: Path, about: dict[str, Any]) -> None:
         timing.free_memory()
     pipe.send("idle")
     while case := pipe.recv():
-        used_card = False
+        last_turn, record = "", None
         try:
             record = timing.measure(case, turn)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
             pipe.send(("failed", cause))
-            if used_card:
+            if last_turn == "alone" or re.search("(?i)cuda|cudnn|cublas|memory", cause):
                 os._exit(1)  # Its context, its profiler or its plans may be spoilt.
-        else:
+        if record:
             _write(folder, case, {"about": about, **record})
+        else:
+            timing.free_memory()
         pipe.send("idle")
 
 
@@ -113,9 +116,10 @@ class Crew:
 
     def _fail(self, worker: _Worker, cause: str) -> None:
         case, worker.case = worker.case, None
-        if case and "OutOfMemory" in cause and case not in self._retried:
-            self._retried.add(larger := case._replace(gib=2 * case.gib))
-            self._waiting.appendleft(larger)
+        if case and case not in self._retried and not cause.startswith("InputError"):
+            again = case._replace(gib=case.gib * (2 if "OutOfMemory" in cause else 1))
+            self._retried.add(again)
+            self._waiting.insert(self._size, again)
         elif case:
             self._say(f"{case.name}: {cause}")
             _write(self._folder, case, {"about": self._about, "failure": cause})
@@ -129,6 +133,7 @@ class Crew:
             self._failed_starts += 1
             # A library that opened the driver while it was imported spoils every fork.
             self._method = self._method if self._starts else "spawn"
+            self._say(f"a process could not start: {cause}")
             if self._failed_starts > _MOST_FAILED_STARTS * self._size:
                 raise SeerError(f"PyTorch cannot use the card: {cause}")
 

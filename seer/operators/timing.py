@@ -155,11 +155,12 @@ def _add_times(
     launches, lost = by_range(events)
     marks = [f"{PREFIX}step{number}" for number in range(steps)]
     record["steps"] = [_totals(launches.get(mark, ()), lost.get(mark, 0)) for mark in marks]
-    record["unplaced"] = len(launches.get("", ()))
+    record["unplaced"] = _totals(launches.get("", ()), lost.get("", 0))
+    record["lost"] = [mark.removeprefix(PREFIX) for mark in lost]
     texts: dict[str, int] = {}
 
     def own(mark: str) -> list[list[float]] | None:
-        if mark in lost or mark not in launches:
+        if mark not in launches:
             return None
         return [
             [
