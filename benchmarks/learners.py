@@ -14,11 +14,11 @@ import pandas as pd
 import xgboost
 from numpy.typing import NDArray
 
+from seer.lookup import choose_model
 from seer.model.features import COLUMN, feature_matrix
 from seer.model.geometry import Numbers, geometry, grid
 from seer.model.kernel_view import KernelView
 from seer.paper.learners import fit_formula
-from seer.selection import choose_model
 from seer.training.dataset import load_dataset, load_kernels
 from seer.training.launches import with_launches, with_numbers, with_variants
 from seer.training.routes import with_routes

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from seer.errors import InputError, quoted
 
 LEVELS = ("algo", "engine")
+BEST = "best"
+"""Whichever candidate is fastest, where timings do not say which one ran."""
 
 ALGORITHMS = {
     "fwd": (

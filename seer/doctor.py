@@ -14,11 +14,11 @@ from seer.gpu.cards import Card, visible_cards
 from seer.gpu.loader import cudnn_cure
 from seer.gpu.wheels import cudnn_of_pytorch, mismatch, needed_wheels
 from seer.measure.profilers import PROFILERS
-from seer.model.bundle import Model, load_model
-from seer.model.registry import is_model_of, shipped_models
+from seer.model.bundle import load_model
+from seer.model.registry import has_engines, models_of, own_models, shipped_models
 
 _EXTRAS = {
-    "workflow": ("snakemake", "pandas", "pyarrow", "xgboost", "sklearn"),
+    "workflow": ("snakemake", "pandas", "pyarrow", "xgboost", "sklearn", "jax"),
     "gpu": ("cupy", "pynvml", "tqdm", "pandas", "pyarrow"),
     "torch": ("torch", "filelock", "tqdm"),
 }
@@ -28,7 +28,7 @@ _PROFILER_SOURCES = {
     "nvprof": "optional, for cards before Ampere: it comes with the CUDA toolkit up to 12",
 }
 _DRIVER_SETTINGS = Path("/proc/driver/nvidia/params")
-_MEASURE_YOUR_OWN = "run `seer workflow`, then predict with `--model results/model`"
+_CALIBRATE = "run `seer calibrate`, which takes a few minutes"
 
 
 class Finding(NamedTuple):
@@ -51,6 +51,11 @@ def examine() -> Iterator[Finding]:
             yield Finding("models", "ok", ", ".join(model.gpu for model in models))
         else:
             yield Finding("models", "missing", "the package has none", "install seer again")
+    try:
+        if names := [load_model(folder).gpu for folder in own_models()]:
+            yield Finding("your models", "ok", ", ".join(names))
+    except SeerError as error:
+        yield Finding("your models", "warning", str(error), _CALIBRATE)
     for extra, modules in _EXTRAS.items():
         if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
             cure = needed_wheels().hint if extra == "gpu" else install_hint(extra)
@@ -71,7 +76,7 @@ def examine() -> Iterator[Finding]:
     except SeerError:
         yield Finding("cuDNN", "missing", "cuDNN 9 could not be loaded", cudnn_cure())
     for card in cards:
-        yield _card(card, models, version)
+        yield _card(card, version)
     yield from _profilers(cards)
 
 
@@ -87,14 +92,18 @@ def _cudnn(library: cudnn.Cudnn, cards: list[Card]) -> Finding:
     return Finding("cuDNN", "warning", detail, cure)
 
 
-def _card(card: Card, models: list[Model], version: str | None) -> Finding:
+def _card(card: Card, version: str | None) -> Finding:
     check = f"GPU {card.ordinal}"
-    model = next((m for m in models if is_model_of(card.name, m.gpu, m.device_name)), None)
-    if model is None:
-        return Finding(check, "warning", f"{card.name} has no shipped model", _MEASURE_YOUR_OWN)
-    if version not in (None, model.cudnn_version):
-        detail = f"{card.name}: its model is of cuDNN {model.cudnn_version}, not {version}"
-        return Finding(check, "warning", detail, _MEASURE_YOUR_OWN)
+    try:
+        models = filter(has_engines, models_of(card.name).values())
+    except SeerError as error:
+        return Finding(check, "warning", f"{card.name}: {error}", _CALIBRATE)
+    versions = [str(about.get("cudnn_version")) for about in models]
+    if not versions:
+        return Finding(check, "warning", f"{card.name} has no model of its engines", _CALIBRATE)
+    if version not in (None, *versions):
+        detail = f"{card.name}: its model is of cuDNN {' or '.join(versions)}, not {version}"
+        return Finding(check, "warning", detail, _CALIBRATE)
     return Finding(check, "ok", card.name)
 
 

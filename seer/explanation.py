@@ -47,6 +47,11 @@ def explain(model: Model, conv: Conv, estimates: Sequence[Estimate]) -> list[Exp
     view = model.view
     if view is None:
         raise InputError("this model knows no kernels, so it cannot explain: train it anew")
+    if model.transfer and not model.engines:
+        raise InputError(
+            f"the kernels of the {model.gpu} are unknown, so nothing can be explained: run "
+            "`seer calibrate` on that card"
+        )
     if not estimates:
         return []
     matrix = feature_matrix([conv], model.machine)

@@ -2,7 +2,10 @@
 
 import re
 
+from seer.errors import InputError, quoted
+
 _SHORT = {"NVIDIA H100 80GB HBM3": "H100"}
+_LONGEST = 80
 
 
 def short_name(device_name: str) -> str:
@@ -14,4 +17,14 @@ def short_name(device_name: str) -> str:
 def name_key(name: str) -> str:
     """What two spellings of one card's name have in common."""
     key = re.sub(r"[^a-z0-9]|nvidia|tesla|geforce", "", name.lower())
-    return "h100" if re.fullmatch(r"h100(80gb)?(hbm3|sxm5?)(80gb)?", key) else key
+    sxm = re.fullmatch(r"(h100)(80gb)?(hbm3|sxm5?)(80gb)?|(h200)sxm5?(141gb)?", key)
+    return sxm[1] or sxm[5] if sxm else key
+
+
+def checked_name(name: str) -> str:
+    """A name that a user gives a card."""
+    if not (name_key(name) and name.isprintable() and len(name) <= _LONGEST):
+        raise InputError(
+            f"a GPU's name has a model such as A100, in up to {_LONGEST} characters: {quoted(name)}"
+        )
+    return name.strip()

@@ -1,21 +1,19 @@
 """Ranking a problem's candidates under a user's demands: what `seer.predict` does."""
 
-import functools
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.candidates import ALGORITHMS, LEVELS, candidate_name, level_of
+from seer.candidates import ALGORITHMS, BEST, LEVELS, candidate_name, level_of
 from seer.errors import InputError, quoted
-from seer.gpu.cards import visible_cards
-from seer.model.bundle import Model, load_model
+from seer.lookup import choose_model, other_cudnn
+from seer.model.bundle import Model
 from seer.model.engines import EVERY_VARIANT, SHORT_LIST, EngineModel
 from seer.model.estimates import Estimate, Forecast
-from seer.model.registry import FILE, find_model, is_model_of, known_gpus
 from seer.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
 from seer.units import format_bytes, parse_bytes
 
@@ -107,18 +105,25 @@ def predict(
 ) -> list[Prediction]:
     """Rank the algorithms or the engines that can run a convolution, fastest first.
 
-    `gpu` names a shipped model and defaults to the local card; `model` is the folder of your
+    `gpu` is one of `seer gpus` and defaults to the local card; `model` is the folder of your
     own. `workspace` is a limit in bytes, or a size such as "256MiB". With `candidate`, the
     answer is that one alone, and its `time_us` is None if it cannot run or meet the demands.
     """
     if not isinstance(conv, Conv):
         raise InputError(f"predict takes a seer.Conv, not {quoted(conv)}")
     demands = Demands(level, top, workspace_limit(workspace), deterministic)
-    chosen = choose_model(gpu, model)
+    name = None
+    if candidate is not None and str(candidate).lower() != BEST:
+        name = candidate_name(candidate, as_cudnn_runs_it(conv).pass_)
+    wanted = level_of(name) if name else level
+    chosen = choose_model(gpu, model, wanted)
+    # Asking for the local card starts CUDA, which a program that names its GPU may not want.
+    if wanted == "engine" and gpu is model is None and (warning := other_cudnn(chosen)):
+        warnings.warn(warning, stacklevel=2)
     runs_as = as_cudnn_runs_it(with_resolved_dtype(conv, chosen.has_tf32))
-    if candidate is None:
-        return rank_all(chosen, forecasts(chosen, demands, [runs_as], [()])[0], demands)
-    name = candidate_name(candidate, runs_as.pass_)
+    if name is None:
+        ranked = rank_all(chosen, forecasts(chosen, demands, [runs_as], [()])[0], demands)
+        return ranked if candidate is None else ranked[:1]
     if level_of(name) == "engine" and not chosen.engines:
         raise InputError(f"this model ranks algorithms only, and {name} is an engine")
     (forecast,) = forecasts(chosen, demands, [runs_as], [[name]])
@@ -143,9 +148,12 @@ def forecasts(
 
     One that names none gets those of the demanded level.
     """
-    engines = model.engines
-    if demands.level == "engine" and not engines:
-        raise InputError("this model ranks algorithms only: use the level algo, or train it anew")
+    engines = model.need_engines() if demands.level == "engine" else model.engines
+    if model.best_only and (demands.deterministic or demands.workspace is not None):
+        raise InputError(
+            f"the timings of the {model.gpu} name no candidates, so its model knows nothing of "
+            "workspace or determinism"
+        )
     open_level = [not own and demands.level for own in names]
     levels = [set(map(level_of, own)) for own in names]
 
@@ -168,40 +176,6 @@ def forecasts(
     return model.forecast(convs, estimate)
 
 
-def choose_model(gpu: str | None, folder: str | os.PathLike[str] | None) -> Model:
-    if gpu is not None and not isinstance(gpu, str):
-        raise InputError(f"gpu must be a name, not {quoted(gpu)}; known GPUs: {known_gpus()}")
-    if folder is None:
-        return _shipped_model(gpu)
-    if not isinstance(folder, str | os.PathLike):
-        raise InputError(f"model must be the path of a folder, not {quoted(folder)}")
-    path = Path(folder).absolute()
-    path = path.parent if path.name == FILE else path
-    try:
-        status = (path / FILE).stat()
-    except OSError:
-        return load_model(path)  # Raises, and says what is wrong.
-    model = _own_model(path, (status.st_ino, status.st_mtime_ns))
-    if gpu is not None and not is_model_of(gpu, model.gpu, model.device_name):
-        raise InputError(f"the model in {folder} is for the {model.gpu}, not {quoted(gpu)}")
-    return model
-
-
-@functools.lru_cache(maxsize=8)
-def _shipped_model(gpu: str | None) -> Model:
-    if gpu is None:
-        cards = visible_cards()
-        if not cards:
-            raise InputError(f"this machine has no GPU, so name one; known GPUs: {known_gpus()}")
-        gpu = cards[0].name
-    return load_model(find_model(gpu))
-
-
-@functools.lru_cache(maxsize=8)
-def _own_model(folder: Path, _version: tuple[int, int]) -> Model:
-    return load_model(folder)
-
-
 def _ties(ranked: Sequence[Estimate]) -> list[bool]:
     """Whether each is one of several that the model cannot tell from the fastest."""
     ties = [
@@ -222,8 +196,8 @@ def _predictions(
             time_us=round(estimate.time_us, 2),
             low_us=round(estimate.low_us, 2),
             high_us=round(estimate.high_us, 2),
-            workspace_bytes=estimate.workspace_bytes,
-            deterministic=estimate.deterministic,
+            workspace_bytes=None if estimate.candidate == BEST else estimate.workspace_bytes,
+            deterministic=None if estimate.candidate == BEST else estimate.deterministic,
             extrapolated=extrapolated or estimate.unseen,
             level=level_of(estimate.candidate),
             gpu=model.gpu,
@@ -275,7 +249,7 @@ def unranked(
         high_us=None,
         workspace_bytes=None,
         deterministic=None,
-        extrapolated=forecast.extrapolated,
+        extrapolated=forecast.extrapolated or model.basis == "spec",
         level=level or level_of(name),
         gpu=model.gpu,
         cudnn_version=model.cudnn_version,

@@ -15,7 +15,8 @@ from seer.version import __version__
 COMMANDS = {
     "predict": "rank cuDNN's algorithms or engines for a convolution, without a GPU",
     "tune": "time each problem's best engines on this GPU, and save the winners",
-    "gpus": "list the GPUs that seer has a model for",
+    "calibrate": "make a model for your GPU, in minutes or from your timings",
+    "gpus": "list the GPUs that seer can predict for, or add one",
     "doctor": "say what is missing on this machine, and how to get it",
     "workflow": "run the Snakemake workflow: generate, measure, train, evaluate",
     "generate": "make a seeded set of problems",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from seer.candidates import ALGORITHMS, level_of
 from seer.cli import options
 from seer.explanation import Explanation, explain, refusal
+from seer.lookup import other_cudnn
 from seer.model.bundle import Model
 from seer.model.estimates import Forecast
 from seer.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
@@ -72,7 +73,7 @@ class Answers:
 
     def best_engine(self, conv: Conv) -> Prediction | None:
         """What the table for people names below the algorithms."""
-        if self._model.engines is None:
+        if self._model.engines is None or other_cudnn(self._model):
             return None
         demands = replace(self._demands, level="engine", top=1)
         (forecast,) = forecasts(self._model, demands, [as_cudnn_runs_it(conv)], [()])
@@ -84,6 +85,8 @@ class Answers:
         model, first, number = self._model, group[0], next(self._numbers)
         if first.candidate is None:
             predictions = rank_all(model, forecast, self._demands)
+            if self._demands.level == "engine":
+                self._check_engines(first)
             if excluded := self._demands.costly_exclusion(forecast):
                 self._warn_once(
                     first,
@@ -92,15 +95,26 @@ class Answers:
                     topic=excluded.candidate if excluded.algo is not None else "an engine",
                 )
             if not predictions:
-                self._warn_once(first, "no candidate can run it as demanded, so its row is empty")
+                cause = "no candidate can run it as demanded"
+                if model.transfer and conv.dtype not in model.transfer.dtypes:
+                    cause = f"the {model.gpu} has no {conv.dtype}"
+                self._warn_once(first, f"{cause}, so its row is empty")
                 predictions = [unranked(model, forecast, "", cudnn_pass, self._demands.level)]
             yield from (Answer(number, first.extras, conv, item) for item in predictions)
             return
         names = [row.candidate or "" for row in group]
         for position, prediction in rank_named(model, forecast, self._demands, names, cudnn_pass):
-            if level_of(prediction.candidate) == "engine" and model.engines is None:
-                self._warn_once(group[position], "this model has no engines, so these have no time")
+            if model.best_only:
+                self._warn_once(group[position], "this model times no candidate but the best")
+            elif level_of(prediction.candidate) == "engine":
+                self._check_engines(group[position])
             yield Answer(number, group[position].extras, conv, prediction)
+
+    def _check_engines(self, row: ProblemRow) -> None:
+        if self._model.engines is None:
+            self._warn_once(row, "this model has no engines, so these have no time")
+        elif warning := other_cudnn(self._model):
+            self._warn_once(row, warning)
 
     def _explain(
         self, answers: list[Answer], conv: Conv, forecast: Forecast, named: bool

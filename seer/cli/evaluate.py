@@ -19,7 +19,7 @@ from typing import Any, TextIO
 
 from seer.candidates import LEVELS
 from seer.cli import options
-from seer.selection import choose_model
+from seer.lookup import choose_model
 from seer.tabular.output import write_rows
 
 _BLOCKS = {
@@ -49,7 +49,7 @@ def _print_for_people(report: list[dict[str, Any]], out: TextIO) -> None:
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     options.add_measurements(parser)
     add = parser.add_argument
-    add("--gpu", metavar="NAME", help="a shipped model; default: that of the tables' card")
+    add("--gpu", metavar="NAME", help="see `seer gpus`; default: that of the tables' card")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
     add("--split", choices=("test", "validation"), default="test", help="default: test")
     add("--level", type=str.lower, choices=LEVELS, default="algo", help="default: algo")
@@ -61,7 +61,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 
     dataset = load_dataset(args.tables)
     card = dataset.provenance[0]
-    model = choose_model(args.gpu or (None if args.model else card["device_name"]), args.model)
+    gpu = args.gpu or (None if args.model else card["device_name"])
+    model = choose_model(gpu, args.model, args.level, card["cudnn_version"])
     if (model.device_name, model.cudnn_version) != (card["device_name"], card["cudnn_version"]):
         options.warn(
             f"the model is of the {model.gpu} with cuDNN {model.cudnn_version}, and the tables "

@@ -12,9 +12,9 @@ from pathlib import Path
 from seer import guidance
 from seer.cli import options
 from seer.errors import InputError
+from seer.lookup import choose_model
 from seer.problem import COLUMNS, to_row
 from seer.sampling.sets import SETS, generate
-from seer.selection import choose_model
 from seer.tabular.output import write_rows
 
 MAX_COUNT = 10_000_000
@@ -43,7 +43,11 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     samples = generate(args.set, args.count, args.seed, **part)
     if args.guide is not None:
         is_folder = Path(args.guide).exists() or os.sep in args.guide
-        model = choose_model(None, args.guide) if is_folder else choose_model(args.guide, None)
+        model = (
+            choose_model(None, args.guide)
+            if is_folder
+            else choose_model(args.guide, None, "engine")
+        )
         if model.engines is None:
             raise InputError(f"the model {args.guide} ranks algorithms only, so it cannot guide")
         if args.set == "test":

@@ -1,25 +1,85 @@
-"""List the GPUs that seer has a model for. `seer predict --gpu` takes either of their names.
+"""List the GPUs that seer can predict for. `seer predict --gpu` takes either of their names.
 
-example:
+The basis is `measured` or `calibrated` for a card whose timings seer has, and `spec` for one that
+it estimates from published rates. Give those as the data sheet does: dense, without sparsity.
+
+examples:
   seer gpus
+  seer gpus --add "RTX A5000" --capability 8.6 --memory 24GiB --bandwidth 768 \\
+      --fp32 27.8 --tf32 55.5 --fp16 111.1
+  seer gpus --forget "RTX A5000"
 """
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from seer.cli import options
-from seer.model.registry import shipped_models
+from seer.errors import InputError, quoted
+from seer.gpu_names import checked_name, name_key, short_name
+from seer.model import own, registry
+from seer.model.specs import Spec
 from seer.tabular.output import write_rows
 
 _KEYS = ("gpu", "device_name", "cudnn_version", "basis")
+_NEEDED = ("capability", "memory", "bandwidth", "fp32")
+_RATES = ("fp32", "tf32", "fp16")
+
+
+def _rows() -> Iterator[tuple[object, ...]]:
+    listed = set()
+    for about in (registry.shipped_models() | registry.own_models()).values():
+        listed |= {name_key(about["gpu"]), name_key(about["device_name"])}
+        yield (*(about[key] for key in _KEYS), about["trained_on"]["problems"])
+    for spec in registry.specs():
+        if name_key(spec.gpu) not in listed:
+            listed.add(name_key(spec.gpu))
+            yield spec.gpu, spec.device_name, None, "spec", 0
+
+
+def _add(args: argparse.Namespace) -> None:
+    if missing := [f"--{name}" for name in _NEEDED if getattr(args, name) is None]:
+        raise InputError(f"--add needs {', '.join(missing)}")
+    name = checked_name(args.add)
+    cells = {
+        **{"gpu": short_name(name), "device_name": name, "capability": args.capability},
+        **{"memory_gib": args.memory / 2**30, "bandwidth_gb_s": args.bandwidth},
+        **{f"{rate}_tflops": getattr(args, rate) for rate in _RATES},
+    }
+    own.add_spec(Spec.of(cells))
+    options.say(f"added the {short_name(name)} to {own.home()}")
+    if registry.models_of(name):
+        options.warn("that card has a model, which predictions go on using")
+
+
+def _forget(gpu: str) -> None:
+    found = [e for e in own.entries() if registry.is_model_of(gpu, e.gpu, e.device_name)]
+    if not found:
+        raise InputError(f"you have no model or specifications of the GPU {quoted(gpu)}")
+    for entry in found:
+        entry.path.unlink()
+        what = f"its model, whose files stay in {entry.model}" if entry.model else "its rates"
+        options.say(f"{entry.gpu}: forgot {what}")
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     options.add_format(parser)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--add", metavar="NAME", help="a card by its specifications, named as nvidia-smi names it")
+    add("--forget", metavar="NAME", help="stop using your own models and specifications of a card")
+    add = parser.add_argument_group("with --add").add_argument
+    add("--capability", metavar="X.Y", help="the compute capability")
+    add("--memory", type=options.size, metavar="SIZE", help="such as 24GiB")
+    add("--bandwidth", type=options.whole(1), metavar="GB/S", help="of the memory")
+    add("--fp32", metavar="TFLOPS", help="without tensor cores")
+    add("--tf32", metavar="TFLOPS", help="on tensor cores, if it has them")
+    add("--fp16", metavar="TFLOPS", help="on tensor cores, with sums in fp32")
     args = parser.parse_args(argv)
-    rows = [
-        (*(about[key] for key in _KEYS), about["trained_on"]["problems"])
-        for about in shipped_models().values()
-    ]
-    write_rows((*_KEYS, "training_problems"), rows, args.format, sys.stdout)
+    if args.add is not None:
+        _add(args)
+    elif given := [name for name in (*_NEEDED, *_RATES) if getattr(args, name) is not None]:
+        raise InputError(f"--{given[0]} goes with --add")
+    elif args.forget is not None:
+        _forget(args.forget)
+    else:
+        write_rows((*_KEYS, "training_problems"), _rows(), args.format, sys.stdout)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import TextIO, TypeVar
 
 from seer.errors import InputError, quoted
 from seer.files import replacing
+from seer.gpu_names import checked_name
 from seer.tabular.output import FORMATS
 from seer.units import parse_bytes, parse_seconds
 
 T = TypeVar("T")
+
+_PROGRESS_S = 20
 
 
 def say(message: str) -> None:
@@ -21,6 +25,16 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def show(self, part: str, share: float) -> None:
+        if time.monotonic() - self._last > _PROGRESS_S:
+            self._last = time.monotonic()
+            say(f"fitting {part}: {share:.0%}")
 
 
 def add_format(parser: argparse.ArgumentParser, default: str = "table") -> None:
@@ -71,6 +85,7 @@ def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 size = _checked(parse_bytes)
 duration = _checked(parse_seconds)
+gpu_name = _checked(checked_name)
 
 
 def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:

@@ -9,13 +9,14 @@ examples:
 import argparse
 from collections.abc import Iterable, Sequence
 
-from seer.candidates import LEVELS, candidate_name
+from seer.candidates import BEST, LEVELS, candidate_name
 from seer.cli import options
 from seer.cli.answers import Answers
 from seer.cli.predictions import print_for_people, print_rows
 from seer.errors import InputError, quoted
+from seer.lookup import choose_model
 from seer.problem import as_cudnn_runs_it, from_sizes, parse_axes
-from seer.selection import Demands, choose_model
+from seer.selection import Demands
 from seer.tabular.row import ProblemRow
 
 _SETTINGS = ("stride", "pad", "dilation", "groups", "transposed", "output_pad", "dtype", "layout")
@@ -57,7 +58,7 @@ def _one_problem(args: argparse.Namespace) -> ProblemRow:
     given = {name: getattr(args, name) for name in (*_SETTINGS, "pass_")}
     settings = {name: value for name, value in given.items() if value is not None}
     conv = from_sizes(sizes[2:], taps[1:], n=sizes[0], c=sizes[1], k=taps[0], **settings)
-    if args.candidate is None:
+    if args.candidate is None or args.candidate.lower() == BEST:
         return ProblemRow(conv, None, (), "the problem")
     name = candidate_name(args.candidate, as_cudnn_runs_it(conv).pass_)
     return ProblemRow(conv, name, (), "the problem")
@@ -69,7 +70,14 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     demands = Demands(args.level, args.top, args.workspace, args.deterministic)
 
     def show(rows: Iterable[ProblemRow], extra_columns: Sequence[str]) -> None:
-        answers = Answers(choose_model(args.gpu, args.model), demands, args.explain)
+        level = "engine" if str(args.candidate).lower().startswith("eng") else args.level
+        model = choose_model(args.gpu, args.model, level)
+        if model.basis == "spec" and level == "algo":
+            options.warn(
+                f"the {model.gpu} was never measured, so these are rough estimates: "
+                "`seer calibrate` on that card makes a model of it in minutes"
+            )
+        answers = Answers(model, demands, args.explain)
         if args.format == "table":
             print_for_people(answers.to(rows), extra_columns, answers.best_engine)
         else:

@@ -64,8 +64,8 @@ def _cells(item: Prediction) -> tuple[object, ...]:
     return (
         *(item.rank, item.candidate, _number(item.time_us)),
         f"{_number(item.low_us)} to {_number(item.high_us)}",
-        format_bytes(item.workspace_bytes or 0),
-        "yes" if item.deterministic else "no",
+        None if item.workspace_bytes is None else format_bytes(item.workspace_bytes),
+        {True: "yes", False: "no", None: None}[item.deterministic],
     )
 
 
@@ -125,5 +125,7 @@ def print_for_people(
                 print(end="" if at else "\n")
                 _print_explanation(answer.prediction.candidate, answer.explanation)
         print()
-    if last:
+    if last and last.basis == "spec":
+        print(f"Estimated for the {last.gpu} from its specifications.")
+    elif last:
         print(f"Predicted for the {last.gpu} with cuDNN {last.cudnn_version}.")

@@ -7,24 +7,11 @@ example:
 """
 
 import argparse
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from seer.cli import options
 from seer.model.bundle import save_model
-
-_INTERVAL_S = 20
-
-
-class _Progress:
-    def __init__(self) -> None:
-        self._last = time.monotonic()
-
-    def show(self, part: str, share: float) -> None:
-        if time.monotonic() - self._last > _INTERVAL_S:
-            self._last = time.monotonic()
-            options.say(f"fitting {part}: {share:.0%}")
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -44,7 +31,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     kernels, survey = load_kernels(args.tables), load_survey(args.tables, dataset)
     args.out.mkdir(parents=True, exist_ok=True)
     options.say(f"training on the tables of {len(dataset.convs)} problems")
-    about, arrays = fit_model(dataset, kernels, survey, args.epochs, _Progress().show)
+    about, arrays = fit_model(dataset, kernels, survey, args.epochs, options.Progress().show)
     save_model(args.out, about, arrays)
     options.say(
         f"{args.out}: a model of the {about['gpu']} with cuDNN {about['cudnn_version']}, from "

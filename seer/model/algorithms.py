@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seer.candidates import ALGORITHMS
-from seer.model.estimates import Estimate, Timed, factor
+from seer.model.estimates import Estimate, Retimer, Timed, factor, unchanged
 from seer.model.features import COLUMN
 from seer.model.forest import Forest, Rule
 from seer.model.regions import Ranges, Region
@@ -55,12 +55,18 @@ class Algorithm(NamedTuple):
 
 class AlgorithmModel:
     def __init__(
-        self, heads: Sequence[Mapping[str, Any]], memory: int, forest: Forest, times: Times
+        self,
+        heads: Sequence[Mapping[str, Any]],
+        memory: int,
+        forest: Forest,
+        times: Times,
+        retime: Retimer = unchanged,
     ) -> None:
         """Raises KeyError, TypeError or ValueError if damaged."""
         self._memory = memory
         self._forest = forest
         self._times = times
+        self._retime = retime
         self.of_pass: dict[str, list[Algorithm]] = {name: [] for name in PASSES}
         for position, stored in enumerate(heads):
             head = Head(*(stored[name] for name in Head._fields))
@@ -95,7 +101,7 @@ class AlgorithmModel:
         ]
         estimates: list[list[Estimate]] = [[] for _ in described]
         if not asked:
-            return estimates
+            return self._retime(matrix, estimates)
         times = self._times(matrix, [a[0] for a in asked], [a[1].position for a in asked])
         of_trees = self._forest.sums(
             matrix,
@@ -118,4 +124,4 @@ class AlgorithmModel:
             )
             if estimate.workspace_bytes < self._memory:
                 estimates[row].append(estimate)
-        return estimates
+        return self._retime(matrix, estimates)

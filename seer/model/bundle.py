@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +18,13 @@ from seer.files import replacing, write_text
 from seer.model.algorithms import AlgorithmModel
 from seer.model.blend import Blend
 from seer.model.engines import EngineModel
-from seer.model.estimates import Estimate, Forecast
+from seer.model.estimates import Estimate, Forecast, Retimer, unchanged
 from seer.model.features import COLUMN, Machine, feature_matrix
 from seer.model.forest import Forest
 from seer.model.kernel_view import KernelView
 from seer.model.regions import Coverage
 from seer.model.registry import FILE, read_about
+from seer.model.transfer import Transfer
 from seer.problem import DTYPES, Conv
 
 ARRAYS_FILE = "arrays-{}.npz"
@@ -41,7 +42,8 @@ class Model:
         self.device_name = str(about["device_name"])
         self.cudnn_version = str(about["cudnn_version"])
         self.basis = str(about["basis"])
-        self.has_tf32: bool = tuple(about["capability"]) >= (8, 0)
+        self.capability = tuple(about["capability"])
+        self.has_tf32 = self.capability >= (8, 0)
         self.machine = machine = Machine(**about["machine"])
         rates = [machine.flops_per_us[dtype] for dtype in DTYPES]
         rates += [machine.sm_count, machine.bytes_per_us, machine.latency_us]
@@ -53,6 +55,8 @@ class Model:
         self._coverage = Coverage(about["algorithms"])
         self.view: KernelView | None = None
         self.engines: EngineModel | None = None
+        self.transfer: Transfer | None = None
+        retime: Retimer = unchanged
         if about["format"] == 1:
             times = Blend(about["algorithms"], arrays, columns, forest).times
         else:
@@ -62,7 +66,30 @@ class Model:
                 self.engines = EngineModel(self.view, about["kernels"]["wrong"], memory)
             # Arrays of the wrong shape show only when they are used.
             times(feature_matrix([_PROBE], machine), [0], [len(heads) - 1])
-        self.algorithms = AlgorithmModel(heads, memory, forest, times)
+            if "transfer" in about:
+                self.transfer = transfer = Transfer(
+                    about["transfer"], arrays, columns, self.engines, self.view.catalog.tensor_core
+                )
+                retime, self.engines = transfer.algorithms, None
+                if transfer.has_engines:
+                    wrong = about["kernels"]["wrong"]
+                    self.engines = EngineModel(self.view, wrong, memory, transfer.retimed)
+        self.algorithms = AlgorithmModel(heads, memory, forest, times, retime)
+
+    @property
+    def best_only(self) -> bool:
+        """Whether it gives one time for a problem, and ranks nothing."""
+        return bool(self.transfer and self.transfer.best_only)
+
+    def need_engines(self) -> EngineModel:
+        if self.engines:
+            return self.engines
+        if self.transfer:
+            raise InputError(
+                f"no engine was measured on the {self.gpu}, and engines differ between cards: "
+                "use the level algo, or run `seer calibrate` on that card"
+            )
+        raise InputError("this model ranks algorithms only: use the level algo, or train it anew")
 
     def forecast(self, convs: Sequence[Conv], estimate: Estimator) -> list[Forecast]:
         """For problems as cuDNN runs them, with their dtypes resolved."""
@@ -75,7 +102,12 @@ class Model:
         ]
 
 
-def load_model(folder: Path) -> Model:
+class Stored(NamedTuple):
+    about: dict[str, Any]
+    arrays: dict[str, NDArray[Any]]
+
+
+def read_model(folder: Path) -> Stored:
     about = read_about(folder)
     path = folder / Path(str(about.get("arrays"))).name
     try:
@@ -93,8 +125,21 @@ def load_model(folder: Path) -> Model:
         raise InputError(f"the model in {folder} is damaged: {path.name} is missing") from error
     except (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged: {error}") from error
+    return Stored(about, arrays)
+
+
+def read_checked(folder: Path) -> Stored:
+    _built(folder, stored := read_model(folder))
+    return stored
+
+
+def load_model(folder: Path) -> Model:
+    return _built(folder, read_model(folder))
+
+
+def _built(folder: Path, stored: Stored) -> Model:
     try:
-        return Model(about, arrays)
+        return Model(*stored)
     except (KeyError, TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise InputError(f"the model in {folder} is damaged: {cause}") from error

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from seer.candidates import Engine, engine_of, level_of, parse_engine, with_split
 from seer.model import nets
 from seer.model.catalog import Variant
-from seer.model.estimates import Estimate
+from seer.model.estimates import Estimate, Retimer, unchanged
 from seer.model.features import COLUMN
 from seer.model.geometry import Numbers, grid
 from seer.model.kernel_view import KernelView, Seen
@@ -55,11 +55,16 @@ def _knobs(variant: str) -> set[str]:
 
 class EngineModel:
     def __init__(
-        self, view: KernelView, wrong: Mapping[str, Sequence[Ranges]], memory: int
+        self,
+        view: KernelView,
+        wrong: Mapping[str, Sequence[Ranges]],
+        memory: int,
+        retime: Retimer = unchanged,
     ) -> None:
         """`wrong` has the regions where engines computed wrongly, by `PASS ENGINE` or variant."""
         self._view = view
         self._memory = memory
+        self._retime = retime
         self._catalog = catalog = view.catalog
         variants = catalog.variants
         self._is_engine = catalog.by_pass([level_of(item.name) == "engine" for item in variants])
@@ -105,7 +110,7 @@ class EngineModel:
         for row, variant, item in zip(rows.tolist(), variants.tolist(), estimates, strict=True):
             if item.workspace_bytes < self._memory:
                 proposals[row][variant] = min(item, proposals[row].get(variant, item))
-        return [list(best.values()) for best in proposals]
+        return self._retime(matrix, [list(best.values()) for best in proposals])
 
     def _with_splits(
         self, seen: Seen, rows: NDArray[np.intp], variants: NDArray[np.intp]
@@ -154,7 +159,7 @@ class EngineModel:
             ):
                 if item.workspace_bytes < self._memory:
                     answers[row].append(item._replace(unseen=True) if new else item)
-        return answers
+        return self._retime(matrix, answers)
 
     def _nearest(self, pass_: str, name: str) -> tuple[int, int, bool] | None:
         """An engine's variant, its split, and whether it is unlike any that was measured.

@@ -1,7 +1,11 @@
 """What a model answers, at either level."""
 
+from collections.abc import Callable
 from math import exp
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from seer.errors import InputError
 
@@ -21,9 +25,17 @@ class Estimate(NamedTuple):
     compiled: bool = False
     """Whether cuDNN compiles the engine when its plan is built."""
     unseen: bool = False
-    """Whether an engine's knobs were never measured together, so that a neighbour stands in."""
+    """Whether nothing like it was measured: these knobs together, or the case on this card."""
     launches: float = 1
     """Of an engine: the kernels, copies and memsets in one call."""
+
+
+Retimer = Callable[[NDArray[np.float32], list[list[Estimate]]], list[list[Estimate]]]
+"""From rows of features and their estimates on one card to those on another."""
+
+
+def unchanged(_: NDArray[np.float32], found: list[list[Estimate]]) -> list[list[Estimate]]:
+    return found
 
 
 class Forecast(NamedTuple):

@@ -10,6 +10,8 @@ _WALKERS = 1 << 14
 """Trees walked in one step, few enough for the walk's arrays to stay in the processor's cache."""
 _MAX_DEPTH = 64
 
+FOREST_ARRAYS = ("feature", "number", "tree_sizes", "ensemble_sizes")
+
 
 class Tree(NamedTuple):
     """Nodes in breadth-first order, so that the children follow from which nodes are leaves.

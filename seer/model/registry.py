@@ -1,13 +1,20 @@
 """Which models there are, and which one a GPU's name means."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from seer.errors import InputError, quoted
 from seer.gpu_names import name_key
+from seer.model import own
+from seer.model.specs import Spec, shipped_specs
 
-FORMAT = 2
+FORMAT = 3
+TRAINED_FORMAT = 2
+"""A trained model needs nothing of format 3, and so an earlier seer reads it too."""
+REFERENCE = "H100"
+"""The card whose model the others start from."""
 FILE = "model.json"
 
 _SHIPPED = Path(__file__).parent.parent / "models"
@@ -40,12 +47,65 @@ def is_model_of(gpu: str, name: str, device_name: str) -> bool:
     return name_key(gpu) in (name_key(name), name_key(device_name))
 
 
+def shipped_model(gpu: str) -> Path | None:
+    """Folders are named by their card's key, so that no other model has to be read."""
+    folder = _SHIPPED / name_key(gpu)
+    return folder if (folder / FILE).is_file() else None
+
+
+def own_models(gpu: str | None = None) -> dict[Path, dict[str, Any]]:
+    """The newest first. One whose folder is gone, or holds another card's by now, is left out."""
+    found = {}
+    for entry in own.entries():
+        wanted = gpu is None or is_model_of(gpu, entry.gpu, entry.device_name)
+        if wanted and entry.model and (entry.model / FILE).is_file():
+            about = read_about(entry.model)
+            if about.get("gpu") == entry.gpu:
+                found[entry.model] = about
+    return found
+
+
+def has_engines(about: Mapping[str, Any]) -> bool:
+    carried = about.get("transfer", {}).get("engines", True)
+    return bool(carried and "engine" in about.get("kernels", {}).get("intervals", ()))
+
+
+def is_best_only(about: Mapping[str, Any]) -> bool:
+    return bool(about.get("transfer", {}).get("best_only"))
+
+
+def models_of(gpu: str) -> dict[Path, dict[str, Any]]:
+    """The user's own, then the shipped one, then the user's that rank nothing."""
+    found = own_models(gpu)
+    if folder := shipped_model(gpu):
+        found[folder] = read_about(folder)
+    ranking = sorted(found, key=lambda at: is_best_only(found[at]))
+    return {at: found[at] for at in ranking}
+
+
+def specs() -> list[Spec]:
+    return [*(entry.spec for entry in own.entries() if entry.spec), *shipped_specs()]
+
+
+def find_spec(gpu: str) -> Spec | None:
+    return next((spec for spec in specs() if is_model_of(gpu, spec.gpu, spec.device_name)), None)
+
+
 def known_gpus() -> str:
-    return ", ".join(about["gpu"] for about in shipped_models().values())
+    models = [*shipped_models().values(), *own_models().values()]
+    names = [*(about["gpu"] for about in models), *(spec.gpu for spec in specs())]
+    return ", ".join(dict.fromkeys(names))
+
+
+def unknown_gpu(gpu: str) -> InputError:
+    return InputError(
+        f"there is no model for the GPU {quoted(gpu)}: `seer calibrate` makes one, and `seer gpus "
+        f"--add` takes its specifications; known GPUs: {known_gpus()}"
+    )
 
 
 def find_model(gpu: str) -> Path:
-    for folder, about in shipped_models().items():
-        if is_model_of(gpu, about["gpu"], about["device_name"]):
-            return folder
-    raise InputError(f"there is no model for the GPU {quoted(gpu)}; known GPUs: {known_gpus()}")
+    """The shipped one."""
+    if folder := shipped_model(gpu):
+        return folder
+    raise unknown_gpu(gpu)

@@ -32,13 +32,17 @@ class Matrix:
         return np.matmul(singles, self._array[..., None, :, :])[..., 0, :]
 
 
-def weights_of(net: str, arrays: Arrays) -> Weights:
-    """Raises ValueError if damaged."""
-    weights = {
+def arrays_of(net: str, arrays: Arrays) -> dict[str, NDArray[np.float32]]:
+    return {
         name.removeprefix(f"{net}_"): array.astype(np.float32)
         for name, array in arrays.items()
         if name.startswith(f"{net}_")
     }
+
+
+def weights_of(net: str, arrays: Arrays) -> Weights:
+    """Raises ValueError if damaged."""
+    weights = arrays_of(net, arrays)
     if not np.isfinite([array.sum() for array in weights.values()]).all():
         raise ValueError("its nets hold weights that are not numbers")
     return {

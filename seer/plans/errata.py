@@ -14,7 +14,7 @@ from seer.gpu.cudnn import Cudnn
 from seer.gpu.engines import Config
 from seer.model.features import Machine, feature_matrix
 from seer.model.regions import Region
-from seer.model.registry import shipped_models
+from seer.model.registry import has_engines, own_models, shipped_models
 from seer.problem import Conv, element_bytes, element_counts
 
 
@@ -76,8 +76,9 @@ class Errata:
         # Cards of one architecture run the same kernels, so one's wrong results hold for all.
         self._wrong = [
             (name, Region(boxes), Machine(**about["machine"]))
-            for about in shipped_models().values()
-            if (tuple(about["capability"]), about["cudnn_version"])
+            for about in (shipped_models() | own_models(card.name)).values()
+            if has_engines(about)
+            and (tuple(about["capability"]), about["cudnn_version"])
             == (card.capability, cudnn.version)
             for name, boxes in about["kernels"]["wrong"].items()
         ]
@@ -98,7 +99,7 @@ class Errata:
         )
 
     def computed_wrongly(self, conv: Conv, engine: Engine) -> bool:
-        """Whether it did so on a like problem, in the measurements behind a shipped model."""
+        """Whether it did so on a like problem, in the measurements behind a model."""
         names = (f"{conv.pass_} eng{engine.number}", f"{conv.pass_} {engine.variant}")
         return any(
             name in names and region.holds(feature_matrix([conv], machine)[0].tolist())

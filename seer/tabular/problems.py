@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from seer.candidates import candidate_name
+from seer.candidates import BEST, candidate_name
 from seer.errors import InputError, quoted
 from seer.problem import Conv, as_cudnn_runs_it, format_axes
 from seer.tabular.cells import parse_cell
@@ -91,6 +91,8 @@ class _RowReader:
         except InputError as error:
             raise InputError(f"{place}, column {quoted(names[index])}: {error}") from None
         candidate = values.pop("candidate", None)
+        if str(candidate).lower() == BEST:
+            candidate = None
         try:
             conv = self._conv(values)
             if candidate is not None:
@@ -144,15 +146,19 @@ class ProblemTable:
 
 
 @contextmanager
-def open_problems(source: str | Path) -> Iterator[ProblemTable]:
-    """Open CSV, TSV, JSON or Parquet, told apart by content. `-` is standard input.
-
-    A fault in the header raises `InputError` here, and one in a row when that row is reached.
-    """
+def open_records(source: str | Path) -> Iterator[Records]:
+    """Open CSV, TSV, JSON or Parquet, told apart by content. `-` is standard input."""
     with open_source(source) as opened, ExitStack() as stack:
         if opened.head.startswith(b"PAR1"):
             records = read_parquet(opened, stack)
         else:
             start, text = open_text(opened)
             records = (read_json if looks_like_json(start) else read_delimited)(text, opened.name)
+        yield records
+
+
+@contextmanager
+def open_problems(source: str | Path) -> Iterator[ProblemTable]:
+    """A fault in the header raises `InputError` here, and one in a row when it is reached."""
+    with open_records(source) as records:
         yield ProblemTable(records)

@@ -1,17 +1,16 @@
 """For one device: cuDNN as PyTorch loaded it, and the model that covers both, if any does."""
 
 import functools
-from contextlib import suppress
 from typing import NamedTuple
 
 from seer.errors import InputError, SeerError
 from seer.gpu import cudnn
 from seer.gpu.cards import find_card
 from seer.gpu_names import short_name
+from seer.lookup import choose_model
 from seer.model.bundle import Model
-from seer.model.registry import is_model_of
+from seer.model.registry import is_model_of, models_of
 from seer.plans.builder import Handle
-from seer.selection import choose_model
 from seer.torch import cuda
 from seer.torch.offers import Neighbours
 
@@ -46,9 +45,9 @@ def _model(handle: Handle, predictor: str | bool) -> Model:
     if not predictor:
         raise InputError("the models are switched off")
     model = own_model(predictor) if isinstance(predictor, str) else None
-    with suppress(InputError):
-        model = model or choose_model(card.name, None)
-    if not model or not is_model_of(card.name, model.gpu, model.device_name):
+    if not model and models_of(card.name):
+        model = choose_model(card.name, None, "engine", version)
+    if not model or not model.engines or not is_model_of(card.name, model.gpu, model.device_name):
         raise InputError(f"there is no model for the {short_name(card.name)}")
     if model.cudnn_version != version:
         raise InputError(f"the model is for cuDNN {model.cudnn_version}, not {version}")

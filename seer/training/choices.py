@@ -56,11 +56,15 @@ def _blank(count: int, catalog: Catalog, heads: int) -> Choices:
 
 
 def fit_routes(
-    routed: pd.DataFrame, kinds: Mapping[Case, Kind], heads: Sequence[Head], catalog: Catalog
+    routed: pd.DataFrame,
+    kinds: Mapping[Case, Kind],
+    heads: Sequence[Head],
+    catalog: Catalog,
+    known: Mapping[Head, set[int]],
 ) -> list[list[int]]:
     """For each algorithm, the variants that it was seen to run, and the others of their kind."""
     seen = routed[routed["level"] == "algo"].groupby(["cudnn_pass", "candidate"])["number"].unique()
-    routes = {head: {int(number) for number in seen[head]} for head in heads}
+    routes = {head: {*map(int, seen.get(head, ())), *known.get(head, ())} for head in heads}
     for case, kind in kinds.items():
         routes[case.pass_, case.algorithm] |= {
             number

@@ -60,6 +60,7 @@ def fit_chooser(
     routes: Sequence[Sequence[int]],
     epochs: int,
     progress: descent.Progress,
+    prior: descent.Prior | None = None,
 ) -> dict[str, NDArray[Any]]:
     """`pool` has the rows to learn from, some of them more than once, and `passes` each row's."""
     columns, draw = Columns(catalog, routes), np.random.default_rng(0)
@@ -83,12 +84,15 @@ def fit_chooser(
                     total -= _ROUTES_WEIGHT * (logits * hit).sum()
         return total / len(states)
 
-    weights = {
-        **descent.starting_weights(draw, inputs.shape[1], SIZE),
-        "output": descent.zeros(len(PASSES), SIZE.width, columns.width),
-        "output_bias": descent.zeros(len(PASSES), columns.width),
-    }
+    weights, pace = prior or (
+        {
+            **descent.starting_weights(draw, inputs.shape[1], SIZE),
+            "output": descent.zeros(len(PASSES), SIZE.width, columns.width),
+            "output_bias": descent.zeros(len(PASSES), columns.width),
+        },
+        descent.AFRESH,
+    )
     batches = _batches(inputs, choices, [pool[passes[pool] == pass_] for pass_ in present], draw)
     steps = max(LEAST_STEPS, epochs * len(np.unique(pool)) // (len(present) * BATCH_PER_PASS))
-    (fitted,) = descent.descend([descent.Start(weights, batches)], loss, steps, progress)
+    (fitted,) = descent.descend([descent.Start(weights, batches)], loss, steps, pace, progress)
     return descent.stored("chooser", fitted)

@@ -23,8 +23,6 @@ Weights = dict[str, NDArray[np.float32]]
 Progress = Callable[[float], None]
 """Takes the share of the work that is done."""
 
-_RATE = 0.015
-_DECAY = 0.1
 _WARM_UP = 1 / 30
 _HIDDEN = ("input", "geometry", "up", "down")
 
@@ -35,6 +33,14 @@ class Size(NamedTuple):
     """In each block."""
     blocks: dict[str, int]
     """By stage."""
+
+
+class Pace(NamedTuple):
+    rate: float
+    decay: float
+
+
+AFRESH = Pace(0.015, 0.1)
 
 
 class Start(NamedTuple):
@@ -61,8 +67,19 @@ def starting_weights(draw: np.random.Generator, inputs: int, size: Size) -> Weig
     return weights
 
 
+class Prior(NamedTuple):
+    """A trained net to go on from, with its rows and columns in the new catalog's order."""
+
+    weights: Weights
+    pace: Pace
+
+
 def descend(
-    starts: Sequence[Start], loss: Callable[[Weights, Any], Any], steps: int, progress: Progress
+    starts: Sequence[Start],
+    loss: Callable[[Weights, Any], Any],
+    steps: int,
+    pace: Pace,
+    progress: Progress,
 ) -> list[Weights]:
     """Fit some nets of one shape.
 
@@ -71,14 +88,14 @@ def descend(
     warm_up = max(1, int(steps * _WARM_UP))
     rate = optax.join_schedules(
         [
-            optax.linear_schedule(0, _RATE, warm_up),
-            optax.linear_schedule(_RATE, 0, steps - warm_up),
+            optax.linear_schedule(0, pace.rate, warm_up),
+            optax.linear_schedule(pace.rate, 0, steps - warm_up),
         ],
         [warm_up],
     )
     optimizers = {
-        "hidden": optax.contrib.muon(rate, weight_decay=_DECAY, ns_steps=4),
-        "table": optax.adamw(rate, b2=0.99, weight_decay=_DECAY),
+        "hidden": optax.contrib.muon(rate, weight_decay=pace.decay, ns_steps=4),
+        "table": optax.adamw(rate, b2=0.99, weight_decay=pace.decay),
         "bias": optax.adam(rate, b2=0.99),
     }
     kinds = {

@@ -54,9 +54,7 @@ def predicted(model: Model, dataset: Dataset, rows: pd.DataFrame) -> pd.DataFram
     if (rows["level"] == "algo").all():
         table = _estimates(matrix, numbers, lambda part, _: model.algorithms.estimates(part))
         return rows.merge(table.rename(columns={"place": "seer_order"}), on=key, how="left")
-    engines = model.engines
-    if engines is None:
-        raise InputError("this model ranks algorithms only: use the level algo, or train it anew")
+    engines = model.need_engines()
     names = rows.groupby("problem")["candidate"].agg(list)
     table = _estimates(matrix, numbers, lambda part, own: engines.named(part, names[own].tolist()))
     proposals = _estimates(matrix, numbers, lambda part, _: engines.propose(part))
@@ -120,6 +118,8 @@ def evaluate(
             f"the tables have no timed {'algorithm' if level == 'algo' else level} in the {split} "
             "split; `seer generate test` makes the test set"
         )
+    if model.best_only:
+        raise InputError("this model gives only the best candidate's time, and ranks nothing")
     rows = predicted(model, dataset, rows)
     report: list[dict[str, Any]] = []
     for group, part in _groups(rows):

@@ -11,21 +11,23 @@ from numpy.typing import NDArray
 
 from seer.candidates import ALGORITHMS
 from seer.errors import InputError
+from seer.model.bundle import Stored
 from seer.model.catalog import Catalog
 from seer.model.encoding import Encoding
 from seer.model.features import COLUMN, NAMES, Machine, feature_matrix
 from seer.model.forest import pack
 from seer.model.kernel_view import KernelView
-from seer.model.registry import FORMAT
-from seer.problem import DTYPES, Conv, tensor_bytes
-from seer.training.intervals import fit_intervals, refit_spread
+from seer.model.registry import TRAINED_FORMAT
 from seer.training.catalog import fit_catalog
 from seer.training.choices import Choices, Head, fit_routes, measured_choices, surveyed_choices
 from seer.training.chooser import fit_chooser
 from seer.training.dataset import Dataset, Survey
 from seer.training.encoding import fit_encoding
 from seer.training.heads import fit_heads
+from seer.training.inheritance import Base
+from seer.training.intervals import fit_intervals, refit_spread
 from seer.training.launches import with_launches, with_numbers, with_variants
+from seer.training.peaks import fit_machine
 from seer.training.regions import measured_ranges, wrong_engines
 from seer.training.routes import fit_kinds, with_routes
 from seer.training.timer import fit_timer
@@ -57,26 +59,6 @@ class Material(NamedTuple):
     heads: list[Head]
 
 
-def fit_machine(rows: pd.DataFrame, convs: list[Conv], sm_count: int) -> Machine:
-    """The card's peak rates, from the fastest calls of either level."""
-    best = rows.groupby("problem")["time_us"].min()
-    problems = [convs[number] for number in best.index]
-    times = best.to_numpy()
-    flops = np.array([conv.flops for conv in problems], dtype=float) / times
-    sizes = np.array([tensor_bytes(conv) for conv in problems])
-    dtypes = np.array([conv.dtype for conv in problems])
-
-    def peak(rates: NDArray[np.float64]) -> float:
-        return float(f"{np.quantile(rates, 0.99):.3g}")
-
-    return Machine(
-        sm_count,
-        {name: peak(flops[dtypes == name] if name in dtypes else flops) for name in DTYPES},
-        peak(sizes / times),
-        float(f"{np.quantile(times, 0.01):.2g}"),
-    )
-
-
 def _of(split: str, rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["split"] == split]
 
@@ -98,37 +80,44 @@ def _heads(rows: pd.DataFrame) -> list[Head]:
     ]
 
 
-def prepare(dataset: Dataset, kernels: pd.DataFrame, survey: Survey) -> Material:
+def prepare(
+    dataset: Dataset, kernels: pd.DataFrame, survey: Survey, base: Base | None = None
+) -> Material:
     rows, card = dataset.rows[dataset.rows["split"] != "test"], dataset.provenance[0]
     heads = _heads(rows)
+    if base and base.same_kernels:
+        heads = base.heads
     rows = with_launches(with_variants(rows), kernels)
     timed = rows[rows["timed"]]
-    machine = fit_machine(_of("train", timed), dataset.convs, card["sm_count"])
+    machine = fit_machine(
+        _of("train", timed), dataset.convs, card["sm_count"], base.model if base else None
+    )
     convs = [*dataset.convs, *survey.convs]
     matrix = np.concatenate(
         [feature_matrix(convs[at : at + _BATCH], machine) for at in range(0, len(convs), _BATCH)]
     )
     routed = with_routes(timed)
     variants = fit_catalog(_of("train", routed[~routed["twin"]]), matrix, card)
+    variants = base.variants(variants) if base else variants
     catalog = Catalog([variant._asdict() for variant in variants], machine.sm_count)
     rows, routed = with_numbers(rows, catalog), with_numbers(routed, catalog)
     return Material(rows, routed[routed["number"] >= 0], machine, matrix, catalog, heads)
 
 
 def _fit_nets(
-    material: Material, survey: Survey, epochs: int, progress: Progress
+    material: Material, survey: Survey, epochs: int, progress: Progress, base: Base | None
 ) -> tuple[list[list[int]], dict[str, NDArray[Any]]]:
     """Each algorithm's routes, and the arrays of the encoding, the chooser and the timer."""
     matrix, catalog, heads = material.matrix, material.catalog, material.heads
     rows, routed = _of("train", material.rows), _of("train", material.routed)
     measured, count = rows["problem"].unique(), len(matrix) - len(survey.convs)
-    arrays = fit_encoding(matrix[measured])
+    arrays = base.encoding if base else fit_encoding(matrix[measured])
     inputs = Encoding(arrays, _EVERY_COLUMN).inputs(matrix).astype(np.float32)
 
     kinds = fit_kinds(rows, routed)
-    routes = fit_routes(routed, kinds, heads, catalog)
+    routes = fit_routes(routed, kinds, heads, catalog, base.routes(catalog) if base else {})
     by_head = dict(zip(heads, routes, strict=True))
-    probed = bool(survey.rows["runs"].notna().any())
+    probed = bool(survey.rows["runs"].notna().any() or (base and base.same_kernels))
     parts = (
         measured_choices(rows, routed, count, catalog, by_head, probed),
         surveyed_choices(survey, catalog, by_head, kinds),
@@ -139,23 +128,32 @@ def _fit_nets(
         np.concatenate([measured.repeat(_MEASURED_COPIES), np.arange(count, len(matrix))]),
         matrix[:, COLUMN["pass"]].astype(np.intp),
         *(catalog, routes, round(epochs * _CHOOSER_EPOCHS), partial(progress, "the chooser")),
+        base.chooser(catalog, by_head) if base else None,
     )
     timed = routed[~routed["twin"]]
-    arrays |= fit_timer(timed, matrix, inputs, catalog, epochs, partial(progress, "the timer"))
+    arrays |= fit_timer(
+        *(timed, matrix, inputs, catalog, epochs, partial(progress, "the timer")),
+        base.timer(catalog) if base else None,
+    )
     return routes, arrays
 
 
 def fit_model(
-    dataset: Dataset, kernels: pd.DataFrame, survey: Survey, epochs: int, progress: Progress
-) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-    """A model's JSON and arrays."""
-    material = prepare(dataset, kernels, survey)
+    dataset: Dataset,
+    kernels: pd.DataFrame,
+    survey: Survey,
+    epochs: int,
+    progress: Progress,
+    base: Base | None = None,
+) -> Stored:
+    """With a base, the nets go on from its weights, which takes far fewer measurements."""
+    material = prepare(dataset, kernels, survey, base)
     rows, routed, machine, matrix, catalog, keys = material
-    routes, arrays = _fit_nets(material, survey, epochs, progress)
+    routes, arrays = _fit_nets(material, survey, epochs, progress, base)
     of_kernels = {
         "variants": [variant._asdict() for variant in catalog.variants],
         "routes": routes,
-        "wrong": wrong_engines(rows, matrix),
+        "wrong": wrong_engines(rows, matrix, base.kept if base else ()),
         "intervals": {},
     }
 
@@ -165,16 +163,20 @@ def fit_model(
     timed = rows[rows["timed"]]
     refit_spread(view(), _of("validation", routed[~routed["twin"]]), matrix, arrays)
     of_kernels["intervals"] = fit_intervals(view(), _of("validation", timed), matrix, keys)
-    progress("the trees", 0)
-    heads, ensembles = fit_heads(rows, survey, matrix, keys)
+    if base and base.same_kernels:
+        heads, trees = base.algorithms(rows, matrix)
+    else:
+        progress("the trees", 0)
+        heads, ensembles = fit_heads(rows, survey, matrix, keys)
+        trees = pack(ensembles)
 
     card, learned = dataset.provenance[0], _of("train", timed)
     about = {
-        "format": FORMAT,
+        "format": TRAINED_FORMAT,
         "seer_version": __version__,
         **{key: card[key] for key in ("gpu", "device_name", "capability", "cudnn_version")},
         "memory_bytes": card["memory_bytes"],
-        "basis": "measured",
+        "basis": "calibrated" if base else "measured",
         "trained_on": {
             "problems": learned["problem"].nunique(),
             "measurements": len(learned),
@@ -190,4 +192,4 @@ def fit_model(
         },
         "kernels": of_kernels,
     }
-    return about, {**pack(ensembles), **arrays}
+    return Stored(base.completed(about) if base else about, {**trees, **arrays})

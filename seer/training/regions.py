@@ -1,10 +1,14 @@
 """Finding the measured ranges, and the regions around wrong results."""
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from seer.candidates import engine_of
+from seer.model.catalog import Variant
 from seer.model.features import COLUMN
 from seer.model.regions import RANGE_FEATURES, Ranges
 from seer.records import Status
@@ -33,6 +37,18 @@ def measured_ranges(matrix: NDArray[np.float32]) -> dict[str, Ranges]:
     return ranges
 
 
+def joined_ranges(*parts: Mapping[str, Ranges]) -> dict[str, Ranges]:
+    """The least that hold all these, by number of axes."""
+    ranges: dict[str, Ranges] = {}
+    for axes in sorted(set().union(*parts)):
+        own = [part[axes] for part in parts if axes in part]
+        ranges[axes] = {
+            name: [min(box[name][0] for box in own), max(box[name][1] for box in own)]
+            for name in RANGE_FEATURES
+        }
+    return ranges
+
+
 def around_wrong(
     wrong: NDArray[np.float32],
     alike: tuple[str, ...] = WRONG_ALIKE,
@@ -52,8 +68,16 @@ def around_wrong(
     ]
 
 
-def wrong_engines(rows: pd.DataFrame, matrix: NDArray[np.float32]) -> dict[str, list[Ranges]]:
-    """A long sum bars its variant, and any other wrong result every variant of its engine."""
+def wrong_engines(
+    rows: pd.DataFrame, matrix: NDArray[np.float32], earlier: Sequence[Variant] = ()
+) -> dict[str, list[Ranges]]:
+    """A long sum bars its variant, and any other wrong result every variant of its engine.
+
+    The calls of the `earlier` variants count towards an engine's good record.
+    """
+    record: Counter[tuple[object, object]] = Counter()
+    for variant in earlier:
+        record[variant.pass_, engine_of(variant.name)] += variant.measurements
     ran = rows[(rows["level"] == "engine") & rows["status"].isin([Status.OK, Status.WRONG])]
     ran = ran.assign(engine=ran["variant"].map(engine_of))
     ran["calls"] = ran.groupby(["cudnn_pass", "engine"])["status"].transform("size")
@@ -64,7 +88,7 @@ def wrong_engines(rows: pd.DataFrame, matrix: NDArray[np.float32]) -> dict[str, 
     for (pass_, name, is_long), part in wrong.groupby([wrong["cudnn_pass"], names, long]):
         described = matrix[part["problem"].to_numpy()]
         boxes = around_wrong(described, ("precision",), 2) if is_long else around_wrong(described)
-        if not is_long and len(part) >= UNTRUSTED * part["calls"].iloc[0]:
+        if not is_long and len(part) >= UNTRUSTED * (part["calls"].iloc[0] + record[pass_, name]):
             boxes = [{}]
         regions.setdefault(f"{pass_} {name}", []).extend(boxes)
     return regions

@@ -23,6 +23,14 @@ def _comparable(rows: pd.DataFrame) -> "pd.Series[bool]":
     return whole & ~disturbed.groupby(by_problem).transform("any")
 
 
+def slowdown_scores(slowdown: "pd.Series[float]") -> dict[str, float]:
+    return {
+        "problems": len(slowdown),
+        "slowdown": float(np.exp(np.log(slowdown).mean())),
+        "wrong": float((slowdown > WRONG_ABOVE).mean()),
+    }
+
+
 def pick_scores(rows: pd.DataFrame, order: str) -> dict[str, float]:
     """Score the pick that comes first by a column, among the rows of one level.
 
@@ -36,12 +44,7 @@ def pick_scores(rows: pd.DataFrame, order: str) -> dict[str, float]:
     best = ran.groupby("problem")["time_us"].min()
     slowdown = ordered.groupby("problem")["time_us"].first() / best
     of_three = ordered.groupby("problem").head(3).groupby("problem")["time_us"].min() / best
-    return {
-        "problems": len(slowdown),
-        "slowdown": float(np.exp(np.log(slowdown).mean())),
-        "wrong": float((slowdown > WRONG_ABOVE).mean()),
-        "slowdown_top_3": float(np.exp(np.log(of_three).mean())),
-    }
+    return {**slowdown_scores(slowdown), "slowdown_top_3": slowdown_scores(of_three)["slowdown"]}
 
 
 def error_scores(predicted: "pd.Series[float]", measured: "pd.Series[float]") -> dict[str, float]:

@@ -77,9 +77,9 @@ def _token_table(catalog: Catalog) -> NDArray[np.intp]:
 
 
 def _rows(
-    timed: pd.DataFrame, matrix: NDArray[np.float32], catalog: Catalog
+    timed: pd.DataFrame, matrix: NDArray[np.float32], catalog: Catalog, scales: Any
 ) -> tuple[Rows, NDArray[np.float64]]:
-    """Also the geometry's least, most, centre and spread."""
+    """Also the geometry's least, most, centre and spread, which are fitted unless given."""
 
     def column(name: str) -> NDArray[np.float64]:
         return timed[name].to_numpy(float, na_value=np.nan)
@@ -87,9 +87,9 @@ def _rows(
     described, variants = matrix[timed["problem"].to_numpy()], timed["number"].to_numpy(np.intp)
     shape = geometry(described, catalog, variants, column("parts"))
     inputs, time = shape.inputs, column("time_us")
-    scales = np.array(
-        [inputs.min(axis=0), inputs.max(axis=0), inputs.mean(axis=0), 2 * inputs.std(axis=0) + 0.01]
-    )
+    if scales is None:
+        ends = inputs.min(axis=0), inputs.max(axis=0)
+        scales = np.array([*ends, inputs.mean(axis=0), 2 * inputs.std(axis=0) + 0.01])
     is_engine = (timed["level"] == "engine").to_numpy(bool)
     best = timed.groupby(["problem", "level"])["time_us"].transform("min").to_numpy(float)
     counts = [
@@ -98,7 +98,7 @@ def _rows(
         column("blocks") * column("kernel_calls") / shape.blocks,
     ]
     numbers = (
-        *((inputs - scales[2]) / scales[3], shape.terms),
+        *((inputs.clip(*scales[:2]) - scales[2]) / scales[3], shape.terms),
         np.log(time / described[:, COLUMN["roofline_us"]]),
         is_engine * np.minimum(_CONTENDER * best / time, 1) ** 3,
         np.log(np.maximum(counts, 1e-6)).T,
@@ -153,6 +153,25 @@ def _side_loss(outputs: Any, rows: Rows) -> Any:
     )
 
 
+def _untrained(draw: np.random.Generator, inputs: int, tokens: int, geometry: int) -> Any:
+    bias = descent.zeros(nets.TIMER_OUTPUTS)
+    bias[nets.TIME_TERMS], bias[nets.SPREAD] = _STARTING_TERMS, _STARTING_SPREAD
+    return {
+        **descent.starting_weights(draw, inputs, SIZE),
+        "tokens": descent.random_matrix(draw, SIZE.width, tokens).T,
+        "geometry": descent.random_matrix(draw, geometry, SIZE.width),
+        "output": descent.zeros(SIZE.width, nets.TIMER_OUTPUTS),
+        "output_bias": bias,
+    }
+
+
+def _member(stacked: descent.Weights, member: int, tokens: int) -> descent.Weights:
+    """One of a trained timer's nets. Its tokens learn what changes for variants alike."""
+    weights = {name: array[member] for name, array in stacked.items()}
+    weights["output"] = weights["output"] / np.float32(_OUTPUT_SCALE)
+    return {**weights, "tokens": descent.zeros(tokens, weights["variants"].shape[1])}
+
+
 def fit_timer(
     timed: pd.DataFrame,
     matrix: NDArray[np.float32],
@@ -160,15 +179,21 @@ def fit_timer(
     catalog: Catalog,
     epochs: int,
     progress: descent.Progress,
+    prior: descent.Prior | None = None,
 ) -> dict[str, NDArray[Any]]:
     """`timed` has each row's place in the catalog as `number`, and `inputs` are the encoded."""
     timed = timed.sort_values("problem", kind="stable")
-    rows, scales = _rows(timed, matrix, catalog)
+    inherited = dict(prior.weights) if prior else {}
+    disagreement = inherited.pop("disagreement", np.zeros(1))
+    rows, scales = _rows(timed, matrix, catalog, inherited.pop("geometry_scales", None))
     tokens = _token_table(catalog)
+    # So few rows are soon fitted, and their errors would teach spreads that are far too narrow.
+    spread_weight = 0 if prior else _SPREAD_WEIGHT
 
     def finished(weights: descent.Weights) -> dict[str, Any]:
         own = {name: array for name, array in weights.items() if name != "tokens"}
         embeddings = (weights["tokens"][tokens] * (tokens > 0)[..., None]).sum(axis=1)
+        embeddings += weights.get("variants", 0)
         return {**own, "variants": embeddings, "output": weights["output"] * _OUTPUT_SCALE}
 
     def loss(weights: descent.Weights, batch: Any) -> Any:
@@ -185,29 +210,26 @@ def fit_timer(
         losses = (
             _distance(error)
             + _RANKING_WEIGHT * contends * _distance(error - shared_error)
-            + _SPREAD_WEIGHT * (_distance(jax.lax.stop_gradient(error)) * jnp.exp(-spread) + spread)
+            + spread_weight * (_distance(jax.lax.stop_gradient(error)) * jnp.exp(-spread) + spread)
             + _SIDE_WEIGHT * _side_loss(outputs, own)
         )
         return (losses * filled).mean()
 
-    def start(seed: int) -> descent.Start:
-        draw, bias = np.random.default_rng(seed), descent.zeros(nets.TIMER_OUTPUTS)
-        bias[nets.TIME_TERMS], bias[nets.SPREAD] = _STARTING_TERMS, _STARTING_SPREAD
-        weights = {
-            **descent.starting_weights(draw, inputs.shape[1], SIZE),
-            "tokens": descent.random_matrix(draw, SIZE.width, tokens.max() + 1).T,
-            "geometry": descent.random_matrix(draw, rows.geometry.shape[1], SIZE.width),
-            "output": descent.zeros(SIZE.width, nets.TIMER_OUTPUTS),
-            "output_bias": bias,
-        }
+    def start(member: int) -> descent.Start:
+        draw, count = np.random.default_rng(member), tokens.max() + 1
+        if inherited:
+            weights = _member(inherited, member, count)
+        else:
+            weights = _untrained(draw, inputs.shape[1], count, rows.geometry.shape[1])
         return descent.Start(weights, _batches(rows, timed["problem"].to_numpy(), inputs, draw))
 
     steps = max(LEAST_STEPS, epochs * len(timed) // BATCH_ROWS)
-    starts = [start(seed) for seed in range(MEMBERS)]
-    members = [finished(weights) for weights in descent.descend(starts, loss, steps, progress)]
+    starts = list(map(start, range(len(inherited["output"]) if inherited else MEMBERS)))
+    pace = prior.pace if prior else descent.AFRESH
+    members = list(map(finished, descent.descend(starts, loss, steps, pace, progress)))
     stacked = {name: np.array([np.atleast_2d(net[name]) for net in members]) for name in members[0]}
     return {
         **descent.stored("timer", stacked),
         "timer_geometry_scales": scales,
-        "timer_disagreement": np.zeros(1),
+        "timer_disagreement": disagreement,
     }

@@ -1,0 +1,185 @@
+"""Timings that a user already has: a table of problems with a time, or one of NeuSight's."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from seer.candidates import BEST
+from seer.errors import InputError, quoted
+from seer.gpu_names import name_key
+from seer.problem import Conv
+from seer.records import Flag, Status
+from seer.tabular.problems import ProblemTable, open_records
+from seer.tabular.source import Record, Records
+
+MAX_ROWS = 200_000
+
+_TIME = re.compile(r"(measured|time|latency|duration)(?:in)?(ns|[uµμ]s|ms|s)")
+_MICROSECONDS = {"ns": 1e-3, "ms": 1e3, "s": 1e6}
+_SHORTEST_US, _LONGEST_US = 0.1, 1e9
+_NO_TIME = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
+_GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
+_NEUSIGHT = {
+    **{"b": "n", "inputchannel": "c", "outputchannel": "k", "inputsize": "w"},
+    **{"kernelszie": "kernel_size", "stride": "stride", "padding": "pad", "latency": "time_ms"},
+    **{"device": "device_name", "cudnnversion": "cudnn_version"},
+}
+"""Its header is spelled so. Its convolutions are square, forward, nchw and fp32 without TF32."""
+
+
+class Timing(NamedTuple):
+    conv: Conv
+    candidate: str
+    time_us: float
+    cudnn_first: bool = False
+    """Whether cuDNN's heuristic picks this candidate."""
+
+
+class Timings(NamedTuple):
+    rows: list[Timing]
+    device_name: str | None
+    cudnn_version: str | None
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _text(cell: object) -> str:
+    return "" if cell is None else str(cell).strip()
+
+
+def _from_neusight(records: Records) -> Records:
+    names = tuple(_NEUSIGHT[key] for key in map(_key, records.names) if key in _NEUSIGHT)
+    names += ("h", "dtype")
+
+    def rows() -> Iterator[Record]:
+        for place, own, cells in records.rows:
+            values = {
+                _NEUSIGHT.get(_key(name)): cell for name, cell in zip(own, cells, strict=True)
+            }
+            values |= {"h": values.get("w"), "dtype": "fp32"}
+            yield Record(place, names, [values.get(name) for name in names])
+
+    return records._replace(names=names, rows=rows())
+
+
+def _time_column(place: str, names: Sequence[str]) -> tuple[int, float]:
+    """Its position, and the microseconds in its unit."""
+    if {"lowus", "highus"} <= set(map(_key, names)):
+        raise InputError(f"{place}: this table holds predictions, not measurements")
+    found = {at: match for at, name in enumerate(names) if (match := _TIME.fullmatch(_key(name)))}
+    if len(found) > 1:
+        both = " and ".join(quoted(names[at]) for at in found)
+        raise InputError(f"{place}: columns {both} each give a time: remove or rename all but one")
+    if not found:
+        raise InputError(
+            f"{place}: no column for the time, such as time_us, time_ms or measured_us"
+        )
+    ((at, match),) = found.items()
+    return at, _MICROSECONDS.get(match[2], 1)
+
+
+def _decimal_mark(texts: Sequence[str], thousands_mark: str) -> str | None:
+    """The one that a column uses, or None where `1,234` is all that it shows."""
+    for text in texts:
+        if "," in text and "." in text:
+            return max(",.", key=text.rfind)
+        if text.count(",") == 1 and not _GROUPED.fullmatch(text):
+            return ","
+    if any("." in text for text in texts):
+        return "."
+    return "," if thousands_mark == "." else None
+
+
+def _microseconds(text: str, mark: str | None, unit: float) -> float:
+    if mark is None and _GROUPED.fullmatch(text):
+        raise InputError(f"{quoted(text)} is ambiguous, as ',' can mark thousands or decimals")
+    plain = re.sub(r"[\s'\u2019]", "", text).replace("." if mark == "," else ",", "")
+    try:
+        time = float(plain.replace(",", ".")) * unit
+    except ValueError:
+        time = math.nan
+    if not _SHORTEST_US <= time <= _LONGEST_US:
+        raise InputError(
+            f"{quoted(text)} is not a time from 0.1 us to 1000 s; leave a failed call's time empty"
+        )
+    return time
+
+
+def _version(text: str) -> str:
+    """As `8.9.2`, also from the number that `cudnnGetVersion` gives."""
+    if not re.fullmatch(
+        r"[0-9]{4,6}", text := text.removesuffix(".0") if text.count(".") == 1 else text
+    ):
+        return text
+    major, rest = divmod(int(text), 1000 if len(text) == 4 else 10_000)
+    return f"{major}.{rest // 100}.{rest % 100}"
+
+
+def _is_usable(cells: dict[str, str]) -> bool:
+    disturbed = Flag.CLOCK_DROP in cells.get("flags", "") or Flag.BUSY_GPU in cells.get("flags", "")
+    failed = cells.get("status", "").lower() in set(Status) - {Status.OK}
+    return not (disturbed or failed or cells.get("cache", "").lower() == "cold")
+
+
+_Card = tuple[str, str]
+"""A device's name and a cuDNN version, each empty where the table has none."""
+
+
+def _read(source: str, warn: Callable[[str], None]) -> Iterator[tuple[_Card, Timing]]:
+    kept, untimed = [], 0
+    with open_records(source) as records:
+        if {"kernelszie", "latency"} <= set(map(_key, records.names)):
+            records = _from_neusight(records)
+        table = ProblemTable(records)
+        names = table.extra_columns
+        (column, unit), keys = _time_column(records.place, names), list(map(_key, names))
+        for count, row in enumerate(table, 1):
+            if count > MAX_ROWS:
+                raise InputError(f"{row.place}: over {MAX_ROWS} rows; a sample of them will do")
+            cells = dict(zip(keys, map(_text, row.extras), strict=True))
+            if (text := _text(row.extras[column])).lower() in _NO_TIME or not _is_usable(cells):
+                untimed += 1
+                continue
+            device = cells.get("devicename") or cells.get("gpu", "")
+            card = device, _version(cells.get("cudnnversion", ""))
+            first = cells.get("cudnnrank") in ("1", "1.0")
+            kept.append((row._replace(extras=()), text, card, first))
+    if untimed:
+        warn(f"{source}: leaving out {untimed} rows that have no clean time")
+    mark = _decimal_mark([text for _, text, _, _ in kept], records.thousands_mark)
+    for row, text, card, first in kept:
+        try:
+            time = _microseconds(text, mark, unit)
+        except InputError as error:
+            raise InputError(f"{row.place}, column {quoted(names[column])}: {error}") from None
+        yield card, Timing(row.conv, row.candidate or BEST, time, first)
+
+
+def _one(values: set[str], what: str, cure: str) -> str | None:
+    if len(values := values - {""}) > 1:
+        listed = ", ".join(map(quoted, sorted(values)[:6]))
+        raise InputError(
+            f"the timings are of several {what} ({listed}), which are never merged: {cure}"
+        )
+    return next(iter(values), None)
+
+
+def read_timings(sources: Sequence[str], gpu: str | None, warn: Callable[[str], None]) -> Timings:
+    """Where the tables hold several cards, `gpu` says whose rows to take."""
+    rows: list[tuple[_Card, Timing]] = []
+    for source in sources:
+        rows += _read(source, warn)
+        if len(rows) > MAX_ROWS:
+            raise InputError(f"{source}: over {MAX_ROWS} rows in all; a sample of them will do")
+    devices = {name_key(device): device for device in {card[0] for card, _ in rows}}
+    if gpu and name_key(gpu) in devices:
+        devices = {name_key(gpu): devices[name_key(gpu)]}
+        rows = [row for row in rows if not row[0][0] or name_key(row[0][0]) in devices]
+    return Timings(
+        [timing for _, timing in rows],
+        _one(set(devices.values()), "cards", "name one with --gpu"),
+        _one({card[1] for card, _ in rows}, "cuDNN versions", "keep the rows of one"),
+    )

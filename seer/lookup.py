@@ -1,0 +1,90 @@
+"""The model that answers for a GPU: the user's own, a shipped one, or one from specifications."""
+
+import functools
+import os
+from pathlib import Path
+
+from seer.errors import InputError, SeerError, quoted
+from seer.gpu.cards import visible_cards
+from seer.model import own, registry
+from seer.model.bundle import Model, load_model, read_model
+from seer.model.registry import FILE, find_spec, is_model_of, known_gpus
+from seer.model.unmeasured import from_spec
+
+
+def choose_model(
+    gpu: str | None,
+    folder: str | os.PathLike[str] | None,
+    level: str = "algo",
+    cudnn_version: str | None = None,
+) -> Model:
+    """Of a card's several models, one that has the level is preferred, and then one of the cuDNN
+    version, which defaults to this machine's."""
+    if gpu is not None and not isinstance(gpu, str):
+        raise InputError(f"gpu must be a name, not {quoted(gpu)}; known GPUs: {known_gpus()}")
+    if folder is None:
+        return _model_of(gpu, level, cudnn_version, own.stamp())
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(f"model must be the path of a folder, not {quoted(folder)}")
+    path = Path(folder).absolute()
+    model = _model_in(path.parent if path.name == FILE else path)
+    if gpu is not None and not is_model_of(gpu, model.gpu, model.device_name):
+        raise InputError(f"the model in {folder} is for the {model.gpu}, not {quoted(gpu)}")
+    return model
+
+
+def _model_in(folder: Path) -> Model:
+    try:
+        status = (folder / FILE).stat()
+    except OSError:
+        return load_model(folder)  # Raises, and says what is wrong.
+    return _loaded(folder, (status.st_ino, status.st_mtime_ns))
+
+
+@functools.lru_cache(maxsize=8)
+def _loaded(folder: Path, _version: tuple[int, int]) -> Model:
+    return load_model(folder)
+
+
+@functools.lru_cache(maxsize=16)
+def _model_of(gpu: str | None, level: str, cudnn_version: str | None, _stamp: object) -> Model:
+    if gpu is None:
+        cards = visible_cards()
+        if not cards:
+            raise InputError(f"this machine has no GPU, so name one; known GPUs: {known_gpus()}")
+        gpu = cards[0].name
+    if found := registry.models_of(gpu):
+        ranking = {at: about for at, about in found.items() if registry.has_engines(about)}
+        found = ranking if ranking and level == "engine" else found
+        versions = {at: about.get("cudnn_version") for at, about in found.items()}
+        if len(set(versions.values())) > 1:
+            cudnn_version = cudnn_version or _local_cudnn(gpu, gpu)
+        return _model_in(min(found, key=lambda at: versions[at] != cudnn_version))
+    if spec := find_spec(gpu):
+        base = read_model(registry.find_model(registry.REFERENCE))
+        return Model(*from_spec(base, find_spec(registry.REFERENCE), spec))
+    raise registry.unknown_gpu(gpu)
+
+
+@functools.lru_cache(maxsize=8)
+def _local_cudnn(gpu: str, device_name: str) -> str | None:
+    """The version, if this machine has such a card and cuDNN."""
+    try:
+        if any(is_model_of(card.name, gpu, device_name) for card in visible_cards()):
+            from seer.gpu import cudnn
+
+            return cudnn.library().version
+    except SeerError:
+        pass
+    return None
+
+
+def other_cudnn(model: Model) -> str | None:
+    """A warning, if this machine has the model's card and its engines' names do not hold here."""
+    version = _local_cudnn(model.gpu, model.device_name)
+    if not model.engines or version in (None, model.cudnn_version):
+        return None
+    return (
+        f"these engines are those of cuDNN {model.cudnn_version}, and their names do not hold for "
+        f"this machine's {version}: `seer calibrate` makes a model for it"
+    )

@@ -1,0 +1,56 @@
+"""A card's peak rates, from its fastest calls."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from seer.model.bundle import Model
+from seer.model.features import Machine, feature_matrix
+from seer.problem import DTYPES, Conv, tensor_bytes
+
+
+def _rounded(value: float, digits: int = 3) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def _peaks(convs: Sequence[Conv], times: NDArray[np.float64], sm_count: int) -> Machine:
+    flops = np.array([conv.flops for conv in convs], dtype=float) / times
+    sizes = np.array([tensor_bytes(conv) for conv in convs])
+    dtypes = np.array([conv.dtype for conv in convs])
+
+    def peak(rates: NDArray[np.float64]) -> float:
+        return _rounded(float(np.quantile(rates, 0.99)))
+
+    return Machine(
+        sm_count,
+        {name: peak(flops[dtypes == name] if name in dtypes else flops) for name in DTYPES},
+        peak(sizes / times),
+        _rounded(float(np.quantile(times, 0.01)), 2),
+    )
+
+
+def fit_machine(
+    rows: pd.DataFrame, convs: Sequence[Conv], sm_count: int, base: Model | None = None
+) -> Machine:
+    """Few problems need not reach the peaks. So with a base, its rates are scaled by how the
+    measured times compare with those that it predicts for the same problems."""
+    best = rows.groupby("problem")["time_us"].min()
+    problems = [convs[number] for number in best.index]
+    measured = _peaks(problems, best.to_numpy(), sm_count)
+    if base is None:
+        return measured
+    matrix = feature_matrix(problems, base.machine)
+    found = base.engines.propose(matrix) if base.engines else base.algorithms.estimates(matrix)
+    times = [min(own).time_us if own else time for own, time in zip(found, best, strict=True)]
+    expected, old = _peaks(problems, np.array(times), sm_count), base.machine
+    return Machine(
+        sm_count,
+        {
+            name: _rounded(rate * measured.flops_per_us[name] / expected.flops_per_us[name])
+            for name, rate in old.flops_per_us.items()
+        },
+        _rounded(old.bytes_per_us * measured.bytes_per_us / expected.bytes_per_us),
+        _rounded(old.latency_us * measured.latency_us / expected.latency_us, 2),
+    )
