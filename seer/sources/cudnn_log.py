@@ -1,5 +1,6 @@
 """Counting the convolutions in cuDNN's API log, where one call can leave several blocks."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from seer.sources.cudnn_blocks import HEADER, Block, blocks
 from seer.sources.cudnn_calls import CLASSIC, Call, described
 from seer.sources.tally import Tally
 
-SIGN = HEADER
+SIGN = re.compile(rf"{HEADER.pattern}|i! +\w{{1,50}}: type=")
 HOW_TO_RECORD = (
     "set CUDNN_LOGDEST_DBG=cudnn.log, with CUDNN_LOGLEVEL_DBG=3 or, before cuDNN 9, "
     "CUDNN_LOGINFO_DBG=1"

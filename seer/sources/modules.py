@@ -25,7 +25,7 @@ from seer.sources.step import Input
 class Network(NamedTuple):
     name: str
     module: nn.Module
-    """A copy of its own, whose parameters are on the meta device."""
+    """No one else has it, and its parameters are on the meta device."""
     native_size: tuple[int, ...] | None = None
     """Of one sample, where its library says."""
 
@@ -160,11 +160,12 @@ def _factory(where: str, name: str) -> Any:
 
 
 def _own_copy(module: nn.Module) -> nn.Module:
+    is_lazy = nn.parameter.is_lazy
     copies: dict[int, Any] = {
-        id(item): _without_values(item)
-        for item in module.parameters()
-        if not nn.parameter.is_lazy(item)
+        id(item): _without_values(item) for item in module.parameters() if not is_lazy(item)
     }
+    for item in filter(is_lazy, module.buffers()):
+        copies[id(item)] = nn.UninitializedBuffer()
     # Computed weights, such as weight_norm's, cannot be copied with their history.
     for part in module.modules():
         for item in vars(part).values():
@@ -191,4 +192,6 @@ def load(source: Any, inputs: Sequence[Input] = ()) -> Network:
             raise InputError(f"{name} gives a {type(module).__name__}, not a torch.nn.Module")
         if isinstance(module, torch.jit.ScriptModule):
             raise InputError(f"{name} is TorchScript: give the module that it was made from")
-        return Network(name, _own_copy(getattr(module, "_orig_mod", module)), native_size)
+        module = getattr(module, "_orig_mod", module)
+        is_new = isinstance(source, str) and all(item.is_meta for item in module.parameters())
+        return Network(name, module if is_new else _own_copy(module), native_size)
