@@ -15,7 +15,7 @@ _END = re.compile(r"[iwe]!\s+Process=([0-9]+); *Thread=([0-9]+)")
 
 
 class Block(NamedTuple):
-    place: str
+    line: int
     severity: str
     version: int
     function: str
@@ -39,8 +39,7 @@ def blocks(
 
     def block(thread: tuple[str, ...] | None) -> Block:
         assert header
-        place = f"{name}, line {start}"
-        return Block(place, header[1], int(header[2]), header[3], tuple(body), thread)
+        return Block(start, header[1], int(header[2]), header[3], tuple(body), thread)
 
     for number, line in lines:
         if "CuDNN" in line and (found := HEADER.search(line)):

@@ -25,7 +25,7 @@ _WANTED = {*CLASSIC, _EXECUTE, _INTERNAL}
 class _Running:
     """A thread's latest call. Later blocks may describe it, repeat it or say that it failed."""
 
-    place: str
+    line: int
     function: str
     call: Call | None = None
     fault: str = "the log does not say what this call ran"
@@ -33,8 +33,8 @@ class _Running:
 
 
 class _Reader:
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
+    def __init__(self, name: str, tally: Tally) -> None:
+        self._name, self._tally = name, tally
         self._running: dict[object, _Running] = {}
         self._thread: object = None
         self._has_outer_calls = False
@@ -69,7 +69,7 @@ class _Reader:
             self._count(running)
 
     def _describe(self, block: Block) -> _Running:
-        new = _Running(block.place, block.function)
+        new = _Running(block.line, block.function)
         # Knobs come last, so only a classic call can be known to be whole without its last line.
         whole = block.thread or any(line.lstrip().startswith(_AFTER_KNOBS) for line in block.lines)
         if not whole and block.function not in CLASSIC:
@@ -95,17 +95,18 @@ class _Reader:
         return first == second
 
     def _count(self, running: _Running) -> None:
+        place = f"{self._name}, line {running.line}"
         if running.call is None:
-            self._tally.warn(running.place, f"left out: {running.fault}")
+            self._tally.warn(place, f"left out: {running.fault}")
             return
         for remark in running.call.remarks:
-            self._tally.warn(running.place, remark)
+            self._tally.warn(place, remark)
         for conv in running.call.convs:
-            self._tally.add(conv, running.call.ran)
+            self._tally.add(conv, running.call.ran, position=running.line)
 
 
 def read(lines: Iterable[tuple[int, str]], name: str, tally: Tally) -> None:
-    reader = _Reader(tally)
+    reader = _Reader(name, tally)
     for block in blocks(lines, name, _WANTED, tally.warn):
         reader.take(block)
     reader.finish()

@@ -13,6 +13,7 @@ from seer.sources import cudnn_log, miopen
 from seer.sources.operands import changed
 from seer.sources.step import Step, checked_step
 from seer.sources.tally import Shape, Tally
+from seer.tabular.columns import field_of
 from seer.tabular.source import Source
 from seer.traces import chrome
 from seer.traces.damage import MAX_LINE, Findings
@@ -38,6 +39,12 @@ def _lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
+def _names_problems(start: str) -> bool:
+    """Whether the first line is a table's header. That of an ops file has no height."""
+    names = re.split(r"[,;|\s]+", start.lstrip().partition("\n")[0])
+    return {"n", "c", "h", "w", "k"} <= set(map(field_of, names))
+
+
 def _read_text(source: Source, findings: Findings, step: Step, tally: Tally) -> None:
     start = source.head.decode(encoding_of(source.head), "replace").replace("\r", "\n")
     logged = any(sign.search(start) for sign in (cudnn_log.SIGN, miopen.SIGN))
@@ -47,6 +54,11 @@ def _read_text(source: Source, findings: Findings, step: Step, tally: Tally) -> 
         return kineto.read(source, findings, step.layout is not None, tally)
     if start.startswith(_NOT_TEXT):
         raise InputError(f"{source.name}: {_NO_SHAPES}")
+    if not logged and _names_problems(start):
+        raise InputError(
+            f"{source.name}: this is a table of problems already: give it to `seer predict "
+            "--problems` or `seer tune --problems`"
+        )
     lines = _lines(decoded(source), source.name)
     if _OPS_ROW.search(start.replace('"', "")) and not logged:
         from seer.sources import ops

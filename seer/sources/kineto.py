@@ -30,6 +30,14 @@ _BESIDE = {"aten::add_", "aten::add", "aten::sum", "aten::copy_"}
 """What a convolution operator runs for its bias, and to make its tensors contiguous."""
 _WAITS = re.compile(r"(cuda|hip|cu)Event(Synchronize|ElapsedTime)")
 _NATIVE = re.compile(r"conv_depthwise.d|at::native::.{0,40}(im2col|col2im|vol2col|col2vol)")
+_NO_OPERATORS = (
+    "the trace has none of PyTorch's operators, which hold the shapes: record it with "
+    "torch.profiler.profile(record_shapes=True), with the CPU among its activities"
+)
+_REPLAYED = (
+    "calls that a CUDA graph replays have no shapes and are not counted: record a step without "
+    "graphs"
+)
 _NO_LAYOUT = (
     "the trace has no strides of tensors (Input Strides), so the layout is taken to be nchw: "
     "give --layout, or record it with a later PyTorch"
@@ -75,7 +83,7 @@ class _Trace:
     def __init__(self) -> None:
         self.threads: dict[int, _Thread] = defaultdict(_Thread)
         self.allows_tf32: set[bool] = set()
-        self.has_native = False
+        self.has_native = self.has_operators = self.has_replays = False
         self._thread_numbers: dict[tuple[str, str], int] = {}
         self._described: dict[str, Described | str] = {}
         self._sizes: dict[Sizes, Sizes] = {}
@@ -95,6 +103,7 @@ class _Trace:
         category = str(event.get("cat")).lower()
         name, args = event.get("name", ""), event.get("args") or {}
         if category in _OPERATORS:
+            self.has_operators = True
             if name in RANKS or name in _BESIDE or name == "aten::empty" or "conv" in name:
                 self._take_operator(event, name, args)
         elif category in _API:
@@ -103,6 +112,7 @@ class _Trace:
                 self._launches.extend((_number(args["correlation"]), thread, time))
             if "Event" in name and _WAITS.match(name):
                 self.threads[thread].waits.append(time)
+            self.has_replays = self.has_replays or "GraphLaunch" in name
         elif category in _ON_DEVICE:
             ids = (args.get("correlation") or 0, args.get("External id") or 0)
             row = [*map(_number, (*ids, event["ts"], event["dur"])), work_of(name)]
@@ -215,8 +225,12 @@ def read(source: Source, findings: Findings, layout_is_given: bool, tally: Tally
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
             findings.fault(f"event {count:,} is damaged")
     whole = not tally.note_damage(findings)
+    if not trace.has_operators:
+        tally.warn("", f"{name}: {_NO_OPERATORS}")
+    if trace.has_replays:
+        tally.warn("", f"{name}: {_REPLAYED}")
     timed = whole and trace.has_kernels
-    if trace.has_kernels and not whole:
+    if trace.has_kernels and trace.has_operators and not whole:
         tally.warn("", "measured_us is empty, as any call may have lost some of its kernels")
     if trace.has_native and timed:
         tally.warn(name, "some layers ran PyTorch's own kernels, so their times are not cuDNN's")

@@ -41,6 +41,8 @@ _ARGUMENTS_END = re.compile(r"\s(?:[0-9]?>|[|&;]|#\s)|;")
 _STRAY = re.compile(r"\s(-[HW]|--in_[hw]) [0-9]")
 _DIRECTION = re.compile(r"Forward|Backward ?Data|Backward ?Weights")
 _ELAPSED = re.compile(r"GPU Kernel Time (\w+(?: \w+)?) Conv\. Elapsed: ([0-9]{1,9}\.?[0-9]*) ms")
+_CUT = "left out: the line is cut off"
+_MAX_FORMS = 1000
 
 
 class _Command(NamedTuple):
@@ -82,7 +84,8 @@ def _layout(given: dict[str, str]) -> str:
 @lru_cache(maxsize=4096)
 def _problems(verb: str, words: tuple[str, ...], pass_: str | None) -> tuple[list[Conv], str]:
     """One for each pass, and the sizes that were left to the driver's defaults."""
-    given = _options(words)
+    if not (given := _options(words)):
+        raise InputError("the command has no options")
     casts = [value for name, value in given.items() if name.endswith("cast_type")]
     if verb not in _DTYPES or set(casts) - {"-1"}:
         raise InputError(f"seer has no dtype for {quoted(' '.join([verb, *casts]))}")
@@ -139,7 +142,8 @@ def _joined(lines: Iterable[tuple[int, str]], name: str) -> Iterator[tuple[int, 
 
 
 def _commands(lines: Iterable[tuple[int, str]], name: str, tally: Tally) -> Iterator[_Command]:
-    last = None
+    last, lead = None, ""
+    forms: set[tuple[str, ...]] = set()
     for number, line in _joined(lines, name):
         place, closed = f"{name}, line {number}", line.endswith(("\n", "\r"))
         found = SIGN.search(line)
@@ -148,9 +152,11 @@ def _commands(lines: Iterable[tuple[int, str]], name: str, tally: Tally) -> Iter
                 last.times_us[pass_] = float(time[2]) * 1000
             elif _STRAY.search(line) and not re.search(r"MIOpenDriver\S{0,9}\s+[A-Za-z]", line):
                 tally.warn(place, "left out: these options follow no MIOpenDriver command")
+            elif not closed and line.strip() and (lead.startswith(line) or "MIOpen" in line[-15:]):
+                tally.warn(place, _CUT)
             continue
         text = _ARGUMENTS_END.split(line[found.end() :], maxsplit=1)[0]
-        words = tuple(re.sub(r"[\"'`\\]", "", text).strip().rstrip(",").split())
+        words = tuple(re.sub(r"[\"'`\\]", "", text).strip().rstrip(",.").split())
         command = _Command(place, line[: found.start()], found[1].lower(), words, {})
         if (
             last
@@ -160,11 +166,13 @@ def _commands(lines: Iterable[tuple[int, str]], name: str, tally: Tally) -> Iter
         ):
             last = last._replace(prefix="")  # The driver prints its arguments again.
             continue
-        if last and not closed:
-            flags, before = words[::2], last.words[::2]
-            if len(flags) < len(before) and flags == before[: len(flags)]:
-                tally.warn(place, "left out: the line is cut off")
-                break
+        # A last line without its end is cut off if earlier ones go on where it stops.
+        flags, lead = words[::2], line[: found.end()]
+        if not closed and flags not in forms and any(f[: len(flags)] == flags for f in forms):
+            tally.warn(place, _CUT)
+            break
+        if len(forms) < _MAX_FORMS:
+            forms.add(flags[:100])
         if last:
             yield last
         last = command

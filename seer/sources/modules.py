@@ -98,7 +98,11 @@ def _library(name: str) -> ModuleType:
         return importlib.import_module(name)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise SeerError(f"this needs {name} ({cause}): run `pip install {name}`") from error
+        if isinstance(error, ModuleNotFoundError) and error.name == name:
+            raise SeerError(f"this needs {name}: run `pip install {name}`") from error
+        raise SeerError(
+            f"{name} fails to import ({cause}); was it built for PyTorch {torch.__version__}?"
+        ) from error
 
 
 def _unknown(library: str, name: str, known: Sequence[str]) -> InputError:

@@ -22,7 +22,7 @@ class Shape(NamedTuple):
     ran: str | None
     """The algorithm or engine, where the source names it."""
     measured_us: float | None
-    """The median of the calls that have a time."""
+    """The time of one call: the median of the calls that have a time."""
     layer: str | None
     """The first module or node with this problem."""
 
@@ -38,19 +38,28 @@ class Tally:
         self._calls = Counter[_Key]()
         self._times: dict[_Key, array[float]] = {}
         self._layers: dict[_Key, str] = {}
+        self._firsts: dict[_Key, int] = {}
         self._places: dict[str, str] = {}
         self._repeats = Counter[str]()
         self._untold = 0
 
     def add(
-        self, conv: Conv, ran: str | None = None, time_us: float | None = None, layer: str = ""
+        self,
+        conv: Conv,
+        ran: str | None = None,
+        time_us: float | None = None,
+        layer: str = "",
+        position: int = 0,
     ) -> None:
+        """`position` is the call's place in the source, for calls that are added out of order."""
         if self._convert and (wanted := self._convert(conv)) != conv:
             if ran or time_us is not None:
                 self.warn("", "rows whose dtype or layout was changed have no ran or measured_us")
             conv, ran, time_us = wanted, None, None
         key = (conv, ran)
         self._calls[key] += 1
+        if position:
+            self._firsts[key] = min(position, self._firsts.get(key, position))
         if time_us is not None:
             self._times.setdefault(key, array("d")).append(time_us)
         if layer:
@@ -91,9 +100,10 @@ class Tally:
 
     def rows(self) -> list[Shape]:
         def time(key: _Key) -> float | None:
-            return round(median(self._times[key]), 3) if key in self._times else None
+            # Some spreadsheets would take a third decimal for a group of thousands.
+            return round(median(self._times[key]), 2) if key in self._times else None
 
         return [
-            Shape(key[0], calls, key[1], time(key), self._layers.get(key))
-            for key, calls in self._calls.items()
+            Shape(key[0], self._calls[key], key[1], time(key), self._layers.get(key))
+            for key in sorted(self._calls, key=lambda key: self._firsts.get(key, 0))
         ]
