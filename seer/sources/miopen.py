@@ -41,7 +41,8 @@ _ARGUMENTS_END = re.compile(r"\s(?:[0-9]?>|[|&;]|#\s)|;")
 _STRAY = re.compile(r"\s(-[HW]|--in_[hw]) [0-9]")
 _DIRECTION = re.compile(r"Forward|Backward ?Data|Backward ?Weights")
 _ELAPSED = re.compile(r"GPU Kernel Time (\w+(?: \w+)?) Conv\. Elapsed: ([0-9]{1,9}\.?[0-9]*) ms")
-_CUT = "left out: the line is cut off"
+_BEGUN = re.compile(r"MIOpenD\w{0,5}( \w{0,3})?$")
+_CUT = "left out: the line is cut off; if it is whole, end it with a line break"
 _MAX_FORMS = 1000
 
 
@@ -152,7 +153,7 @@ def _commands(lines: Iterable[tuple[int, str]], name: str, tally: Tally) -> Iter
                 last.times_us[pass_] = float(time[2]) * 1000
             elif _STRAY.search(line) and not re.search(r"MIOpenDriver\S{0,9}\s+[A-Za-z]", line):
                 tally.warn(place, "left out: these options follow no MIOpenDriver command")
-            elif not closed and line.strip() and (lead.startswith(line) or "MIOpen" in line[-15:]):
+            elif not closed and line.strip() and (lead.startswith(line) or _BEGUN.search(line)):
                 tally.warn(place, _CUT)
             continue
         text = _ARGUMENTS_END.split(line[found.end() :], maxsplit=1)[0]

@@ -44,7 +44,8 @@ def read(source: Any, step: Step) -> Tally:
     if not step.inputs:
         if network.native_size is None:
             raise InputError(f"{network.name} needs --input, such as 32x3x224x224")
-        step = step._replace(inputs=(Input(None, (1, *network.native_size)),))
+        batch = 2 if step.train else 1  # Batch normalisation cannot learn from a single value.
+        step = step._replace(inputs=(Input(None, (batch, *network.native_size)),))
         tally.warn(network.name, f"without --input, it is traced at {step.inputs[0]}")
     names: dict[Conv, str] = {}
 

@@ -62,7 +62,7 @@ def convolution_of(node: Node, step: Step) -> tuple[Conv, str]:
         x, w, y = node.inputs[0], node.inputs[_WEIGHT_AT[node.proto.op_type]], node.outputs[0]
         if x is None or w is None or y is None:
             since = f" from node {node.unknown_since} on" if node.unknown_since else ""
-            raise InputError(f"sizes are unknown{since}")
+            raise InputError(f"sizes are unknown{since}; cuDNN's log of a real run has them")
         if (dtype := step.dtype or _DTYPES.get(x.element)) is None:
             name = _TYPES.DataType.Name(x.element).lower()
             raise InputError(f"seer has no dtype for {name}; --dtype sets another")

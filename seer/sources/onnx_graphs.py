@@ -149,7 +149,12 @@ class Graph:
         lost = next((self._lost[item] for item in used if item in self._lost), None)
         inputs = [_value(self._types.get(item)) for item in node.input]
         if all(item in self._types for item in used) and not subgraphs(node):
-            self._infer(node, used)
+            try:
+                self._infer(node, used)
+            except shape_inference.InferenceError:
+                # Only a node whose inputs are all known can show that the network does not run.
+                if not lost:
+                    raise
         for item in node.output:
             if not _value(self._types.get(item)):
                 self._take_stated(item)
@@ -169,6 +174,9 @@ class Graph:
         types = {item: self._types[item] for item in used}
         data = {item: self._data[item] for item in used if item in self._data}
         opsets = list(self._model.opset_import)
+        if node.op_type == "STFT" and (signal := _value(types[used[0]])) and len(signal.sizes) == 2:
+            # PyTorch leaves off the last axis of a real signal.
+            types[used[0]] = helper.make_tensor_type_proto(signal.element, (*signal.sizes, 1))
         if schema.has_type_and_shape_inference_function and not schema.deprecated:
             # Exporters write types that the standard forbids, such as Conv in bfloat16.
             with suppress(onnx.checker.ValidationError):

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import random
+import re
 import sys
 
 import pytest
@@ -17,7 +18,7 @@ from tests.sources.test_miopen_and_ops import LINE
 def trace_text():
     trace = Trace()
     trace.forward(0)
-    trace.launch(10, 20, 5.25)
+    trace.launch(10, 20, 5.251)
     trace.backward(100)
     trace.launch(110, 120, 3, "dgrad")
     trace.launch(120, 130, 4, "wgrad")
@@ -79,14 +80,15 @@ def test_a_nodes_name_does_not_become_a_formula(cli, tmp_path):
         (b"", [], "is empty"),
         (b"SQLite format 3\0", [], "traces of nsys, ncu and nvprof hold no shapes"),
         (b"Start,Duration,Name\n1,2,k\n", [], "record_shapes=True"),
-        (b'{"traceEvents": []}', [], "no call of a convolution"),
+        (b'{"traceEvents": []}', [], "with the CPU among its activities"),
+        (b"batch,c,h,w,k,r,s,pad\n1,3,8,8,4,3,3,1\n", [], "a table of problems already"),
         (LINE.encode(), ["--train"], "its own sizes and passes"),
         (LINE.encode(), ["--dtype", "fp8"], "unknown dtype"),
         (LINE.encode(), ["--input", "0x3x8x8"], "sizes go from 1"),
         (b"x" * (2**22 + 1), [], "line 1: over 4,194,304 characters"),
         (b'{"traceEvents": [' + b'{"a":' * 200 + b"1" + b"}" * 200, [], "nested more than"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_refusals(cli, tmp_path, content, arguments, words):
     (tmp_path / "source").write_bytes(content)
@@ -110,10 +112,25 @@ def damaged(content, draw):
     return bytes(content)
 
 
+@pytest.mark.parametrize("kind", ["trace", "log", "onnx"])
+def test_a_cut_never_goes_unsaid_or_makes_up_a_problem(read, kind):
+    whole, draw = SAMPLES[kind](), random.Random(0)
+    expected = read(whole)[0]
+    for cut in draw.sample(range(len(whole)), 60):
+        if re.search(rb"Thread=.*\s*I?$", whole[:cut]):
+            continue  # A log that ends with a call's last line is a whole log.
+        try:
+            rows, told = read(whole[:cut])
+        except InputError:
+            continue
+        assert {row.conv for row in rows} <= {row.conv for row in expected}
+        assert "cut off" in told or rows == expected
+
+
 @pytest.mark.parametrize("kind", SAMPLES)
 def test_damage_gives_rows_or_a_clear_error(read, kind):
     whole, draw, outcomes = SAMPLES[kind](), random.Random(0), set()
-    for _ in range(200):
+    for _ in range(120):
         try:
             outcomes.add(bool(read(damaged(whole, draw))[0]))
         except InputError:

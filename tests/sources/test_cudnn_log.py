@@ -78,6 +78,12 @@ def test_the_blocks_of_one_call_count_once_on_each_thread(read):
     assert calls(read(internal(a) * 2)[0]) == {a: 2}
 
 
+def test_rows_are_in_the_order_of_their_first_calls(read):
+    layers = [conv(k=k) for k in (16, 32, 48)]
+    text = "".join(classic(layer, thread=n) for layer, n in zip(layers, (1, 2, 2), strict=True))
+    assert [row.conv for row in read(text)[0]] == layers
+
+
 def test_version_9_24(read):
     settings = {"version": "92400 43"}
     empty = re.sub(r"(dimA: type=int; val=)\[.*\]", r"\1[]", internal(conv(), **settings))

@@ -109,6 +109,17 @@ def test_what_a_trace_lacks_is_named(read):
         read(without(trace, "Input Dims"))
 
 
+def test_kernels_alone_and_replayed_graphs_are_named(read):
+    trace = Trace()
+    trace.launch(10, 20, 5, "sm90_xmma_fprop")
+    with pytest.raises(InputError, match=r"record_shapes=True\), with the CPU among"):
+        read(trace.text())
+    trace.forward(0)
+    trace.add("cuda_runtime", "cudaGraphLaunch", 200, 5)
+    rows, told = read(trace.text())
+    assert times(rows) == {conv(): 5} and "a CUDA graph replays" in told
+
+
 def test_another_dtype_has_no_time(read):
     trace = Trace()
     trace.forward(0)

@@ -11,6 +11,7 @@ LINE = f"./bin/MIOpenDriver convfp16 {SIZES} -l 1 -j 1 -m conv -g 1 -F 1 -t 1\n"
     ("line", "layer"),
     [
         (LINE, conv()),
+        (f"I ran MIOpenDriver convfp16 {SIZES} -F 1.", conv()),
         (f"MIOpen(HIP): Command [LogCmdConvolution] {LINE}", conv()),
         (f'"MIOpenDriver.exe conv {SIZES} -F 2",', conv(dtype="fp32", pass_="dgrad")),
         (f"convbfp16 {SIZES} \\\n -F 4 -g 2 > log", conv(dtype="bf16", pass_="wgrad", groups=2)),
@@ -61,13 +62,21 @@ def test_the_output_of_the_driver_has_times(read):
         (LINE.replace("-c 8", "--channels 8"), "unknown option '--channels'"),
         (LINE.replace("-g 1", "-g 3"), "groups=3 must divide"),
         (LINE.replace("Driver", "Dr"), "these options follow no MIOpenDriver"),
-        (LINE[:60], "the line is cut off"),
+        ("MIOpenDriver conv\n", "has no options"),
     ],
 )
 def test_a_bad_command_is_left_out(read, line, words):
     rows, told = read(LINE + line)
     assert calls(rows) == {conv(): 1}
     assert "line 2: left out: " in told and words in told
+
+
+def test_a_cut_anywhere_in_a_command_is_named(read):
+    other = "MIOpenDriver convfp16 -F 1 -k 16 -c 8 -n 2 -W 12 -H 10 -x 3 -y 3 -u 2 -p 1\n"
+    for cut in range(14, len(LINE) - 1):
+        rows, told = read(LINE + other + LINE[:cut])
+        assert calls(rows) == {conv(): 2} and "line 3: left out" in told
+    assert calls(read(LINE + other + LINE[:-1])[0]) == {conv(): 3}
 
 
 def test_defaults_of_sizes_are_named(read):

@@ -5,7 +5,7 @@ import pytest
 
 from seer import InputError
 from tests.conftest import assert_refused
-from tests.sources.helpers import calls, conv, found, totals
+from tests.sources.helpers import SHARED, calls, conv, found, needs_shared, totals
 
 torch = pytest.importorskip("torch")
 networks = pytest.importorskip("tests.sources.networks")
@@ -112,7 +112,29 @@ def test_torchvision_is_asked_for_no_weights(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchvision", SimpleNamespace(models=models))
     rows, told = found("torchvision:tiny_net")
     assert rows[0].conv.input_size == (32, 32) and "traced at 1x3x32x32" in told
+    assert "traced at 2x3x32x32" in found("torchvision:tiny_net", train=True)[1]
     assert_refused(cli("shapes", "torchvision:tinynet"), "did you mean tiny_net?")
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "recording"),
+    [
+        ("resnet18", "kineto/h100-resnet18-train.json.gz"),
+        ("alexnet", "cudnn-log/v91900-alexnet-train.log.gz"),
+    ],
+)
+def test_torchvision_gives_what_ran_on_an_h100(name, recording):
+    pytest.importorskip("torchvision")
+    rows, _ = found(f"torchvision:{name}", "24x3x192x256", dtype="fp16", layout="nhwc", train=True)
+    assert calls(rows) == calls(found(SHARED / recording)[0])
+
+
+def test_a_library_that_fails_to_import(cli, tmp_path, monkeypatch):
+    (tmp_path / "timm.py").write_text("raise RuntimeError('no operator nms')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "timm", raising=False)
+    assert_refused(cli("shapes", "timm:vit"), "(no operator nms); was it built for", status=1)
 
 
 def test_timm_builds_for_the_input(cli, monkeypatch):

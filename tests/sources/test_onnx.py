@@ -72,6 +72,24 @@ def test_what_follows_an_unknown_operator_is_named(read):
     assert "node 'late': left out: sizes are unknown from node 'odd' ('Shuffle') on" in told
 
 
+def test_a_node_that_cannot_run_is_refused_unless_its_sizes_are_unknown(read):
+    body = f"y = {CONV} (x, w) b = Identity (x) [join] c = Concat <axis = 0> (b, y)"
+    with pytest.raises(InputError, match="node 'join'"):
+        read(model(body), "2x8x10x12")
+    assert calls(read(model(body.replace("Identity", "NonZero")), "2x8x10x12")[0]) == {conv(): 1}
+
+
+def test_a_spectrogram_as_pytorch_exports_it(read):
+    body = """
+        hop = Constant <value = int64 {4}> ()
+        frame = Constant <value = int64 {22}> ()
+        spectrum = STFT <onesided = 1> (x, hop, , frame)
+        y = Conv <pads = [1, 1, 1, 1]> (spectrum, w)
+    """
+    (row,), _ = read(model(body, "float16[2, 50] x"))
+    assert (row.conv.c, row.conv.input_size) == (8, (12, 2))
+
+
 def test_dtypes_and_layout(read):
     bfloat = model(f"y = {CONV} (x, w)", "bfloat16[2, 8, 10, 12] x", element=16)
     assert calls(read(bfloat, layout="nhwc")[0]) == {conv(dtype="bf16", layout="nhwc"): 1}
