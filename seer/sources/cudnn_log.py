@@ -1,5 +1,6 @@
 """Counting the convolutions in cuDNN's API log, where one call can leave several blocks."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from seer.sources.cudnn_blocks import HEADER, Block, blocks
 from seer.sources.cudnn_calls import CLASSIC, Call, described
 from seer.sources.tally import Tally
 
-SIGN = HEADER
+SIGN = re.compile(rf"{HEADER.pattern}|i! +\w{{1,50}}: type=")
 HOW_TO_RECORD = (
     "set CUDNN_LOGDEST_DBG=cudnn.log, with CUDNN_LOGLEVEL_DBG=3 or, before cuDNN 9, "
     "CUDNN_LOGINFO_DBG=1"
@@ -24,7 +25,7 @@ _WANTED = {*CLASSIC, _EXECUTE, _INTERNAL}
 class _Running:
     """A thread's latest call. Later blocks may describe it, repeat it or say that it failed."""
 
-    place: str
+    line: int
     function: str
     call: Call | None = None
     fault: str = "the log does not say what this call ran"
@@ -32,8 +33,8 @@ class _Running:
 
 
 class _Reader:
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
+    def __init__(self, name: str, tally: Tally) -> None:
+        self._name, self._tally = name, tally
         self._running: dict[object, _Running] = {}
         self._thread: object = None
         self._has_outer_calls = False
@@ -68,7 +69,7 @@ class _Reader:
             self._count(running)
 
     def _describe(self, block: Block) -> _Running:
-        new = _Running(block.place, block.function)
+        new = _Running(block.line, block.function)
         # Knobs come last, so only a classic call can be known to be whole without its last line.
         whole = block.thread or any(line.lstrip().startswith(_AFTER_KNOBS) for line in block.lines)
         if not whole and block.function not in CLASSIC:
@@ -94,17 +95,18 @@ class _Reader:
         return first == second
 
     def _count(self, running: _Running) -> None:
+        place = f"{self._name}, line {running.line}"
         if running.call is None:
-            self._tally.warn(running.place, f"left out: {running.fault}")
+            self._tally.warn(place, f"left out: {running.fault}")
             return
         for remark in running.call.remarks:
-            self._tally.warn(running.place, remark)
+            self._tally.warn(place, remark)
         for conv in running.call.convs:
-            self._tally.add(conv, running.call.ran)
+            self._tally.add(conv, running.call.ran, position=running.line)
 
 
 def read(lines: Iterable[tuple[int, str]], name: str, tally: Tally) -> None:
-    reader = _Reader(tally)
+    reader = _Reader(name, tally)
     for block in blocks(lines, name, _WANTED, tally.warn):
         reader.take(block)
     reader.finish()
