@@ -3,17 +3,25 @@
 examples:
   seer operators generate --count 200 --out cases.jsonl
   seer operators measure --cases cases.jsonl --out results/operators/cases --budget 3m
+  seer operators tables results/operators/cases --out results/operators
+  seer operators heuristic results/tables results/survey --out results/model
+  seer operators train results/operators --model results/model --out results/model
 """
 
 import argparse
 import math
 import os
+import sys
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
 from seer.cli import options
+from seer.errors import require
+from seer.lookup import choose_model
+from seer.operators import store
 from seer.operators.cases import lines_of, read_cases, training_cases
+from seer.tabular.output import write_rows
 
 
 def _generate(args: argparse.Namespace) -> None:
@@ -27,6 +35,38 @@ def _measure(args: argparse.Namespace) -> None:
     processes = args.processes or max(1, min(14, (os.cpu_count() or 1) - 1))
     cases = read_cases(args.cases)
     measure_cases(cases, args.out, processes, args.budget or math.inf, options.say)
+
+
+def _tables(args: argparse.Namespace) -> None:
+    require("pandas", "workflow"), require("pyarrow", "workflow")
+    from seer.operators import tables
+
+    built = tables.build(args.folders)
+    tables.write(args.out, built)
+    options.say(f"{args.out}: {len(built.operators)} operators of {len(built.steps)} cases")
+
+
+def _heuristic(args: argparse.Namespace) -> None:
+    require("pandas", "workflow"), require("pyarrow", "workflow")
+    from seer.operators.fit_heuristic import fit_heuristic
+
+    right = fit_heuristic(args.tables, args.out / store.FOLDER, args.epochs)
+    score = "" if right is None else f": cuDNN's engine for {right:.1%} of the validation split"
+    options.say(f"{args.out / store.FOLDER}{score}")
+
+
+def _train(args: argparse.Namespace) -> None:
+    require("pandas", "workflow"), require("pyarrow", "workflow")
+    from seer.network.card import heuristic_of
+    from seer.operators import tables
+    from seer.operators.fit_times import fit_times
+
+    read = tables.read(args.tables)
+    model = choose_model(read.provenance[0]["device_name"], args.model, "engine")
+    heuristic = heuristic_of(model.gpu, args.model)
+    scores = fit_times(read, model, heuristic, args.out / store.FOLDER, args.epochs)
+    rows = scores.round(3).itertuples()
+    write_rows(("kind", *scores.columns), rows, args.format, sys.stdout)
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -45,6 +85,26 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add("--out", required=True, type=Path, metavar="DIR", help="gets a file for each case")
     add("--budget", type=options.duration, metavar="TIME", help="stop after this long")
     add("--processes", type=options.whole(1, 64), help="default: the cores less one, up to 14")
+
+    step = steps.add_parser("tables", help="turn the measured cases into two tables")
+    step.set_defaults(run=_tables)
+    step.add_argument("folders", nargs="+", type=Path, metavar="CASES")
+    step.add_argument("--out", required=True, type=Path, metavar="DIR")
+
+    step = steps.add_parser("heuristic", help="learn which engine cuDNN picks")
+    step.set_defaults(run=_heuristic)
+    options.add_measurements(step)
+    step.add_argument("--out", required=True, type=Path, metavar="DIR", help="a model's folder")
+    step.add_argument("--epochs", type=options.whole(1, 10_000), default=30, help="default: 30")
+
+    step = steps.add_parser("train", help="fit the operators' times, and print their errors")
+    step.set_defaults(run=_train)
+    add = step.add_argument
+    add("tables", type=Path, metavar="DIR", help="as `seer operators tables` wrote it")
+    add("--model", metavar="DIR", help="of the convolutions; default: the card's")
+    add("--out", required=True, type=Path, metavar="DIR", help="a model's folder")
+    add("--epochs", type=options.whole(1, 10_000), default=150, help="default: 150")
+    options.add_format(step)
 
     args = parser.parse_args(argv)
     args.run(args)

@@ -33,6 +33,10 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--deterministic", action="store_true", help="only those that repeat bit for bit")
     add("--explain", action="store_true", help="the kernels, what bounds them, and what cannot run")
     options.add_format(parser)
+    add_one_problem(parser)
+
+
+def add_one_problem(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("one problem, in place of --problems").add_argument
     add("--input", metavar="NxCx[Dx][Hx]W", help="in this order, whatever the layout")
     add("--filter", metavar="Kx[Tx][Rx]S", help="output channels, then the filter's sizes")
@@ -46,7 +50,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--candidate", metavar="NAME", help="only this engine or algorithm")
 
 
-def _one_problem(args: argparse.Namespace) -> ProblemRow:
+def one_problem(args: argparse.Namespace) -> ProblemRow:
     if args.input is None or args.filter is None:
         raise InputError("give --input and --filter, or --problems (see `seer predict --help`)")
     sizes, taps = parse_axes("--input", args.input), parse_axes("--filter", args.filter)
@@ -84,7 +88,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             print_rows(answers.to(rows), extra_columns, args.format, args.explain)
 
     if args.problems is None:
-        show([_one_problem(args)], ())
+        show([one_problem(args)], ())
         return
     for name in ("input", "filter", *_SETTINGS, "pass_", "candidate"):
         if getattr(args, name) is not None:

@@ -72,4 +72,20 @@ COLUMNS = {
         **dict.fromkeys(WORKSPACES, "Int64"),
         **dict.fromkeys(("listed", "runs"), "string"),
     },
+    "operators": {
+        **dict.fromkeys(("case", "operator", "operands"), "string"),
+        "cold": "float64",
+        "calls": "Int32",
+        **dict.fromkeys(("time_us", "overlap"), "float64"),
+    },
+    "steps": {
+        **dict.fromkeys(("case", "source", "input", "dtype", "layout"), "string"),
+        "train": "boolean",
+        "change": "string",
+        "value": "Int64",
+        "held_out": "boolean",
+        **dict.fromkeys(("device_us", "busy_us", "spread", "host_us", "wall_us"), "float64"),
+        **dict.fromkeys(("peak_bytes", "launches", "operators", "pieces", "passes"), "Int64"),
+        "failure": "string",
+    },
 }

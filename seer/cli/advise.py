@@ -1,0 +1,81 @@
+"""Say what would make convolutions faster, the largest saving first. No GPU is needed.
+
+SOURCE is a trace or a log, as `seer shapes` takes it. For a whole network, see `seer network`.
+
+examples:
+  seer advise trace.json --gpu H100
+  seer advise --problems layers.csv --gpu H100 --format csv
+  seer advise --gpu H100 --input 96x432x14x14 --filter 432x3x3 --pad 1 --groups 18 --dtype fp16
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from itertools import islice
+
+from seer.cli import options, reports
+from seer.cli.predict import add_one_problem, one_problem
+from seer.errors import InputError, quoted
+from seer.network.advice import advise, measured_over_predicted
+from seer.network.card import Card
+from seer.network.subjects import Calls
+from seer.sources.finding import find
+from seer.sources.step import checked_step
+from seer.sources.tally import Shape
+from seer.tabular.problems import open_problems
+from seer.tabular.row import ProblemRow
+
+MAX_PROBLEMS = 5000
+_OTHER_CARD = 1.5
+"""A trace that is so many times off the prediction may be another card's."""
+_ONE_PROBLEM = ("input", "filter", "stride", "pad", "dilation", "output_pad", "groups")
+_ONE_PROBLEM += ("transposed", "dtype", "layout", "pass_", "candidate")
+
+
+def _shape(row: ProblemRow, columns: Sequence[str]) -> Shape:
+    cells = {name.strip().lower(): cell for name, cell in zip(columns, row.extras, strict=False)}
+    text = str(cells.get("calls") if cells.get("calls") not in (None, "") else 1).strip()
+    if not (whole := text.removesuffix(".0")).isdecimal() or not 0 < len(whole.lstrip("0")) < 12:
+        raise InputError(f"{row.place}: calls must be a whole number from 1, not {quoted(text)}")
+    return Shape(row.conv, int(whole), row.candidate, None, None)
+
+
+def _shapes(args: argparse.Namespace) -> list[Shape]:
+    given = [name for name in _ONE_PROBLEM if getattr(args, name) is not None]
+    if (args.source is not None) + (args.problems is not None) + bool(given) != 1:
+        raise InputError(
+            "give a trace or a log, or --problems, or --input and --filter; `seer network` "
+            "advises on a network"
+        )
+    if given:
+        return [_shape(one_problem(args), ())]
+    if args.problems is not None:
+        with open_problems(args.problems) as table:
+            return [_shape(row, table.extra_columns) for row in islice(table, MAX_PROBLEMS + 1)]
+    shapes, warnings = find(args.source, checked_step(None, None, None, False))
+    for message in warnings:
+        options.warn(" ".join(message.splitlines()))
+    return shapes
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    add = parser.add_argument
+    add("source", nargs="?", metavar="SOURCE")
+    add("--gpu", metavar="NAME", help="the card that a trace is from; default: this machine's")
+    add("--model", metavar="DIR", help="your own model, in place of a shipped one")
+    add("--problems", metavar="FILE", help="a table of problems; a column `calls` weighs its rows")
+    options.add_format(parser)
+    add_one_problem(parser)
+    args = parser.parse_args(argv)
+    card, shapes = Card(args.gpu, args.model), _shapes(args)
+    if len(shapes) > MAX_PROBLEMS:
+        raise InputError(f"advice is for up to {MAX_PROBLEMS:,} problems: keep the slowest ones")
+    calls = Calls.of(shapes)
+    for caveat in card.caveats():
+        options.warn(caveat)
+    if not 1 / _OTHER_CARD < (ratio := measured_over_predicted(calls, card)) < _OTHER_CARD:
+        options.warn(
+            f"the recorded times are {ratio:.2g} times the predicted ones: if they are not from "
+            f"the {card.gpu}, the savings do not hold"
+        )
+    reports.print_advice(advise(calls, card), args.format, sys.stdout)

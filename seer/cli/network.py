@@ -1,0 +1,83 @@
+"""Predict a step of a network as eager PyTorch runs it, and say what to change. No GPU is needed.
+
+SOURCE is torchvision:NAME, timm:NAME, package.module:factory, file.py:factory or an ONNX file.
+Several GPUs or batch sizes give a table that compares them.
+
+examples:
+  seer network torchvision:resnet50 --gpu H100 --input 96x3x224x224 --dtype fp16 --layout nhwc
+  seer network timm:regnety_032 --gpu H100,A100 --input 8x3x224x224 --batch 8,32,128 --train
+  seer network unet.onnx --gpu H100 --input 8x3x512x512 --total-workspace 256MiB --format csv
+"""
+
+import argparse
+from collections.abc import Sequence
+
+from seer.cli import options, reports
+from seer.network.advice import advise
+from seer.network.card import Card
+from seer.network.picking import Limits
+from seer.network.report import report_of
+from seer.network.subjects import Change, open_network
+from seer.sources.step import checked_step
+
+
+def _names(text: str) -> list[str]:
+    if not (names := [name.strip() for name in text.split(",") if name.strip()]):
+        raise argparse.ArgumentTypeError("it is empty")
+    return names
+
+
+def _batches(text: str) -> list[int]:
+    return list(map(options.whole(1, 1 << 20), _names(text)))
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE")
+    add(
+        "--gpu", type=_names, action="extend", metavar="NAME[,NAME]", help="default: this machine's"
+    )
+    add("--model", metavar="DIR", help="your own model, in place of a shipped one")
+    add("--input", action="append", metavar="[NAME=]SIZES", help="once for each of the inputs")
+    add("--batch", type=_batches, action="extend", metavar="N[,N]", help="in place of --input's")
+    add(
+        "--dtype", help="of weights and input: float32, fp32, tf32, fp16 or bf16; default: as it is"
+    )
+    add("--layout", help="nchw or nhwc; default: as it is")
+    add("--train", action="store_true", help="forward and backward, without the optimizer")
+    add("--workspace", type=options.size, metavar="SIZE", help="at most, for each of seer's picks")
+    add("--total-workspace", type=options.size, metavar="SIZE", help="at most, for all together")
+    add("--top", type=options.whole(1), default=10, metavar="K", help="layers shown; default: 10")
+    add("--no-advice", action="store_true", help="quicker, as advice traces the network again")
+    options.add_format(parser)
+    options.add_out(parser)
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    _add_arguments(parser)
+    args = parser.parse_args(argv)
+    step = checked_step(args.input, args.dtype, args.layout, args.train)
+    limits = Limits(args.workspace, args.total_workspace)
+    cards = [Card(gpu, args.model) for gpu in dict.fromkeys(args.gpu or [None])]
+    trace = open_network(args.source, step)
+    traces = [trace.changed(Change(batch=n)) for n in dict.fromkeys(args.batch or [trace.batch])]
+    found = [report_of(own, card, limits) for card in cards for own in traces]
+    if len(found) > 1:
+        told = [*trace.warnings, *(caveat for card in cards for caveat in card.caveats())]
+        told += [
+            f"{report.gpu}, batch {report.batch}: {warning}"
+            for report in found
+            for warning in report.warnings
+            if warning not in told
+        ]
+    else:
+        told = found[0].warnings
+    for warning in told:
+        options.warn(" ".join(warning.splitlines()))
+    with options.output(args.out) as out:
+        if len(found) > 1:
+            reports.print_comparison(found, args.format, out)
+            return
+        is_wanted = not args.no_advice and args.format != "csv"
+        advice = advise(traces[0], cards[0]) if is_wanted else None
+        reports.print_report(found[0], traces[0].step, advice, args.format, args.top, out)

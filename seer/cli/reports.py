@@ -1,0 +1,144 @@
+"""Printing what `seer network` and `seer advise` have found."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import astuple, fields
+from typing import Any, TextIO
+
+from seer.network.advice import Advice
+from seer.network.report import Layer, Report, Total, totals
+from seer.problem import COLUMNS, to_row
+from seer.sources.step import Step
+from seer.tabular.output import write_rows
+from seer.units import format_bytes
+
+_COMPARED = (
+    *("gpu", "batch", "device_us", "conv_us", "device_us_with_seer", "forward_us", "backward_us"),
+    *("samples_per_s", "peak_bytes", "host_us", "host_bound", "basis", "operators_from"),
+)
+_LAYER = [field.name for field in fields(Layer) if field.name != "problem"]
+
+
+def _ms(time_us: float) -> float:
+    return round(time_us / 1e3, 3)
+
+
+def _object(report: Report) -> dict[str, Any]:
+    return vars(report) | {
+        "kinds": list(map(vars, report.kinds)),
+        "unmodelled": list(map(vars, report.unmodelled)),
+        "layers": [
+            vars(row) | {"problem": row.problem and to_row(row.problem)} for row in report.layers
+        ],
+    }
+
+
+def _print_totals(title: str, rows: Sequence[Total], train: bool, out: TextIO) -> None:
+    columns = (title, "calls", *("forward_ms", "backward_ms") * train, "ms", "%")
+    lines = [
+        (
+            *(row.name or "(top level)", row.calls),
+            *(
+                f"{time / 1e3:.3f}"
+                for time in (*(row.forward_us, row.backward_us) * train, row.time_us)
+            ),
+            f"{100 * row.share:.1f}",
+        )
+        for row in rows
+    ]
+    print(file=out)
+    write_rows(columns, lines, "table", out)
+
+
+def print_advice(advice: Sequence[Advice], format: str, out: TextIO) -> None:
+    if format != "table":
+        write_rows([field.name for field in fields(Advice)], map(astuple, advice), format, out)
+    elif not advice:
+        print("No change saves more than the predictions' noise.", file=out)
+    else:
+        rows = [
+            (f"{item.saving_us:.1f}", f"{100 * item.share:.1f}", item.changes, item.message)
+            for item in advice
+        ]
+        write_rows(("saves_us", "%", "changes", "advice"), rows, format, out)
+
+
+def _print_for_people(report: Report, step: Step, top: int, out: TextIO) -> None:
+    words = [report.network, ", ".join(map(str, step.inputs)), step.dtype, step.layout]
+    title = " ".join(filter(None, words))
+    title = "".join(char if char.isprintable() else "?" for char in title)
+    print(f"{title}: {'training' if step.train else 'inference'} on the {report.gpu}\n", file=out)
+    split = f" ({_ms(report.forward_us)} forward, {_ms(report.backward_us)} backward)" * step.train
+    lines = {
+        "device time": f"{_ms(report.device_us)} ms{split}",
+        "convolutions": f"{_ms(report.conv_us)} ms",
+        "with seer's picks": f"{_ms(report.device_us_with_seer)} ms",
+        "throughput": f"{report.samples_per_s:,.1f} samples a second, if the host keeps up",
+        "host time": f"about {report.host_us / 1e3:.3g} ms",
+        "peak memory": f"about {format_bytes(report.peak_bytes)}",
+    }
+    for name, text in lines.items():
+        print(f"{name:19}{text}", file=out)
+    _print_totals("kind", report.kinds, step.train, out)
+    slowest = totals(report.layers, "layer", report.device_us)[:top]
+    _print_totals("slowest layers", slowest, step.train, out)
+    if report.unmodelled:
+        _print_totals("without a model", report.unmodelled, step.train, out)
+
+
+def _print_picks(report: Report, top: int, out: TextIO) -> None:
+    picked = [row for row in report.layers if row.pick and row.pick != row.default]
+    picked.sort(key=lambda row: -abs(row.time_us - row.time_us_with_seer))
+    rows = [
+        (
+            *(row.layer, row.problem and row.problem.pass_, row.pick),
+            *(f"{row.time_us:.1f}", f"{row.time_us_with_seer:.1f}"),
+            format_bytes(row.workspace_bytes or 0),
+        )
+        for row in picked[:top]
+    ]
+    if rows:
+        print(file=out)
+        columns = (f"seer's picks ({len(rows)} of {len(picked)})", "pass", "candidate")
+        write_rows((*columns, "default_us", "us", "workspace"), rows, "table", out)
+
+
+def print_report(
+    report: Report, step: Step, advice: Sequence[Advice] | None, format: str, top: int, out: TextIO
+) -> None:
+    if format == "json":
+        listed = None if advice is None else list(map(vars, advice))
+        print(json.dumps(_object(report) | {"advice": listed}, indent=1), file=out)
+    elif format == "csv":
+        rows = [
+            [getattr(row, name) for name in _LAYER]
+            + (list(to_row(row.problem).values()) if row.problem else [None] * len(COLUMNS))
+            for row in report.layers
+        ]
+        write_rows([*_LAYER, *COLUMNS], rows, format, out)
+    else:
+        _print_for_people(report, step, top, out)
+        _print_picks(report, top, out)
+        if advice is not None:
+            print(file=out)
+            print_advice(advice, format, out)
+
+
+def print_comparison(found: Sequence[Report], format: str, out: TextIO) -> None:
+    if format == "json":
+        print(json.dumps(list(map(_object, found)), indent=1), file=out)
+    elif format == "csv":
+        rows = [[getattr(report, name) for name in _COMPARED] for report in found]
+        write_rows(_COMPARED, rows, format, out)
+    else:
+        columns = ("gpu", "batch", "ms", "conv_ms", "with_seer_ms", "samples/s", "peak", "bound by")
+        rows = [
+            [
+                *(r.gpu, r.batch),
+                *(f"{time / 1e3:.3f}" for time in (r.device_us, r.conv_us, r.device_us_with_seer)),
+                *(f"{r.samples_per_s:.1f}", format_bytes(r.peak_bytes)),
+                *("host" if r.host_bound else "GPU", r.basis),
+            ]
+            for r in found
+        ]
+        write_rows((*columns, "basis"), rows, format, out)

@@ -1,0 +1,120 @@
+"""Tracing a step of a PyTorch module as it would run on a card."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from seer.network.tasks import Task, Traced
+from seer.operators.calls import packed
+from seer.operators.pieces import Splitter
+from seer.operators.recording import Notes, tensors_in
+from seer.sources.module_runs import Operator, layout_of, run
+from seer.sources.modules import Network
+from seer.sources.step import Step
+
+_BLOCK = 512
+"""PyTorch's allocator rounds sizes up to this."""
+_ATEN = torch.ops.aten
+
+
+class _AsOnCard(TorchFunctionMode):
+    """A CPU takes dropout apart, and attention with it, where a card runs one kernel."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+            if not kwargs["inplace"]:
+                return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        elif func is F.scaled_dot_product_attention:
+            kwargs |= dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
+            mask = kwargs.get("attn_mask")
+            kwargs |= {"dropout_p": 0.0, "attn_mask": None if mask is None else mask.detach()}
+            args = args[:3]
+        elif func is F.multi_head_attention_forward and not kwargs.get("need_weights", True):
+            args = (*args[:10], 0.0, *args[11:])
+        return func(*args, **kwargs)
+
+
+def _restride(tensor: Tensor | None, last: bool) -> None:
+    if tensor is not None:
+        tensor.as_strided_(tensor.shape, packed("", tensor.shape, last).strides)
+
+
+def _lay_out_as_a_card_does(operator: Operator) -> None:
+    """Fake tensors get the CPU's layouts, and the next operator's time depends on them."""
+    function, args, result = operator.function, operator.args, operator.result
+    if function is _ATEN.convolution_backward.default:
+        for gradient in result[:2]:
+            _restride(gradient, layout_of(*args[1:3]) == "nhwc")
+    elif function is _ATEN.native_batch_norm_backward.default:
+        _restride(result[0], layout_of(args[1]) == "nhwc")
+
+
+class _Tracer:
+    def __init__(self, step: Step) -> None:
+        self.tasks: list[Task] = []
+        self.calls = 0
+        self.seen: dict[int, int] = {}
+        """The bytes of each storage that the step did not make."""
+        self._notes = Notes()
+        self._splitter = Splitter(step.dtype if step.dtype in ("fp32", "tf32") else "float32")
+        self._live = 0
+        self._layers: dict[int, str] = {}
+        self._own: set[int] = set()
+
+    def _free(self, size: int) -> None:
+        self._live -= size
+
+    def _layer(self, operator: Operator) -> tuple[str, bool]:
+        """Autograd numbers its nodes, which leads from a gradient back to its layer."""
+        node = torch._C._current_autograd_node()
+        if node is None:
+            self._layers.setdefault(torch._C._autograd._get_sequence_nr() - 1, operator.layer)
+            return operator.layer, False
+        last = self.tasks[-1].layer if self.tasks else ""
+        return self._layers.get(node._sequence_nr(), last), True
+
+    def _note_given(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if (storage := self._notes.storage_of(tensor)) not in self._own:
+                self.seen[storage] = allocated(tensor)
+
+    def see(self, operator: Operator) -> None:
+        _lay_out_as_a_card_does(operator)
+        for tensor in self._notes.add(*operator[:4]):
+            self._own.add(self._notes.storage_of(tensor))
+            self._live += (size := allocated(tensor))
+            weakref.finalize(tensor.untyped_storage(), self._free, size)
+        self._note_given(tensors_in([operator.args, operator.kwargs]))
+        self.calls += 1
+        layer, backward = self._layer(operator)
+        pieces = self._splitter.pieces(self._notes.calls.pop())
+        live = self._live + sum(
+            item.call.results[0].bytes for item in pieces if item.role == "copy"
+        )
+        self.tasks += [Task(piece, layer, backward, live) for piece in pieces]
+
+    def held(self, module: torch.nn.Module) -> int:
+        """Weights, used or not, and inputs."""
+        stored = (*module.parameters(), *module.buffers())
+        self._note_given(item for item in stored if not torch.nn.parameter.is_lazy(item))
+        return sum(self.seen.values())
+
+
+def allocated(tensor: Tensor) -> int:
+    return -(-tensor.untyped_storage().nbytes() // _BLOCK) * _BLOCK
+
+
+def traced(network: Network, step: Step) -> Traced:
+    """It uses `network` up."""
+    tracer = _Tracer(step)
+    with _AsOnCard():
+        run(network, step, tracer.see)
+    return Traced(tracer.tasks, tracer.held(network.module), tracer.calls)

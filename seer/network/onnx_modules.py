@@ -1,0 +1,176 @@
+"""An ONNX graph as a PyTorch module, which gives it gradients, layouts and a peak of memory."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from torch import Tensor, nn
+
+from seer.errors import InputError
+from seer.network import modules
+from seer.network.onnx_operators import FLOATS, OPERATORS
+from seer.network.tasks import Task, Traced
+from seer.operators.calls import Call
+from seer.sources.modules import Network
+from seer.sources.onnx_graphs import Graph, Node, Value, subgraphs
+from seer.sources.step import Input, Step
+
+_DTYPES: dict[int, torch.dtype] = {
+    **dict.fromkeys(FLOATS, torch.float32),
+    **{TensorProto.FLOAT16: torch.float16, TensorProto.BFLOAT16: torch.bfloat16},
+    **{TensorProto.BOOL: torch.bool, TensorProto.UINT8: torch.uint8, TensorProto.INT8: torch.int8},
+}
+_UNMODELLED = "seer::unmodelled"
+_SIZES_ONLY = ("Shape", "Size")
+
+
+@torch.library.custom_op(_UNMODELLED, mutates_args=())
+def _unmodelled(inputs: list[Tensor], name: str, sizes: list[int], dtype: torch.dtype) -> Tensor:
+    """Reads its inputs and writes an output, which is all that a roofline asks."""
+    return inputs[0].new_empty(sizes, dtype=dtype)
+
+
+def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.name = f"{inputs[1]}_backward"
+    ctx.inputs = [(list(item.shape), item.dtype, item.requires_grad) for item in inputs[0]]
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> Any:
+    found = [
+        _unmodelled([gradient], ctx.name, sizes, dtype) if learns else None
+        for sizes, dtype, learns in ctx.inputs
+    ]
+    return found, None, None, None
+
+
+_unmodelled.register_fake(lambda inputs, _, sizes, dtype: inputs[0].new_empty(sizes, dtype=dtype))
+_unmodelled.register_autograd(_gradients, setup_context=_remember)
+
+
+def _dtype(value: Value) -> torch.dtype:
+    return _DTYPES.get(value.element, torch.int64)
+
+
+class _NodeModule(nn.Module):
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self.node = node
+
+    def forward(self, inputs: Sequence[Tensor | None], floats: torch.dtype) -> Sequence[Tensor]:
+        node = self.node
+        kind, outputs = node.proto.op_type, [value for value in node.outputs if value]
+        if kind in OPERATORS and node.proto.domain in ("", "ai.onnx"):
+            # A form that PyTorch lacks gets a roofline, like an operator that it lacks.
+            with suppress(InputError, RuntimeError, TypeError, ValueError, LookupError):
+                found = OPERATORS[kind](node, self.training, *inputs)
+                found = [found] if isinstance(found, Tensor) else found
+                if [item.shape for item in found] == [item.sizes for item in outputs[: len(found)]]:
+                    rest = [
+                        found[0].new_empty(v.sizes, dtype=_dtype(v)) for v in outputs[len(found) :]
+                    ]
+                    return [*found, *rest]
+        given = [item for item in inputs if item is not None]
+        return [
+            _unmodelled(
+                given, f"onnx:{kind}", v.sizes, floats if v.element in FLOATS else _dtype(v)
+            )
+            for v in outputs
+        ]
+
+
+class GraphModule(nn.Module):
+    """Stored tensors of floating point are weights that learn, but for single numbers."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._name, self._outputs = graph.name, graph.outputs
+        self._stored: dict[str, str] = {}
+        self._left_out: list[Node] = []
+        self.nodes = nn.ModuleList()
+        fed: dict[str, Value] = {}
+        constant, varying = set[str](), set[str]()
+        for node in graph.nodes():
+            proto = node.proto
+            used = {
+                name: value for name, value in zip(proto.input, node.inputs, strict=True) if name
+            }
+            constant.update(used.keys() & graph.weights)
+            fed |= {n: v for n, v in used.items() if v and n not in constant and n not in varying}
+            varying.update(fed)
+            is_sized = all(used.values()) and all(
+                value for name, value in zip(proto.output, node.outputs, strict=True) if name
+            )
+            is_weight = any(
+                name in graph.weights and _learns(value) for name, value in used.items()
+            )
+            is_constant = not is_weight and constant.issuperset(used) and not subgraphs(proto)
+            if is_constant or proto.op_type in _SIZES_ONLY:
+                constant.update(proto.output)
+            elif not is_sized or subgraphs(proto):
+                # What comes of it and has known sizes again is taken as given.
+                constant.update(proto.output)
+                self._left_out.append(node)
+            else:
+                varying.update(proto.output)
+                self.nodes.append(_NodeModule(node))
+                for name in used.keys() & constant - self._stored.keys():
+                    self._store(name, used[name], name in graph.weights)
+        if not fed:
+            raise InputError(f"{graph.name}: the graph takes no input of known sizes")
+        self._floats = next((_dtype(v) for v in fed.values() if v.element in FLOATS), torch.float32)
+        self.inputs = tuple(
+            Input(name, v.sizes, None if v.element in FLOATS else str(_dtype(v)).split(".")[1])
+            for name, v in fed.items()
+        )
+
+    def _store(self, name: str, value: Value | None, is_weight: bool) -> None:
+        assert value
+        tensor = torch.empty(value.sizes, dtype=_dtype(value), device="meta")
+        self._stored[name] = key = f"stored{len(self._stored)}"
+        if is_weight and _learns(value):
+            self.register_parameter(key, nn.Parameter(tensor))
+        else:
+            self.register_buffer(key, tensor)
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        values = {name: getattr(self, key) for name, key in self._stored.items()}
+        values |= {given.name or "": item for given, item in zip(self.inputs, inputs, strict=True)}
+        weights = (item.dtype for item in self.parameters())
+        floats, nodes = next(weights, self._floats), list[Any](self.nodes)
+        last_use = {name: at for at, part in enumerate(nodes) for name in part.node.proto.input}
+        for at, part in enumerate(nodes):
+            proto = part.node.proto
+            results = part([values.get(name) for name in proto.input], floats)
+            values.update(zip(filter(None, proto.output), results, strict=True))
+            del results
+            for name in proto.input:
+                if last_use[name] == at and name not in self._outputs:
+                    values.pop(name, None)
+        return [
+            value for name, value in values.items() if name in self._outputs or name not in last_use
+        ]
+
+    def _named(self, task: Task) -> Task:
+        call, place = task.piece.call, task.layer.removeprefix("nodes.")
+        if call.name == _UNMODELLED:
+            call = Call(call.args[1], call.args[:1], call.results)
+        node: Any = self.nodes[int(place)].node if place else None
+        return task._replace(layer=node.name if node else "", piece=task.piece._replace(call=call))
+
+    def traced(self, step: Step) -> Traced:
+        """It uses the module up."""
+        inputs = tuple(given._replace(name=None) for given in self.inputs)
+        found = modules.traced(Network(self._name, self), step._replace(inputs=inputs))
+        kinds = ", ".join(list(dict.fromkeys(node.proto.op_type for node in self._left_out))[:6])
+        told = [
+            f"{self._name}: the time lacks {len(self._left_out)} nodes whose sizes or repeats "
+            f"depend on the values in a tensor: {kinds}"
+        ]
+        tasks = list(map(self._named, found.tasks))
+        return found._replace(tasks=tasks, warnings=told if self._left_out else ())
+
+
+def _learns(value: Value | None) -> bool:
+    return value is not None and value.element in FLOATS and any(size > 1 for size in value.sizes)

@@ -1,0 +1,180 @@
+"""What PyTorch would call for each of ONNX's operators.
+
+Only sizes matter, and those of every output are known, so most attributes are not read.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from torch import Tensor
+from torch.nn import functional as F
+
+from seer.sources.onnx_convs import convolution_of
+from seer.sources.onnx_graphs import Node
+from seer.sources.operands import Sizes
+from seer.sources.step import Step
+
+Operator = Callable[..., Tensor | Sequence[Tensor]]
+"""Takes the node, whether the step trains, and the node's inputs, of which any may be None."""
+
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+
+
+def _sizes(node: Node, at: int = 0) -> Sizes:
+    output = node.outputs[at]
+    assert output
+    return output.sizes
+
+
+def _padded_to(x: Tensor, sizes: Sequence[int], mode: str = "constant") -> Tensor:
+    extra = [new - old for new, old in zip(sizes, x.shape, strict=True)]
+    while extra and not extra[0]:
+        extra.pop(0)
+    sides = [side for total in reversed(extra) for side in (total // 2, total - total // 2)]
+    return F.pad(x, sides, mode) if sides else x
+
+
+def _sliced_to(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    for axis, size in enumerate(sizes):
+        x = x.narrow(axis, 0, size) if size != x.shape[axis] else x
+    return x
+
+
+def _convolution(node: Node, _: bool, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    conv, _remark = convolution_of(node, Step((), "float32", None, False))
+    x = _padded_to(x, (conv.n, conv.c, *conv.input_size))
+    geometry = (conv.stride, conv.pad, conv.dilation, conv.transposed, conv.output_pad, conv.groups)
+    return _sliced_to(torch.convolution(x, w, bias, *geometry), _sizes(node))
+
+
+def _pool(kind: str, node: Node, _: bool, x: Tensor) -> Tensor:
+    window, sizes = node.attributes["kernel_shape"], _sizes(node)
+    stride = node.attributes.get("strides") or [1] * len(window)
+    axes = zip(x.shape[2:], sizes[2:], window, stride, strict=True)
+    pad = [min(f // 2, max(0, ((o - 1) * u + f - i + 1) // 2)) for i, o, f, u in axes]
+    return _sliced_to(getattr(F, f"{kind}_pool{len(window)}d")(x, window, stride, pad), sizes)
+
+
+def _reduction(function: Any, node: Node, _: bool, x: Tensor, *_axes: Any) -> Tensor:
+    sizes, axes = _sizes(node), node.attributes.get("axes")
+    if axes is None and len(sizes) == x.dim():
+        axes = [axis for axis, size in enumerate(sizes) if size != x.shape[axis]]
+    elif axes is None:
+        kept, axes = list(sizes), []
+        for axis, size in enumerate(x.shape):
+            kept.pop(0) if kept[:1] == [size] else axes.append(axis)
+    return (function(x, dim=axes) if axes else x).reshape(sizes)
+
+
+def _batch_norm(_: Node, train: bool, x: Tensor, *stored: Tensor) -> Tensor:
+    scale, bias, mean, variance = stored
+    return F.batch_norm(x, mean.detach(), variance.detach(), scale, bias, train)
+
+
+def _gemm(node: Node, _: bool, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    a, b = (x.t() if node.attributes.get(f"trans{name}") else x for x, name in ((a, "A"), (b, "B")))
+    return a @ b if c is None else torch.addmm(c, a, b)
+
+
+def _layer_norm(node: Node, _: bool, x: Tensor, *weights: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[node.attributes.get("axis", -1) :], *weights)
+
+
+def _resize(node: Node, _: bool, x: Tensor, *_scales: Any) -> Tensor:
+    smooth = ("linear", "bilinear", "trilinear")[x.dim() - 3]
+    modes = {b"linear": smooth, b"cubic": "bicubic"}
+    mode = modes.get(node.attributes.get("mode", b""), "nearest")
+    return F.interpolate(x, _sizes(node)[2:], mode=mode)  # type: ignore[no-any-return]
+
+
+def _gather(node: Node, _: bool, x: Tensor, places: Tensor) -> Tensor:
+    axis = node.attributes.get("axis", 0)
+    taken = x.index_select(axis, places.flatten()) if places.dim() else x.select(axis, 0)
+    return taken.reshape(_sizes(node))
+
+
+def _split(node: Node, _: bool, x: Tensor, *_parts: Any) -> Sequence[Tensor]:
+    axis = node.attributes.get("axis", 0)
+    return torch.split(x, [_sizes(node, at)[axis] for at in range(len(node.outputs))], axis)
+
+
+def _cast(node: Node, _: bool, x: Tensor, *_like: Any) -> Tensor:
+    """The step has one dtype, so a cast between those of floating point falls away."""
+    output = node.outputs[0]
+    assert output
+    if output.element in FLOATS:
+        return x if x.is_floating_point() else x.float()
+    return x.bool() if output.element == TensorProto.BOOL else x.long()
+
+
+def _attention(node: Node, _: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any = None) -> Tensor:
+    causal = bool(node.attributes.get("is_causal"))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+
+
+def _pad(node: Node, _: bool, x: Tensor, *_pads: Any) -> Tensor:
+    modes = {b"reflect": "reflect", b"edge": "replicate"}
+    return _padded_to(x, _sizes(node), modes.get(node.attributes.get("mode", b""), "constant"))
+
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    **{"Relu": F.relu, "LeakyRelu": F.leaky_relu, "Elu": F.elu, "Gelu": F.gelu, "Mish": F.mish},
+    **{"HardSigmoid": F.hardsigmoid, "HardSwish": F.hardswish, "Softplus": F.softplus},
+    **{"Clip": F.relu6, "Swish": F.silu, "Not": torch.logical_not, "Identity": lambda x: x},
+    **{
+        name: getattr(torch, name.lower())
+        for names in ("Sigmoid Tanh Exp Log Sqrt Abs Neg", "Sin Cos Erf Reciprocal Floor Ceil")
+        for name in names.split()
+    },
+}
+_JOINING: dict[str, Any] = {
+    **{"Add": torch.add, "Sum": torch.add, "Sub": torch.sub, "Mul": torch.mul, "Div": torch.div},
+    **{"Max": torch.maximum, "Min": torch.minimum, "MatMul": torch.matmul, "Equal": torch.eq},
+    **{"Greater": torch.gt, "Less": torch.lt, "And": torch.logical_and, "Or": torch.logical_or},
+}
+_REDUCING = {
+    **{"ReduceMean": torch.mean, "GlobalAveragePool": torch.mean, "ReduceSum": torch.sum},
+    **{"ReduceMax": torch.amax, "GlobalMaxPool": torch.amax, "ReduceL2": torch.linalg.vector_norm},
+}
+
+
+def _unary(function: Any, _: Node, __: bool, x: Tensor, *_bounds: Any) -> Any:
+    return function(x)
+
+
+def _joining(function: Any, _: Node, __: bool, *inputs: Tensor) -> Any:
+    return reduce(function, inputs)
+
+
+OPERATORS: dict[str, Operator] = {
+    **{name: partial(_unary, function) for name, function in _UNARY.items()},
+    **{name: partial(_joining, function) for name, function in _JOINING.items()},
+    **{name: partial(_reduction, function) for name, function in _REDUCING.items()},
+    **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
+    **dict.fromkeys(("Cast", "CastLike"), _cast),
+    **dict.fromkeys(
+        ("Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+        lambda node, _, x, *__: x.reshape(_sizes(node)),
+    ),
+    **{"MaxPool": partial(_pool, "max"), "AveragePool": partial(_pool, "avg"), "Gemm": _gemm},
+    **{"BatchNormalization": _batch_norm, "LayerNormalization": _layer_norm, "Gather": _gather},
+    **{"Split": _split, "Attention": _attention, "Pad": _pad},
+    "InstanceNormalization": lambda _, __, x, w, b: F.group_norm(x, x.shape[1], w, b),
+    "GroupNormalization": lambda node, _, x, *__: F.group_norm(x, node.attributes["num_groups"]),
+    "Softmax": lambda node, _, x: x.softmax(node.attributes.get("axis", -1)),
+    "LogSoftmax": lambda node, _, x: x.log_softmax(node.attributes.get("axis", -1)),
+    "Concat": lambda node, _, *inputs: torch.cat(inputs, node.attributes["axis"]),
+    "Transpose": lambda node, _, x: x.permute(node.attributes.get("perm") or range(x.dim())[::-1]),
+    "Slice": lambda node, _, x, *__: _sliced_to(x, _sizes(node)),
+    "Expand": lambda node, _, x, *__: x.expand(_sizes(node)),
+    "Pow": lambda _, __, x, power: x ** (power if power.numel() > 1 else 2),
+    "PRelu": lambda _, __, x, slope: F.prelu(x, slope.flatten()),
+    "Where": lambda _, __, *inputs: torch.where(*inputs),
+    "Dropout": lambda _, train, x, *__: F.dropout(x, 0.5, train),
+    "DepthToSpace": lambda node, _, x: F.pixel_shuffle(x, node.attributes["blocksize"]),
+    "SpaceToDepth": lambda node, _, x: F.pixel_unshuffle(x, node.attributes["blocksize"]),
+}

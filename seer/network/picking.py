@@ -1,0 +1,146 @@
+"""seer's picks for the convolutions of a step: those that surely gain, or that fit a limit."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from seer.errors import InputError
+from seer.model.estimates import Estimate
+from seer.network.card import Card, Timed
+from seer.network.tasks import Task
+from seer.operators.defaults import Choices, runs_as
+from seer.selection import Demands, forecasts
+from seer.units import format_bytes
+
+HOST_US = {False: 25.0, True: 70.0}
+DOUBT = 0.5
+"""These two are `seer.torch.optimize`'s, which cannot be imported without PyTorch."""
+
+_EVERY = 1000
+_MOST_STATES = 2000
+
+
+class Limits(NamedTuple):
+    """On the workspace, in bytes."""
+
+    layer: float | None = None
+    total: float | None = None
+    """Of all passes together, as if each kept a workspace of its own."""
+
+
+def sure_gain_us(default: Estimate, other: Estimate) -> float:
+    doubt = math.hypot(default.time_us - default.low_us, other.high_us - other.time_us)
+    return default.time_us - other.time_us - DOUBT * doubt
+
+
+def default_of(task: Task, choices: Choices) -> Estimate:
+    """A time from a trace takes the place of the predicted one."""
+    if task.measured_us is None:
+        return choices.default
+    time_us = task.measured_us
+    return choices.default._replace(time_us=time_us, low_us=0.95 * time_us, high_us=1.05 * time_us)
+
+
+def gaining(
+    tasks: Sequence[Task], timed: Sequence[Timed], pays_host: bool = True
+) -> dict[int, Estimate]:
+    """By the task's place, the engines that surely gain.
+
+    With `pays_host`, they are those that `seer.torch.optimize` is expected to take.
+    """
+    layers = defaultdict(list)
+    for at, (task, item) in enumerate(zip(tasks, timed, strict=True)):
+        if item.choices and (conv := task.piece.conv):
+            layers[task.layer, conv.input_size, conv.c, conv.k, conv.filter_size].append(at)
+    picks = {}
+    for places in layers.values():
+        offers, gains = {}, {}
+        for at in places:
+            choices = timed[at].choices
+            is_known = choices and (choices.chance or tasks[at].measured_us is not None)
+            if choices and is_known and not choices.extrapolated:
+                default = default_of(tasks[at], choices)
+                best = next((e for e in choices.others if sure_gain_us(default, e) > 0), None)
+                if best:
+                    offers[at], gains[tasks[at].piece.role] = best, sure_gain_us(default, best)
+        if sum(gains.values()) > pays_host * HOST_US[any(tasks[at].backward for at in places)]:
+            picks |= offers
+    return picks
+
+
+def _front(estimates: Sequence[Estimate]) -> list[Estimate]:
+    """Those that are faster than all which need less workspace."""
+    front: list[Estimate] = []
+    for item in sorted(estimates, key=lambda item: (item.workspace_bytes, item.time_us)):
+        if not front or item.time_us < front[-1].time_us:
+            front.append(item)
+    return front
+
+
+def fastest_within(options: Sequence[Sequence[tuple[int, float]]], total: float) -> list[int]:
+    """Of each list of (bytes, time), the place of one, so that the times' sum is least.
+
+    The lists' first entries must fit together. It is exact while there are at most 2,000 best ways
+    to spend the bytes, and else keeps so many that are evenly spread in time.
+    """
+    sizes, spent = np.zeros(1, dtype=np.int64), np.zeros(1)
+    room = total - sum(own[0][0] for own in options)
+    trail = []
+    for own in options:
+        extra = np.array([size - own[0][0] for size, _ in own], dtype=np.int64)
+        sizes = np.add.outer(sizes, extra).ravel()
+        spent = np.add.outer(spent, [time for _, time in own]).ravel()
+        kept = np.lexsort((spent, sizes))
+        kept = kept[sizes[kept] <= room]
+        kept = kept[np.diff(np.minimum.accumulate(spent[kept]), prepend=np.inf) < 0]
+        if len(kept) > _MOST_STATES:
+            steps = (spent[kept] - spent[kept[-1]]) / (spent[kept[0]] - spent[kept[-1]])
+            kept = kept[np.diff(np.ceil(steps * _MOST_STATES), prepend=np.inf) < 0]
+        sizes, spent = sizes[kept], spent[kept]
+        trail.append(kept)
+    state, chosen = len(sizes) - 1, []
+    for own, kept in zip(reversed(options), reversed(trail), strict=True):
+        state, place = divmod(int(kept[state]), len(own))
+        chosen.append(place)
+    return chosen[::-1]
+
+
+def fitting(
+    card: Card, tasks: Sequence[Task], timed: Sequence[Timed], limits: Limits
+) -> dict[int, Estimate]:
+    """By the task's place, the fastest candidates that keep the limits."""
+    model = card.model
+    convs = {
+        at: runs_as(conv, model)
+        for at, task in enumerate(tasks)
+        if timed[at].choices and (conv := task.piece.conv)
+    }
+    distinct = list(dict.fromkeys(convs.values()))
+    demands = Demands("engine" if model.engines else "algo", _EVERY, math.inf)
+    found = forecasts(model, demands, distinct, [()] * len(distinct)) if distinct else []
+    every = {conv: _front(own.estimates) for conv, own in zip(distinct, found, strict=True)}
+    most = min(limit for limit in (*limits, math.inf) if limit is not None)
+    fronts = {}
+    for at, conv in convs.items():
+        choices = timed[at].choices
+        assert choices
+        front = _front([*every[conv], choices.default])
+        fronts[at] = [item for item in front if item.workspace_bytes <= most]
+        if not fronts[at]:
+            raise InputError(
+                f"nothing fits the workspace limit for {tasks[at].layer or 'the network'} "
+                f"({tasks[at].piece.role}): it needs about {format_bytes(front[0].workspace_bytes)}"
+            )
+    if limits.total is None:
+        return {at: front[-1] for at, front in fronts.items()}
+    if (least := sum(front[0].workspace_bytes for front in fronts.values())) > limits.total:
+        raise InputError(f"the layers need a total workspace of at least {format_bytes(least)}")
+    options = [
+        [(item.workspace_bytes, item.time_us * timed[at].in_step) for item in front]
+        for at, front in fronts.items()
+    ]
+    places = fastest_within(options, limits.total)
+    return {at: front[place] for (at, front), place in zip(fronts.items(), places, strict=True)}

@@ -1,0 +1,181 @@
+"""What can be predicted and advised on: a network's step, or the convolutions of a recording."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seer.errors import InputError, require
+from seer.network.tasks import Task, Traced
+from seer.operators.pieces import pass_piece
+from seer.problem import Conv
+from seer.sources.operands import Sizes, changed
+from seer.sources.step import Input, Step
+from seer.sources.tally import Shape
+from seer.traces.damage import Findings
+from seer.traces.opening import name_of, opened
+
+_NO_NETWORK = (
+    "{}: not an ONNX file. A network is named like torchvision:resnet50, timm:NAME or "
+    "file.py:factory, and `seer advise` takes a trace or a log"
+)
+
+
+class Change(NamedTuple):
+    dtype: str | None = None
+    layout: str | None = None
+    batch: int | None = None
+    size: Sizes | None = None
+    """The spatial sizes of the first input."""
+
+
+Tracer = Callable[[Step], Traced]
+
+
+class Trace:
+    """A step of a network, which holds for every GPU. `seer.network.trace` makes it."""
+
+    def __init__(self, name: str, step: Step, tracer: Tracer, warnings: Sequence[str] = ()) -> None:
+        self.name, self.step = name, step
+        self.traced = tracer(step)
+        if not self.traced.tasks:
+            raise InputError(f"{name} runs no operator on this input")
+        self.warnings = [*warnings, *self.traced.warnings]
+        self._tracer = tracer
+        self._others: dict[Change, Trace] = {}
+
+    @property
+    def tasks(self) -> Sequence[Task]:
+        return self.traced.tasks
+
+    @property
+    def batch(self) -> int:
+        return self.step.inputs[0].sizes[0]
+
+    @property
+    def size(self) -> Sizes:
+        return self.step.inputs[0].sizes[2:]
+
+    def changed(self, change: Change) -> "Trace":
+        """Raises InputError if the network cannot run so."""
+        if change not in self._others:
+            inputs = [
+                item._replace(sizes=(change.batch, *item.sizes[1:]))
+                if change.batch and item.sizes[0] == self.batch
+                else item
+                for item in self.step.inputs
+            ]
+            if change.size:
+                inputs[0] = inputs[0]._replace(sizes=(*inputs[0].sizes[:2], *change.size))
+            dtype, layout = change.dtype or self.step.dtype, change.layout or self.step.layout
+            step = Step(tuple(inputs), dtype, layout, self.step.train)
+            is_same = step == self.step
+            self._others[change] = self if is_same else Trace(self.name, step, self._tracer)
+        return self._others[change]
+
+
+class Calls:
+    """Convolutions alone, each so many times."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.tasks = tasks
+        convs = [task.piece.conv for task in tasks if task.piece.conv]
+        batches, sizes = {conv.n for conv in convs}, {conv.input_size for conv in convs}
+        self.batch = batches.pop() if len(batches) == 1 else 0
+        self.size = sizes.pop() if len(sizes) == 1 else ()
+
+    @classmethod
+    def of(cls, shapes: Iterable[Shape]) -> "Calls":
+        return cls(
+            [
+                Task(
+                    pass_piece(shape.conv, 0, by_cudnn=shape.ran is not None),
+                    shape.layer or "",
+                    shape.conv.pass_ != "fwd",
+                    *(0, shape.calls, shape.measured_us, shape.ran),
+                )
+                for shape in shapes
+            ]
+        )
+
+    def changed(self, change: Change) -> "Calls":
+        cells: dict[str, Any] = {"dtype": change.dtype, "layout": change.layout, "n": change.batch}
+        cells |= dict(zip("whd", reversed(change.size or ()), strict=False))
+        given = {name: cell for name, cell in cells.items() if cell}
+        return Calls(with_layers(self.tasks, lambda conv: changed(conv, given)))
+
+
+def with_layers(tasks: Sequence[Task], change: Callable[[Conv], Conv]) -> list[Task]:
+    """The tasks with other convolutions."""
+    new = {conv: change(conv) for conv in {task.piece.conv for task in tasks} if conv}
+    return [
+        task._replace(piece=pass_piece(new[conv], task.piece.cold, task.ran is not None))
+        if (conv := task.piece.conv) and new[conv] != conv
+        else task
+        for task in tasks
+    ]
+
+
+def _module(source: Any, step: Step) -> Trace:
+    from seer.network import modules
+    from seer.sources.modules import load
+
+    loaded, told = [load(source, step.inputs)], []
+    name, _, native_size = loaded[0]
+    if not step.inputs:
+        if native_size is None:
+            raise InputError(f"{name} needs --input, such as 32x3x224x224")
+        step = step._replace(inputs=(Input(None, (1 + step.train, *native_size)),))
+        told.append(f"without --input, {name} is traced at {step.inputs[0]}")
+
+    def tracer(step: Step) -> Traced:
+        return modules.traced(loaded.pop() if loaded else load(source, step.inputs), step)
+
+    return Trace(name, step, tracer, told)
+
+
+def _onnx(path: str, step: Step) -> Trace:
+    name, kept = name_of(path), None
+    if path == "-" or Path(path).is_fifo():
+        # The graph is read anew for other sizes.
+        kept = tempfile.NamedTemporaryFile()  # noqa: SIM115 - it lives as long as the trace
+        with sys.stdin.buffer if path == "-" else Path(path).open("rb") as stream:
+            shutil.copyfileobj(stream, kept)
+        kept.flush()
+
+    def module_of(inputs: Sequence[Input]) -> Any:
+        try:
+            with opened(kept.name if kept else path, Findings(name)) as file:
+                if not file.source.head.startswith(b"\x08"):
+                    raise InputError(_NO_NETWORK.format(name))
+                require("onnx", "onnx"), require("torch", "torch")
+                from seer.network.onnx_modules import GraphModule
+                from seer.sources.onnx_graphs import Graph
+
+                return GraphModule(Graph(file.source._replace(name=name), inputs))
+        except OSError as error:
+            hint = f"; a network is named like torchvision:{path}" * path.isidentifier()
+            raise InputError(f"{name}: {error.strerror or error}{hint}") from error
+
+    loaded = [module_of(step.inputs)]
+
+    def tracer(step: Step) -> Traced:
+        module = loaded.pop() if loaded else module_of(step.inputs)
+        return module.traced(step)  # type: ignore[no-any-return]
+
+    return Trace(name, step._replace(inputs=loaded[0].inputs), tracer)
+
+
+def open_network(source: Any, step: Step) -> Trace:
+    if isinstance(source, str | os.PathLike):
+        source, is_file = os.fspath(source), False
+        with suppress(OSError, ValueError):
+            is_file = Path(source).exists()
+        if is_file or ":" not in source or source.lower().endswith(".onnx"):
+            return _onnx(source, step)
+    require("torch", "torch")
+    return _module(source, step)

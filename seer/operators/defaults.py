@@ -1,0 +1,77 @@
+"""The times of convolutions in cuDNN: with the engine that PyTorch takes, and with the others."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from seer.errors import InputError
+from seer.model.bundle import Model
+from seer.model.estimates import Estimate
+from seer.operators.heuristic import Guess, Heuristic
+from seer.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
+from seer.selection import Demands, forecasts
+
+
+class Choices(NamedTuple):
+    default: Estimate
+    """The likeliest engine, with a time and an interval that allow for the other likely ones."""
+    others: Sequence[Estimate]
+    """Fastest first. Empty on a card whose engines are unknown."""
+    chance: float
+    """That PyTorch takes this engine. 0 where the fastest candidate stands in for its choice."""
+    extrapolated: bool
+
+
+def runs_as(conv: Conv, model: Model) -> Conv:
+    """PyTorch runs a layer in NCHW unless it has two or three axes."""
+    return as_cudnn_runs_it(with_resolved_dtype(conv, model.has_tf32))
+
+
+def _blend(guesses: Sequence[Guess], timed: Sequence[Estimate]) -> tuple[Estimate, float] | None:
+    """A geometric mean, since a step adds up many layers but one wrong guess must not rule it."""
+    by_name = {item.candidate: item for item in timed}
+    known = [(by_name[name], chance) for name, chance in guesses if name in by_name]
+    if not known:
+        return None
+    total = sum(chance for _, chance in known)
+    time_us = low_us = high_us = 1.0
+    for item, chance in known:
+        time_us *= item.time_us ** (chance / total)
+    for item, chance in known:
+        low_us *= (min(item.time_us, time_us) * item.low_us / item.time_us) ** (chance / total)
+        high_us *= (max(item.time_us, time_us) * item.high_us / item.time_us) ** (chance / total)
+    return known[0][0]._replace(time_us=time_us, low_us=low_us, high_us=high_us), known[0][1]
+
+
+def knows_engines(model: Model, heuristic: Heuristic | None) -> bool:
+    """Engines' names hold for one architecture and one version of cuDNN."""
+    if not heuristic or not model.engines:
+        return False
+    return (model.capability, model.cudnn_version) == (
+        heuristic.capability,
+        heuristic.cudnn_version,
+    )
+
+
+def choices(model: Model, heuristic: Heuristic | None, layers: Sequence[Conv]) -> list[Choices]:
+    if not layers:
+        return []
+    convs = [runs_as(layer, model) for layer in layers]
+    demands = Demands("engine" if model.engines else "algo")
+    ranked = forecasts(model, demands, convs, [()] * len(convs))
+    blends: list[tuple[Estimate, float] | None] = [None] * len(convs)
+    if heuristic and knows_engines(model, heuristic):
+        guesses = heuristic.guesses(convs)
+        names = [[guess.engine for guess in own] for own in guesses]
+        timed = [forecast.estimates for forecast in forecasts(model, demands, convs, names)]
+        blends = list(map(_blend, guesses, timed))
+    found = []
+    for conv, forecast, blend in zip(convs, ranked, blends, strict=True):
+        if not blend and not forecast.estimates:
+            raise InputError(
+                f"the model of the {model.gpu} has no way to run a convolution of {conv.c} to "
+                f"{conv.k} channels in {conv.dtype}"
+            )
+        default, chance = blend or (forecast.estimates[0], 0)
+        others = forecast.estimates if model.engines else ()
+        found.append(Choices(default, others, chance, forecast.extrapolated))
+    return found

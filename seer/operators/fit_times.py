@@ -1,0 +1,182 @@
+"""Fitting the operators' times to the tables of `seer operators tables`."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from seer import zoo
+from seer.errors import InputError, require
+from seer.model.bundle import Model
+from seer.model.forest import pack
+from seer.operators import defaults, store, times
+from seer.operators.calls import call_of
+from seer.operators.features import NAMES, feature_matrix
+from seer.operators.heuristic import Heuristic
+from seer.operators.kinds import kind_of_name, operator_of
+from seer.operators.pieces import CONVOLUTION, DEPTHWISE, Piece, layer_of
+from seer.operators.tables import Tables
+from seer.sampling.splits import split_of
+from seer.sources.operands import changed
+from seer.training import descent
+from seer.training.descent import jnp, optax
+from seer.training.trees import Examples, fit_boosted
+
+TUNING_FAMILIES = ("inception", "mnasnet", "vovnet", "darknet", "dpn", "mambaout", "inception3d")
+"""Networks that are not learnt from. They stop the trees, and show what a change is worth."""
+
+_SIZE = descent.Size(width=96, gates=96, blocks={"trunk": 4})
+_BATCH = 512
+_LEAST_STEPS = 50
+_LEAST_ROWS = 12
+"""Of an operator. A rarer one gets a roofline."""
+_CHECKED_PROGRAMS = 12
+"""One row in so many is for validation."""
+_TREES = {"objective": "reg:pseudohubererror", "huber_slope": 0.1, "max_depth": 5, "eta": 0.05}
+_TREES |= {"min_child_weight": 8, "subsample": 0.7, "colsample_bytree": 0.6}
+_HOST_COUNTS = ("operators", "pieces", "passes")
+
+
+def is_tuning(source: str) -> bool:
+    network = zoo.networks().get(source.rpartition(":")[2])
+    return network is not None and network.family in TUNING_FAMILIES
+
+
+def _piece(name: str, operands: str, cold: float, dtype: str) -> Piece:
+    call = call_of(name, operands)
+    family, _, pass_ = name.partition("_")
+    if family not in (CONVOLUTION, DEPTHWISE):
+        return Piece(call, cold)
+    layer = layer_of(*call.args[:2], call.args[3:], "fp32" if dtype == "fp32" else "float32")
+    return Piece(call, cold, changed(layer, {"pass": pass_}), pass_)
+
+
+def learnable(tables: Tables) -> pd.DataFrame:
+    """The rows with their `piece`, and whether they are `checked` in place of being learnt."""
+    steps = tables.steps[["case", "source", "dtype", "held_out"]]
+    rows = tables.operators.merge(steps, on="case")
+    cells = zip(*(rows[name] for name in ("operator", "operands", "cold", "dtype")), strict=True)
+    try:
+        pieces = [_piece(*row) for row in cells]
+    except (ValueError, TypeError, LookupError) as error:
+        raise InputError(f"the table of operators is damaged: {error}") from error
+    hashed = rows["operands"].map(lambda text: zlib.crc32(text.encode()) % _CHECKED_PROGRAMS == 0)
+    rows["piece"] = pd.Series(pieces, index=rows.index, dtype=object)
+    rows["checked"] = rows["source"].map(is_tuning) | (
+        hashed & rows["source"].str.startswith("programs:")
+    )
+    # Networks share layers, and those of the held-out ones are in the test split.
+    tested = np.array([bool(item.conv and split_of(item.conv) == "test") for item in pieces], bool)
+    return rows[~tested & ~rows["held_out"].to_numpy(bool) & (rows["time_us"] > 0)]
+
+
+def _batches(parts: Sequence[Any], chances: Any, draw: np.random.Generator) -> Iterator[Any]:
+    while True:
+        for places in draw.choice(len(chances), (64, min(_BATCH, len(chances))), p=chances):
+            yield [part[places] for part in parts]
+
+
+def _fit_net(rows: pd.DataFrame, model: Model, epochs: int) -> tuple[list[str], store.Arrays]:
+    names = list(rows["operator"])
+    labels = [*sorted({f"({kind_of_name(name)})" for name in names})]
+    labels += sorted(set(map(operator_of, names)))
+    matrix = feature_matrix(list(rows["piece"]))
+    logs = np.log1p(np.maximum(matrix, 0), dtype=float)
+    scales = np.array([matrix.max(axis=0), logs.mean(axis=0), 2 * logs.std(axis=0) + 0.2])
+    measured = rows["time_us"].to_numpy(float)
+    parts = [times.scaled(matrix, scales), times.log_terms(matrix, model.machine), np.log(measured)]
+    parts = [times.labels_of(names, labels), *(part.astype(np.float32) for part in parts)]
+    # Long calls make up a step, and rare operators must not drown.
+    counts = rows.groupby("operator")["operator"].transform("size").to_numpy(float)
+    chances = np.minimum(measured, 300) ** 0.3 * counts**-0.2
+
+    def loss(weights: descent.Weights, batch: Any) -> Any:
+        own_labels, inputs, terms, wanted = batch
+        found = times.log_time(weights, inputs, own_labels, terms, jnp)
+        return optax.huber_loss(found, wanted, delta=0.03).mean() / 0.03
+
+    draw = np.random.default_rng(0)
+    weights = descent.starting_weights(draw, len(NAMES), _SIZE) | {
+        "labels": descent.random_matrix(draw, len(labels), _SIZE.width, 0.3 * len(labels) ** 0.5),
+        "output": descent.zeros(_SIZE.width, times.TERMS),
+        "output_bias": descent.zeros(times.TERMS),
+    }
+    start = descent.Start(weights, _batches(parts, chances / chances.sum(), draw))
+    steps = max(_LEAST_STEPS, epochs * len(rows) // _BATCH)
+    (fitted,) = descent.descend([start], loss, steps, descent.Pace(0.008, 0.05), lambda _: None)
+    return labels, {"scales": scales, **descent.stored("net", fitted)}
+
+
+def _alone(rows: pd.DataFrame, model: Model, heuristic: Heuristic | None) -> list[defaults.Choices]:
+    layers = list(dict.fromkeys(piece.conv for piece in rows["piece"]))
+    found = dict(zip(layers, defaults.choices(model, heuristic, layers), strict=True))
+    return [found[piece.conv] for piece in rows["piece"]]
+
+
+def _fit_trees(rows: pd.DataFrame, choices: Sequence[defaults.Choices]) -> store.Arrays:
+    matrix = times.context_matrix(list(rows["piece"]), choices)
+    ratios = rows["time_us"].to_numpy(float) / [item.default.time_us for item in choices]
+    checked = rows["checked"].to_numpy(bool)
+    train, check = (Examples(matrix[own], np.log(ratios[own])) for own in (~checked, checked))
+    return pack([fit_boosted(train, check, 400, _TREES)])
+
+
+def _host_us(steps: pd.DataFrame) -> dict[str, float]:
+    """With the least relative error, on the steps whose host never waited for the card."""
+    steps = steps[steps["operators"].notna() & steps["host_us"].notna()]
+    steps = steps[
+        (steps["host_us"] > steps["device_us"]).fillna(False) | (steps["launches"] < 1000)
+    ]
+    if steps.empty:
+        return dict.fromkeys(_HOST_COUNTS, 0.0)
+    counts = steps[list(_HOST_COUNTS)].to_numpy(float) / steps[["host_us"]].to_numpy(float)
+    line = require("sklearn.linear_model", "workflow").LinearRegression(
+        fit_intercept=False, positive=True
+    )
+    costs = line.fit(counts, np.ones(len(counts))).coef_
+    return {name: round(float(cost), 2) for name, cost in zip(_HOST_COUNTS, costs, strict=True)}
+
+
+def _scores(rows: pd.DataFrame, predicted: NDArray[Any]) -> pd.DataFrame:
+    errors = abs(predicted / rows["time_us"].to_numpy(float) - 1)
+    kinds = [
+        DEPTHWISE if name.startswith(DEPTHWISE) else kind_of_name(name) for name in rows["operator"]
+    ]
+    groups = pd.Series(errors).groupby(np.array(kinds, dtype=object))
+    return pd.DataFrame({"rows": groups.size(), "error": groups.mean(), "median": groups.median()})
+
+
+def fit_times(
+    tables: Tables, model: Model, heuristic: Heuristic | None, folder: Path, epochs: int
+) -> pd.DataFrame:
+    """Returns, for each kind, the errors on the rows that were not learnt from."""
+    rows = learnable(tables)
+    by_cudnn = rows["operator"].str.startswith(CONVOLUTION)
+    convs, others = rows[by_cudnn], rows[~by_cudnn]
+    operators = others["operator"].map(operator_of)
+    counts = operators[~others["checked"]].value_counts()
+    others = others[operators.isin(counts.index[counts >= _LEAST_ROWS])]
+    if others.empty:
+        raise InputError("the tables have too few measured operators to learn from")
+    labels, arrays = _fit_net(others[~others["checked"]], model, epochs)
+    choices = _alone(convs, model, heuristic)
+    arrays = {**arrays, **_fit_trees(convs, choices)}
+    about = {
+        **{key: tables.provenance[0][key] for key in ("gpu", "torch_version", "cudnn_version")},
+        **{"machine": model.machine._asdict(), "features": NAMES, "context": times.CONTEXT},
+        **{"labels": labels, "host_us": _host_us(tables.steps), "errors": {}},
+        "trained_on": {"rows": int((~rows["checked"]).sum()), "epochs": epochs},
+    }
+    fitted, checked = times.Times(about, arrays), others[others["checked"]]
+    found = fitted.times_us(list(checked["operator"]), feature_matrix(list(checked["piece"])))
+    in_step = fitted.in_step(list(convs["piece"]), choices) * [c.default.time_us for c in choices]
+    scores = _scores(
+        pd.concat([checked, convs[convs["checked"]]]),
+        np.concatenate([found, in_step[convs["checked"].to_numpy(bool)]]),
+    )
+    store.save(folder / times.FILE, about | {"errors": scores["error"].round(3).to_dict()}, arrays)
+    return scores

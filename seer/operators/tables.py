@@ -1,0 +1,162 @@
+"""From the files of measured cases to two tables: `operators` and `steps`."""
+
+import gzip
+import json
+import random
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from seer.errors import InputError
+from seer.operators import crew
+from seer.operators.attribution import Launch, busy_us
+from seer.operators.calls import operands_text
+from seer.operators.cases import PROGRAMS, Case, case_of
+from seer.operators.pieces import Piece, Splitter
+from seer.sources.kineto_times import Kernel, first_of_wgrad, work_of
+from seer.tables.io import Provenance, one_card, read_table, write_shard
+from seer.tables.schema import COLUMNS
+
+_SMALLEST_FILES = 19
+_FILLING = {"uniform_": 0.01, "fill_": 0.1}
+"""The share of these calls that is kept in programs, where most only make the inputs."""
+
+
+class Tables(NamedTuple):
+    operators: pd.DataFrame
+    steps: pd.DataFrame
+    provenance: list[Provenance]
+
+
+def _role(launch: Launch) -> str:
+    path = launch.operators.split(">")
+    if "sum" in path or "add_" in path:
+        return "bias"
+    return "copy" if "copy_" in path else ""
+
+
+def _shared_out(pieces: Sequence[Piece], launches: list[Launch]) -> list[list[Launch] | None]:
+    """A call's launches for each of its pieces. None where the trace leaves a doubt."""
+    if len(pieces) == 1:
+        return [launches]
+    roles: dict[str, list[Launch]] = defaultdict(list)
+    for launch in launches:
+        roles[_role(launch)].append(launch)
+    passes = [piece.role for piece in pieces if piece.conv]
+    own = roles.pop("", [])
+    if len(passes) == 1:
+        roles[passes[0]] = own
+    elif passes:
+        kernels = [Kernel(0, item.start_us, item.duration_us, work_of(item.name)) for item in own]
+        if at := first_of_wgrad(kernels, ()):
+            roles |= {"dgrad": own[:at], "wgrad": own[at:]}
+    single = [piece.role for piece in pieces]
+    return [roles.get(role) if single.count(role) == 1 else None for role in single]
+
+
+def measured_pieces(record: dict[str, Any]) -> Iterator[tuple[Piece, list[Launch] | None]]:
+    """With the launches of the quickest pass, since other processes can only slow a call."""
+    dtype, texts, lost = record["case"]["dtype"], record["texts"], set(record["lost"])
+    splitter = Splitter("fp32" if dtype == "fp32" else "float32")
+    for at, call in enumerate(record["calls"]):
+        passes = [
+            [Launch(texts[name], texts[path], *times) for name, path, *times in own[at]]
+            for number, own in enumerate(record["passes"])
+            if at < len(own) and own[at] and f"{number}/{at}" not in lost
+        ]
+        pieces = splitter.pieces(call)
+        if pieces and passes:
+            quickest = min(passes, key=lambda own: sum(item.duration_us for item in own))
+            yield from zip(pieces, _shared_out(pieces, quickest), strict=True)
+        else:
+            yield from ((piece, None) for piece in pieces)
+
+
+def _rounded(time_us: float) -> float:
+    return float(f"{time_us:.3g}")
+
+
+def _operator_rows(case: Case, record: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    times: dict[tuple[str, str, float], list[list[Launch]]] = defaultdict(list)
+    draws = random.Random(case.name)
+    for piece, launches in measured_pieces(record):
+        name = piece.call.name
+        is_dropped = case.source in PROGRAMS and draws.random() > _FILLING.get(name, 1)
+        if launches and not is_dropped:
+            times[name, operands_text(piece.call), piece.cold].append(launches)
+    for (name, operands, cold), calls in times.items():
+        time_us = median(sum(launch.duration_us for launch in own) for own in calls)
+        yield {
+            **{"case": case.name, "operator": name, "operands": operands, "cold": cold},
+            **{"calls": len(calls), "time_us": _rounded(time_us)},
+            "overlap": round(1 - median(map(busy_us, calls)) / time_us, 1) + 0.0,
+        }
+
+
+def _step_row(case: Case, record: dict[str, Any]) -> dict[str, Any]:
+    row = {"case": case.name, **case._asdict(), "input": "x".join(map(str, case.input))}
+    del row["gib"]
+    row |= {key: record.get(key) for key in ("peak_bytes", "host_us", "wall_us", "failure")}
+    if steps := [step for step in record.get("steps", ()) if step["launches"] and not step["lost"]]:
+        quickest = min(steps, key=lambda step: step["device_us"])
+        row |= {key: quickest[key] for key in ("device_us", "busy_us", "launches")}
+        row["spread"] = round(max(step["device_us"] for step in steps) / row["device_us"] - 1, 3)
+    if "calls" in record and case.source not in PROGRAMS:
+        pieces = [piece for piece, _ in measured_pieces(record)]
+        row |= {"operators": len(record["calls"]), "pieces": len(pieces)}
+        row["passes"] = sum(piece.conv is not None for piece in pieces)
+    return row
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    record: dict[str, Any] = json.loads(gzip.decompress(path.read_bytes()))
+    if record["format"] > crew.FORMAT:
+        raise InputError(f"{path} has case format {record['format']}: upgrade seer")
+    return record
+
+
+def build(folders: Sequence[Path]) -> Tables:
+    paths = [path for folder in folders for path in sorted(folder.glob(f"*{crew.SUFFIX}"))]
+    operators, steps, abouts = [], [], []
+    for path in paths:
+        try:
+            record = read_record(path)
+            case = case_of(record["case"])
+            steps.append(_step_row(case, record))
+            if "calls" in record:
+                operators += _operator_rows(case, record)
+            if "failure" not in record:
+                abouts.append((path, record["about"]))
+        except InputError:
+            raise
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            EOFError,
+            zlib.error,
+            gzip.BadGzipFile,
+        ) as error:
+            raise InputError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+    if not abouts:
+        raise InputError(f"no measured case in {', '.join(map(str, folders))}")
+    return Tables(_typed(operators, "operators"), _typed(steps, "steps"), one_card(abouts))
+
+
+def _typed(rows: list[dict[str, Any]], name: str) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=list(COLUMNS[name]), dtype=object).astype(COLUMNS[name])
+
+
+def write(folder: Path, tables: Tables) -> None:
+    frames = {"operators": tables.operators, "steps": tables.steps}
+    write_shard(folder, frames, tables.provenance, compression_level=_SMALLEST_FILES)
+
+
+def read(folder: Path) -> Tables:
+    operators, steps = (read_table(folder / f"{name}.parquet", name) for name in Tables._fields[:2])
+    return Tables(operators.frame, steps.frame, steps.provenance)
