@@ -67,20 +67,21 @@ def read_card(path: str) -> Card:
     return Card(spec, timings, calls, np.array([row.time_us for row in timings.rows]), learnt)
 
 
-def fit_constants(cards: Sequence[Card]) -> tuple[float, Numbers]:
-    """The efficiency, with each table's host overhead set aside, and the interval, with it."""
+def fit_constants(cards: Sequence[Card]) -> tuple[float, list[float]]:
+    """The efficiency and the interval. Only its upper end includes the tables' host overhead."""
 
-    def misfit(efficiency: float) -> float:
-        return sum(
-            np.abs(np.log((card.estimated(efficiency) + OVERHEADS_US[:, None]) / card.times))
-            .mean(axis=1, where=card.learnt)
-            .min()
-            for card in cards
-        )
+    def errors(card: Card, efficiency: float) -> Numbers:
+        """As logarithms, with the overhead that makes them least."""
+        tried = np.log(card.times / (card.estimated(efficiency) + OVERHEADS_US[:, None]))
+        return min(tried[:, card.learnt], key=lambda own: np.abs(own).mean())  # type: ignore[no-any-return]
 
-    efficiency = min(EFFICIENCIES.tolist(), key=misfit)
-    ratios = [(card.times / card.estimated(efficiency))[card.learnt] for card in cards]
-    return efficiency, np.quantile(np.concatenate(ratios), (0.05, 0.95))
+    def pooled(efficiency: float) -> Numbers:
+        return np.concatenate([errors(card, efficiency) for card in cards])
+
+    efficiency = min(EFFICIENCIES.tolist(), key=lambda value: np.abs(pooled(value)).mean())
+    ratios = np.concatenate([(c.times / c.estimated(efficiency))[c.learnt] for c in cards])
+    low, high = np.exp(np.quantile(pooled(efficiency), 0.05)), np.quantile(ratios, 0.95)
+    return efficiency, [float(low), float(high)]
 
 
 def scores(stored: Stored, rows: Sequence[Timing]) -> tuple[float, float]:
@@ -107,7 +108,7 @@ def results(card: Card, others: Sequence[Card]) -> Iterator[tuple[object, ...]]:
     spec, rows, pool = card.rated(efficiency), card.timings.rows, card.learnt.nonzero()[0]
     held_out = [rows[at] for at in (~card.learnt).nonzero()[0]]
     estimate = start(spec)
-    estimate.about["transfer"] |= {"wide_interval": interval.tolist(), "best_only": True}
+    estimate.about["transfer"] |= {"wide_interval": interval, "best_only": True}
     yield 0, *scores(estimate, held_out), None, None
     for count in (*ROWS, len(pool)):
         found = []
@@ -124,7 +125,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="+", help="NeuSight's, one for each card")
     cards = list(map(read_card, parser.parse_args().tables))
     efficiency, (low, high) = fit_constants(cards)
-    print(f"of all cards: efficiency {efficiency:.2f}, interval {low:.2f} to {high:.2f}")
+    print(f"of all cards: efficiency {efficiency:.2f}, interval {low:.2f} to {high:.2f}", flush=True)
     table = [
         (card.spec.gpu, (~card.learnt).sum().item(), count, *(x and f"{x:.1%}" for x in shares))
         for card in cards

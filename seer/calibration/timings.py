@@ -96,7 +96,10 @@ def _decimal_mark(texts: Sequence[str], thousands_mark: str) -> str | None:
 def _microseconds(text: str, mark: str | None, unit: float) -> float:
     if mark is None and _GROUPED.fullmatch(text):
         raise InputError(f"{quoted(text)} is ambiguous, as ',' can mark thousands or decimals")
-    plain = re.sub(r"[\s'\u2019]", "", text).replace("." if mark == "," else ",", "")
+    plain, other = re.sub(r"[\s'\u2019]", "", text), "." if mark == "," else ","
+    if other in plain and not re.match(rf"\d{{1,3}}(\{other}\d{{3}})+(?![\d{other}])", plain):
+        raise InputError(f"{quoted(text)} has another decimal mark than the rest of its column")
+    plain = plain.replace(other, "")
     try:
         time = float(plain.replace(",", ".")) * unit
     except ValueError:

@@ -1,0 +1,91 @@
+"""Reading a user's timings."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from seer import Conv, InputError
+from seer.calibration import timings
+from seer.calibration.timings import Timing, Timings, read_timings
+
+CONV = Conv(n=8, c=16, h=7, w=7, k=32, r=3, s=3)
+NEUSIGHT = """\
+OPName,Latency,Device,CUDNN Version,Kernel Name,Grid x,B,Input_Channel,Output_Channel,\
+Kernel_Szie,Input_Size,Stride,Padding
+conv,0.25,Tesla T4,8902,"gemm<float, 3>",4,8,16,32,3,7,1,1
+conv,0.5,Tesla P4,8902,gemm,4,8,16,32,3,7,1,1
+"""
+
+
+def read(folder, header, *cells, separator=",", gpu=None, warnings=None):
+    lines = [["n", "c", "h", "w", "k", "r", "s", *header.split(",")]]
+    lines += [["8", "16", "7", "7", "32", "3", "3", *own.split("|")] for own in cells]
+    (folder / "t.csv").write_text("".join(separator.join(line) + "\n" for line in lines))
+    return read_timings([str(folder / "t.csv")], gpu, ([] if warnings is None else warnings).append)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "separator"),
+    [
+        ("time_us", ("1234.5", "12"), ","),
+        ("Measured_US", ('"1,234.5"', "12"), ","),
+        ("Time (µs)", ("1234,5", "12"), ";"),
+        ("time_us", ("1.234,5", "12"), ";"),
+        ("Latency [ms]", ("1,2345", "0,012"), "\t"),
+        ("duration_ns", ("1 234 500", "1.2e4"), ","),
+    ],
+)
+def test_times_read_the_same_however_they_were_saved(tmp_path, header, cells, separator):
+    rows = read(tmp_path, header, *cells, separator=separator).rows
+    assert [row[:2] for row in rows] == [(CONV, "best")] * 2
+    assert [row.time_us for row in rows] == pytest.approx([1234.5, 12])
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.lists(st.integers(10, 10**10), min_size=1, max_size=4), st.booleans(), st.booleans())
+def test_any_time_comes_back(tmp_path_factory, hundredths, grouped, commas):
+    cells = [format(number / 100, ",.2f" if grouped else ".2f") for number in hundredths]
+    cells = [cell.translate(str.maketrans(",.", ".,")) if commas else cell for cell in cells]
+    rows = read(tmp_path_factory.mktemp("t"), "time_us", *cells, separator=";").rows
+    assert [round(row.time_us * 100) for row in rows] == hundredths
+
+
+def test_rows_without_a_clean_time_are_counted_and_left_out(tmp_path):
+    cells = ("1|5|ok||1", "2||unsupported||", "4|5|wrong||", "5|5|ok|busy_gpu|", "best|7|ok||")
+    header, warnings = "candidate,time_us,status,flags,cudnn_rank", []
+    rows = read(tmp_path, header, *cells, warnings=warnings).rows
+    assert rows == [Timing(CONV, "IMPLICIT_PRECOMP_GEMM", 5, True), Timing(CONV, "best", 7)]
+    assert "3 rows" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "words"),
+    [
+        ("time", ["5"], "line 1: no column for the time"),
+        ("time_us,measured_us", ["5|5"], "each give a time"),
+        ("time_us,low_us,high_us", ["5|4|6"], "holds predictions"),
+        ("time_us", ["5", "-1"], "line 3, column 'time_us': '-1' is not a time"),
+        ("time_us", ["inf"], "not a time"),
+        ("time_us", ["soon"], "not a time"),
+        ("time_us", ['"1,234"'], "ambiguous"),
+        ("time_us", ["1.5", '"1,5"'], "line 3"),
+        ("time_us,gpu", ["5|T4", "5|L4"], "several cards"),
+        ("time_us,cudnn_version", ["5|9.1.0", "5|91900"], r"\('9.1.0', '9.19.0'\)"),
+    ],
+)
+def test_what_cannot_be_used_is_refused(tmp_path, header, cells, words):
+    with pytest.raises(InputError, match=words):
+        read(tmp_path, header, *cells)
+
+
+def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(timings, "MAX_ROWS", 2)
+    with pytest.raises(InputError, match="line 4: over 2 rows"):
+        read(tmp_path, "time_us", "5", "5", "5")
+
+
+def test_one_card_is_taken_from_a_table_of_neusight(tmp_path):
+    (tmp_path / "conv.csv").write_text(NEUSIGHT)
+    conv = Conv(n=8, c=16, h=7, w=7, k=32, r=3, s=3, pad=1, dtype="fp32")
+    found = read_timings([str(tmp_path / "conv.csv")], "t4", pytest.fail)
+    assert found == Timings([Timing(conv, "best", 250)], "Tesla T4", "8.9.2")

@@ -1,0 +1,90 @@
+"""Estimates from specifications."""
+
+import pytest
+
+import seer
+from seer.model.specs import shipped_specs
+from tests.calibration.conftest import PROBLEM, rows_of
+from tests.conftest import assert_refused
+
+WIDE = seer.Conv(n=64, c=512, h=28, w=28, k=512, r=1, s=1, dtype="fp32")
+THIN = seer.Conv(n=128, c=32, h=224, w=224, k=32, r=1, s=1, dtype="fp16", layout="nhwc")
+RATES = ("--capability", "8.6", "--memory", "24GiB", "--bandwidth", 600, "--fp32", "31,2")
+
+
+def fastest(conv, gpu):
+    return seer.predict(conv, gpu)[0].time_us
+
+
+@pytest.mark.parametrize(
+    "gpu", ["V100", "Tesla T4", "a100", "A10", "NVIDIA L4", "L40S", "RTX 3090", "GeForce RTX 4090"]
+)
+def test_an_estimate_is_marked_and_wide(gpu):
+    own, measured = seer.predict(WIDE, gpu), seer.predict(WIDE, "H100")
+    assert {item.candidate for item in own} == {item.candidate for item in measured}
+    assert {(item.basis, item.extrapolated) for item in own} == {("spec", True)}
+    assert all(item.low_us < item.time_us / 1.5 < item.high_us / 4.5 for item in own)
+
+
+def test_no_estimate_beats_the_cards_own_rates():
+    for spec in shipped_specs()[1::3]:
+        assert fastest(WIDE, spec.gpu) > WIDE.flops / (spec.fp32_tflops * 1e6)
+        assert fastest(THIN, spec.gpu) > 2 * 2 * 128 * 32 * 224**2 / spec.bytes_per_us
+
+
+def test_arithmetic_and_memory_each_bound_their_own_problems():
+    """The L4 has twice the V100's fp32 rate, and a third of its bandwidth."""
+    assert fastest(WIDE, "L4") < fastest(WIDE, "V100")
+    assert fastest(THIN, "L4") > 2 * fastest(THIN, "V100")
+
+
+def test_it_points_to_calibrate_and_invents_no_engine(cli):
+    done = cli("predict", "--gpu", "A100", *PROBLEM)
+    assert "seer calibrate" in done.stderr
+    assert "engine" not in done.stdout
+    for flags in ("--level", "engine"), ("--explain",):
+        assert cli("predict", "--gpu", "A100", *PROBLEM, *flags).returncode == 2
+    with pytest.raises(seer.InputError, match="seer calibrate"):
+        seer.predict(WIDE, "A100", level="engine")
+
+
+def test_a_card_before_ampere_has_neither_tf32_nor_bf16(cli, predict):
+    assert {row["dtype"] for row in predict("--gpu", "T4", *PROBLEM)} == {"fp32"}
+    done = cli("predict", "--gpu", "T4", *PROBLEM, "--dtype", "bf16", "--format", "json")
+    assert [row["time_us"] for row in rows_of(done)] == [None]
+    assert "the T4 has no bf16" in done.stderr
+
+
+def test_a_user_adds_a_card_and_forgets_it(cli):
+    assert cli("gpus", "--add", "NVIDIA My Card", *RATES).returncode == 0
+    assert fastest(WIDE, "my card") == fastest(WIDE, "A10")
+    listed = {row["gpu"]: row["basis"] for row in rows_of(cli("gpus", "--format", "json"))}
+    assert (listed["My-Card"], listed["H100"], listed["H200"]) == ("spec", "measured", "calibrated")
+    assert cli("gpus", "--forget", "My-Card").returncode == 0
+    assert_refused(cli("predict", "--gpu", "my card", *PROBLEM), "seer calibrate", "--add")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("--add", "X1"), "needs --capability, --memory"),
+        (("--add", "X1", *RATES, "--fp16", "-3"), "fp16_tflops must be"),
+        (("--add", "X1", *RATES, "--fp32", "nan"), "fp32_tflops must be"),
+        (("--add", "X1", *RATES, "--capability", "86"), "such as 8.6"),
+        (("--add", "../..", *RATES), "a GPU's name"),
+        (("--fp32", "3"), "goes with --add"),
+        (("--forget", "H100"), "you have no model"),
+    ],
+)
+def test_bad_specifications_are_refused(cli, own_models, arguments, words):
+    assert_refused(cli("gpus", *arguments), words)
+    assert not own_models.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [("{", "damaged"), ("[]", "damaged"), ('{"seer_entry": 2}', "upgrade")]
+)
+def test_a_damaged_entry_is_named(cli, own_models, text, words):
+    own_models.mkdir()
+    (own_models / "x.seer.json").write_text(text)
+    assert_refused(cli("predict", "--gpu", "A100", *PROBLEM), "x.seer.json", words)
