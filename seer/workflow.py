@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seer.errors import InputError, quoted, require
-from seer.gpu.cards import Card, visible_cards
+from seer.errors import InputError, SeerError, quoted, require
+from seer.gpu.cards import Card, alike, visible_cards
 from seer.measure.job import MAX_PROBLEMS
 from seer.paper.budget import Stages, parse_budget, time_limits
 from seer.paper.datasets import DATASETS, dataset_name
@@ -26,6 +26,10 @@ SURVEYED_SETS = ("networks", "random")
 SURVEY_SEEDS = 1_000_000
 """Added to a run's seed, so that the survey asks about other problems than those measured."""
 
+PLANNED_GPUS = "SEER_PLANNED_GPUS"
+"""A cluster's job reads the Snakefile again, on another machine. This keeps its plan the same."""
+
+_SPARE_MINUTES = 15
 _MAX_ANSWERS_PER_S = 1500
 _CUT_BUDGET = "25s"
 _FIRST_NSYS_CARD = (7, 5)
@@ -69,6 +73,8 @@ class Plan(NamedTuple):
     message: str
     paper: dict[str, PaperRun]
     """The runs of the SEER data sets, by their folders."""
+    gpus: int
+    """How many cards the process that started the run saw."""
 
     @property
     def seed(self) -> int:
@@ -135,7 +141,7 @@ def _validated(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**_OPTIONAL, **config}
 
 
-def _shards(config: Mapping[str, Any]) -> dict[str, Shard]:
+def _shards(config: Mapping[str, Any], gpus: int) -> dict[str, Shard]:
     sets = {name: entry for name, entry in config["sets"].items() if entry["count"]}
     if not sets:
         raise InputError("the workflow's settings have no set with a count above 0")
@@ -145,7 +151,8 @@ def _shards(config: Mapping[str, Any]) -> dict[str, Shard]:
     for name, entry in sets.items():
         timing_s, counters_s = unit_s * entry.get("weight", 1), unit_s * entry.get("counters", 0)
         count = min(entry["count"], max(1000, int(timing_s * MAX_PROBLEMS_PER_S)))
-        parts = min(max(entry.get("shards", 1), math.ceil(count / MAX_PROBLEMS)), count)
+        asked = entry.get("shards", config.get("shards", gpus))
+        parts = min(max(asked, math.ceil(count / MAX_PROBLEMS)), count)
         profiler = entry.get("profiler", config["profiler"])
         for number in range(parts):
             budgets = (
@@ -169,24 +176,49 @@ def _paper_runs(config: Mapping[str, Any], cards: list[Card]) -> dict[str, Paper
     return {"paper": run(str(config["datasets_budget"]), tracer), CUT: run(_CUT_BUDGET, "cupti")}
 
 
-def make_plan(settings: Mapping[str, Any]) -> Plan:
+def gpu_slots() -> int:
+    """How many jobs may hold a card of this machine at once."""
+    with suppress(SeerError):
+        return max(len(alike(visible_cards())), 1)
+    return 1
+
+
+def job_minutes(budget_s: float | None, attempt: int) -> int:
+    """What a job on a GPU asks of a cluster. Without a budget, a day."""
+    if budget_s is None:
+        return 24 * 60
+    return math.ceil(1.25 * budget_s / 60) + _SPARE_MINUTES * attempt
+
+
+def _measuring_on(cards: list[Card]) -> str:
+    used = alike(cards)
+    message = f"measuring on {len(used)} x " if len(used) > 1 else "measuring on the "
+    others = sorted({card.name for card in cards} - {cards[0].name})
+    left = f"; not on the {', '.join(others)} (choose with CUDA_VISIBLE_DEVICES)" if others else ""
+    return message + cards[0].name + left
+
+
+def make_plan(settings: Mapping[str, Any], planned_gpus: int | None = None) -> Plan:
     config = _validated(settings)
-    shards, results = _shards(config), Path(config["results"])
+    results = Path(config["results"])
     for kept in (project_file("data"), Path(config.get("recorded", project_file("data")))):
         if results.resolve().is_relative_to(kept.resolve()):
             raise InputError(f"the workflow never writes over {kept}: choose other results")
     _survey_s(config)
     _check_earlier(config)
     cards = [] if config["measure"] == "never" else visible_cards()
-    paper = _paper_runs(config, cards)
-    if cards:
-        return Plan(config, shards, [], f"measuring on the {cards[0].name}", paper)
-    if config["measure"] == "always":
+    gpus = len(alike(cards)) if planned_gpus is None else planned_gpus
+    shards, paper = _shards(config, gpus), _paper_runs(config, cards)
+    if gpus or config["measure"] == "always":
         # A cluster's login node has no GPU, and nor have the nodes that run the other rules.
-        return Plan(config, shards, [], "no GPU was found here: measuring jobs need one", paper)
+        message = (
+            _measuring_on(cards) if cards else "no GPU was found here: measuring jobs need one"
+        )
+        return Plan(config, shards, [], message, paper, gpus)
     folder = Path(config.get("recorded", project_file("data/h100/default")))
     files = sorted(map(str, folder.rglob("*.parquet")))
     if not files:
         raise InputError(f"there are no recorded tables in {folder}")
     why = "measure is never" if config["measure"] == "never" else "no GPU was found"
-    return Plan(config, {}, files, f"{why}: rebuilding from the measurements in {folder}", paper)
+    message = f"{why}: rebuilding from the measurements in {folder}"
+    return Plan(config, {}, files, message, paper, gpus)

@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 from seer.gpu.device import RESERVED_BYTES
 from seer.measure.journal import read_entries
 from tests.conftest import SEER, assert_refused, fake_machine, read_shard
-from tests.fakes.runs import calls, layer, measure, measure_arguments
+from tests.fakes.runs import calls, layer, measure, measure_arguments, wait_until
 
 CONVS = [layer(n) for n in (1, 2, 3)]
 ALGO_ONLY = ("--level", "algo")
@@ -31,13 +30,6 @@ def assert_complete(folder, convs, troubled=0):
 def journalled(folder):
     segments = folder.glob("journal/*/segment-*.jsonl")
     return [entry.task for path in segments for entry in read_entries(path)]
-
-
-def wait_until(condition):
-    end = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.01)
 
 
 def is_running(pid):

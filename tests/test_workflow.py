@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import os
 import shutil
 import subprocess
 import sys
@@ -17,8 +16,8 @@ from seer.measure.job import MAX_PROBLEMS
 from seer.model.registry import read_about
 from seer.tables.io import read_table, write_shard
 from seer.units import parse_seconds
-from tests.conftest import ROOT, SEER, fake_machine, read_shard
-from tests.fakes.runs import calls
+from tests.conftest import ROOT, SEER, read_shard
+from tests.fakes.runs import calls, workflow_machine
 
 DEFAULTS = yaml.safe_load((ROOT / "workflow" / "config.yaml").read_text())
 SNAKEMAKE = [sys.executable, "-m", "snakemake", "--cores", "4"]
@@ -34,8 +33,7 @@ def checkout(folder, **settings):
 
 
 def run(folder, *command, status=0, variables=None, **order):
-    env = {**fake_machine(**order), "XDG_CACHE_HOME": str(folder / ".cache"), **(variables or {})}
-    env["PATH"] += os.pathsep + os.defpath  # Snakemake needs bash.
+    env = {**workflow_machine(folder, **order), **(variables or {})}
     done = subprocess.run(
         [*map(str, command)], cwd=folder, env=env, capture_output=True, text=True, timeout=600
     )

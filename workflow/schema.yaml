@@ -15,6 +15,11 @@ properties:
   budget:
     description: Measuring time over all sets, in seconds or as 90s, 5m or 1h.
     type: [number, string]
+  shards:
+    description: Jobs to deal each set into. Default, one for each GPU that the run sees at its start.
+    type: integer
+    minimum: 1
+    maximum: 1000
   survey:
     description: Time for asking cuDNN about problems that are not measured. 0 leaves that out.
     type: [number, string]
@@ -73,7 +78,7 @@ properties:
           type: number
           exclusiveMinimum: 0
         shards:
-          description: Jobs to deal the set into. Default, one for every 200,000 problems.
+          description: Jobs to deal this set into. There is one for every 200,000 problems at least.
           type: integer
           minimum: 1
           maximum: 1000

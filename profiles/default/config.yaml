@@ -1,7 +1,10 @@
 # Snakemake reads this by itself, because it lies beside the Snakefile.
+__use_yte__: true
+__definitions__:
+  - from seer.workflow import gpu_slots
 resources:
   # Snakemake ignores a resource that has no limit.
-  - gpu=1
+  gpu: ?gpu_slots()
 scheduler: greedy
 # A measuring job resumes from its journal, so an interrupted one is safe to start again.
 rerun-incomplete: true

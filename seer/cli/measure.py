@@ -15,7 +15,11 @@ from pathlib import Path
 from seer.candidates import LEVELS
 from seer.cli import options
 from seer.errors import SeerError
-from seer.measure.job import PROFILER_NAMES, Limits, Method
+from seer.measure.job import ANY_DEVICE, PROFILER_NAMES, Limits, Method
+
+
+def device(text: str) -> int:
+    return ANY_DEVICE if text == "any" else options.whole(0)(text)
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +56,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.whole(0, 256),
         default=min(limits.threads, (os.cpu_count() or 2) // 2),
     )
-    add("--device", "which of the visible GPUs", type=options.whole(0), default=0)
+    add("--device", "which of the visible GPUs, or `any` free one", type=device, default=0)
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:

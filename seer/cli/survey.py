@@ -10,14 +10,15 @@ import argparse
 import math
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
 from seer.candidates import parse_engine
 from seer.cli import options
+from seer.cli.measure import device
 from seer.errors import InputError
-from seer.gpu.cards import find_card
-from seer.measure.job import MAX_PROBLEMS
+from seer.measure.job import ANY_DEVICE, MAX_PROBLEMS
 from seer.measure.survey import Variants, provenance, survey
 from seer.problem import with_resolved_dtype
 from seer.tabular.problems import open_problems
@@ -49,12 +50,15 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     )
     add("--budget", type=options.duration, metavar="TIME", help="begin no problem after this long")
     add("--processes", type=options.whole(1, 64), help="default: the cores, up to 8")
+    add("--device", type=device, default=0, help="which of the visible GPUs (0), or `any` free one")
     args = parser.parse_args(argv)
+    from seer.measure.locks import cards_for, free_card
     from seer.tables.answers import write_answers
 
     if (kept := args.out / "answers.parquet").exists():
         raise InputError(f"{kept} holds an earlier survey: choose another --out")
-    card = find_card(0)
+    cards = cards_for(args.device)
+    card = cards[0]
     with open_problems(args.problems) as table:
         rows = list(islice(table, MAX_PROBLEMS + 1))
     if len(rows) > MAX_PROBLEMS:
@@ -69,6 +73,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     origin = provenance(card, variants)
     args.out.mkdir(parents=True, exist_ok=True)
     processes = args.processes or min(8, os.cpu_count() or 1)
-    answers = survey(asked, variants, processes, args.budget or math.inf, options.warn)
+    budget_s = args.budget or math.inf
+    with free_card(cards, options.warn) if args.device == ANY_DEVICE else nullcontext(card) as card:
+        answers = survey(asked, variants, processes, budget_s, options.warn, card.ordinal)
     write_answers(args.out, answers, origin)
     options.say(f"{args.out}: answers for {len(answers)} of {len(convs)} problems")

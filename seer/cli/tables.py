@@ -29,5 +29,5 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 
     for path in find_tables([shard for shard in args.shards if shard.is_dir()], "answers"):
         options.warn(f"{path} is a survey, which is not merged: keep it, and train on it too")
-    counts = merge(args.shards, args.out, args.kernel_share, args.csv)
+    counts = merge(args.shards, args.out, args.kernel_share, args.csv, options.warn)
     options.say(f"{args.out}: " + ", ".join(f"{rows} {name}" for name, rows in counts.items()))

@@ -3,8 +3,9 @@
 With a GPU it measures for about five minutes; without one it uses recorded measurements. Either
 way it leaves tables, a model and an evaluation in results/.
 
-example:
+examples:
   seer workflow --cores 4 --config budget=10m
+  seer workflow --workflow-profile slurm --config measure=always shards=8 budget=4h
 """
 
 import argparse
@@ -18,8 +19,16 @@ from seer.resources import project_file
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.usage = "%(prog)s [SNAKEMAKE ARGUMENT ...]"
-    parser.parse_known_args(argv)
+    parser.allow_abbrev = False
+    parser.add_argument("--workflow-profile", metavar="NAME", help="`slurm` submits jobs to Slurm")
+    args, rest = parser.parse_known_args(argv)
     require("snakemake", "workflow")
-    # Snakemake takes the last --cores that it is given.
-    command = [sys.executable, "-m", "snakemake", "--cores", "all"]
-    return subprocess.call([*command, "--snakefile", str(project_file("Snakefile")), *argv])
+    command = [sys.executable, "-m", "snakemake"]
+    if args.workflow_profile == "slurm":
+        require("snakemake_executor_plugin_slurm", "slurm")
+        command += ["--workflow-profile", str(project_file("profiles/slurm"))]
+    else:
+        # Snakemake takes the last --cores that it is given. On a cluster it would cap all jobs.
+        command += ["--cores", "all"]
+        rest = list(argv)
+    return subprocess.call([*command, "--snakefile", str(project_file("Snakefile")), *rest])

@@ -69,6 +69,11 @@ def find_card(ordinal: int) -> Card:
     return cards[ordinal]
 
 
+def alike(cards: list[Card]) -> list[Card]:
+    """The cards of the first one's model, whose measurements may share a table."""
+    return [card for card in cards if card.name == cards[0].name]
+
+
 def _describe(driver: ctypes.CDLL, ordinal: int) -> Card:
     def call(function: str, *arguments: object) -> None:
         if status := getattr(driver, function)(*arguments):

@@ -12,6 +12,8 @@ from seer.problem import Conv, from_row, problem_id, to_row
 IN_PROCESS = ("cupti", "events")
 COUNTING = ("ncu", "nvprof-counters")
 PROFILER_NAMES = (*IN_PROCESS, "nsys", "nvprof", *COUNTING)
+ANY_DEVICE = -1
+"""In place of a device's number: whichever card like the first is free."""
 MAX_PROBLEMS = 200_000
 """A shard's tables are built in memory. Split a longer list into shards."""
 KERNEL_COLUMN = "counted_kernel"
@@ -60,6 +62,7 @@ class Limits:
     threads: int = 2
     """Two keep ahead of the timing, with which they share the interpreter's lock."""
     device: int = 0
+    """Its number among the visible cards, or ANY_DEVICE."""
 
     @property
     def tasks_ahead(self) -> int:

@@ -3,30 +3,73 @@
 import fcntl
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from seer.gpu.cards import Card
+from seer.gpu.cards import Card, alike, find_card, visible_cards
+from seer.measure.job import ANY_DEVICE
+
+_POLL_S = 0.1
+
+
+def _open(path: Path) -> int:
+    # NFS locks only a file that is open for writing.
+    with suppress(FileNotFoundError):
+        try:
+            # Without O_CREAT, Linux lets a user open another's file in a shared folder.
+            return os.open(path, os.O_RDWR)
+        except PermissionError:
+            return os.open(path, os.O_RDONLY)
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 @contextmanager
 def locked(path: Path, when_taken: Callable[[], None]) -> Iterator[None]:
     """Hold a lock. If another process has it, call `when_taken` and then wait."""
+    descriptor = _open(path)
     try:
-        # Without O_CREAT, Linux lets a user open another's file in a shared folder.
-        descriptor = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not _try_lock(descriptor):
             when_taken()
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
         os.close(descriptor)
+
+
+def cards_for(device: int) -> list[Card]:
+    first = find_card(0 if device == ANY_DEVICE else device)
+    return alike(visible_cards()) if device == ANY_DEVICE else [first]
+
+
+@contextmanager
+def free_card(cards: Sequence[Card], warn: Callable[[str], None]) -> Iterator[Card]:
+    """Hold the lock of the first of these cards that no other run has, waiting if need be."""
+    with ExitStack() as stack:
+        descriptors = []
+        for card in cards:
+            descriptors.append(_open(card_lock_path(card)))
+            stack.callback(os.close, descriptors[-1])
+
+        def take() -> Card | None:
+            pairs = zip(cards, descriptors, strict=True)
+            return next((card for card, descriptor in pairs if _try_lock(descriptor)), None)
+
+        if (taken := take()) is None:
+            warn(f"waiting for another run on the {cards[0].name}")
+        while taken is None:
+            time.sleep(_POLL_S)
+            taken = take()
+        yield taken
 
 
 def card_lock_path(card: Card) -> Path:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seer.errors import InputError
-from seer.gpu.cards import Card, find_card
+from seer.gpu.cards import Card
 from seer.gpu.wheels import require_gpu
 from seer.measure.job import KERNEL_COLUMN, MAX_PROBLEMS, Limits, Method, Task
 from seer.measure.journal import Journal
-from seer.measure.locks import card_lock_path, locked
+from seer.measure.locks import cards_for, free_card, locked
 from seer.measure.profilers import PROFILERS
 from seer.measure.supervisor import NothingRecordedError, ProfilerUnavailableError, Supervisor
 from seer.problem import Conv, with_resolved_dtype
@@ -80,8 +80,8 @@ def measure_shard(
     With `fall_back`, a profiler that cannot work gives way to the next best, and counters that
     nothing can read give an empty table with the reason. CUPTI always gives way to CUDA events.
     """
-    card = find_card(limits.device)
-    tasks = read_tasks(source, card, method.counts)
+    cards = cards_for(limits.device)
+    tasks = read_tasks(source, cards[0], method.counts)
     kernels = _named_kernels(tasks) if method.counts else []
     method = replace(method, named_kernels=bool(kernels))
     if not method.counts and (out / "measurements.parquet").exists() and not journals.exists():
@@ -91,10 +91,8 @@ def measure_shard(
         )
     out.mkdir(parents=True, exist_ok=True)
     reasons: list[str] = []
-    with (
-        ThreadPoolExecutor(1) as pool,
-        locked(card_lock_path(card), lambda: warn(f"waiting for another run on the {card.name}")),
-    ):
+    with ThreadPoolExecutor(1) as pool, free_card(cards, warn) as card:
+        limits = replace(limits, device=card.ordinal)
         # pandas takes most of a second to load, which the card need not wait for.
         pool.submit(importlib.import_module, "seer.tables.build")
         start = time.monotonic()

@@ -5,6 +5,7 @@ An answer costs a few milliseconds of one core, where timing a problem costs the
 
 import functools
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -101,19 +102,27 @@ def _ask_chunk(convs: Sequence[Conv], variants: Variants, deadline: float) -> li
     ]
 
 
+def _show(device: int) -> None:
+    """Make a card the first that CUDA shows to this new process, which is where cuDNN starts."""
+    if device:
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = listed.split(",")[device] if listed else str(device)
+
+
 def survey(
     convs: Sequence[Conv],
     variants: Variants,
     processes: int,
     budget_s: float,
     warn: Callable[[str], None],
+    device: int = 0,
 ) -> list[Answer]:
-    """Answers for the problems that the budget reaches, about the first visible card."""
+    """Answers for the problems that the budget reaches."""
     ask_chunk = functools.partial(_ask_chunk, variants=variants, deadline=time.time() + budget_s)
     chunks = [convs[start : start + _CHUNK] for start in range(0, len(convs), _CHUNK)]
     answers: list[Answer] = []
     # A forked process cannot use the CUDA driver that its parent has opened.
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _show, (device,))
     try:
         for chunk, part in zip(chunks, pool.map(ask_chunk, chunks), strict=True):
             answers += part

@@ -1,19 +1,35 @@
 """Merging shards into one set of tables, and thinning them for keeping."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from seer.errors import InputError
-from seer.tables.io import find_tables, one_card, read_table, read_tables, write_csv, write_shard
+from seer.tables.io import (
+    Provenance,
+    find_tables,
+    one_card,
+    read_table,
+    read_tables,
+    write_csv,
+    write_shard,
+)
 from seer.tables.schema import KEY, MEASURED
 
 _ID_RANGE = 1 << 16
 _SMALLEST_FILES = 19
+_SHOULD_MATCH = ("cuda_version", "driver_version", "sm_count")
+"""These can change times too, but not the engines' names, so such shards may still be merged."""
 
 
-def merge(sources: Sequence[Path], out: Path, kernel_share: float, csv: bool) -> dict[str, int]:
+def merge(
+    sources: Sequence[Path],
+    out: Path,
+    kernel_share: float,
+    csv: bool,
+    warn: Callable[[str], None] = lambda _: None,
+) -> dict[str, int]:
     """Write each table that the shards have, and give its number of rows.
 
     All but `kernel_share` of the problems keep only the main kernel of each call.
@@ -31,6 +47,7 @@ def merge(sources: Sequence[Path], out: Path, kernel_share: float, csv: bool) ->
     one_card((place, entry) for place, provenance in origins.items() for entry in provenance)
     if "measurements" in tables:
         _refuse_to_lose(out / "measurements.parquet", tables["measurements"].frame)
+    _tell_differences(origins, warn)
     counts = {}
     for name, (frame, provenance, note) in tables.items():
         if name == "kernels" and kernel_share < 1:
@@ -41,6 +58,14 @@ def merge(sources: Sequence[Path], out: Path, kernel_share: float, csv: bool) ->
             write_csv(out / f"{name}.csv", frame)
         counts[name] = len(frame)
     return counts
+
+
+def _tell_differences(origins: Mapping[str, list[Provenance]], warn: Callable[[str], None]) -> None:
+    entries = [entry for provenance in origins.values() for entry in provenance]
+    for key in _SHOULD_MATCH:
+        values = sorted({str(entry[key]) for entry in entries if entry.get(key) is not None})
+        if len(values) > 1:
+            warn(f"merging shards that differ in {key} ({', '.join(values)}): times may differ too")
 
 
 def _refuse_to_lose(path: Path, merged: pd.DataFrame) -> None:

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import time
 
 from seer import Conv
 from seer.problem import COLUMNS, to_row
@@ -40,6 +42,19 @@ def measure(folder, convs, *arguments, env=None, columns=None, status=0, **order
 def calls(log):
     """The calls that the fake ran, given the order `log`. The last may still be being written."""
     return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+
+
+def wait_until(condition, seconds=60):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.01)
+
+
+def workflow_machine(folder, **order):
+    env = {**fake_machine(**order), "XDG_CACHE_HOME": str(folder / ".cache")}
+    env["PATH"] += os.pathsep + os.defpath  # Snakemake needs bash.
+    return env
 
 
 def span_us(candidate, conv):

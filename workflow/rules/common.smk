@@ -1,21 +1,24 @@
+import os
 import re
 import shlex
 import sys
 from pathlib import Path
 
 from seer.errors import InputError, SeerError
-from seer.workflow import CUT, SURVEY_SEEDS, SURVEYED_SETS, make_plan
+from seer.workflow import CUT, PLANNED_GPUS, SURVEY_SEEDS, SURVEYED_SETS, job_minutes, make_plan
 
 
 configfile: Path(workflow.basedir) / "workflow/config.yaml"
 
 
+inherited = os.environ.get(PLANNED_GPUS) if workflow.remote_exec else None
 try:
-    PLAN = make_plan(config)
+    PLAN = make_plan(config, int(inherited) if inherited else None)
 except SeerError as error:
     print(f"seer: error: {error}", file=sys.stderr)
     sys.exit(2 if isinstance(error, InputError) else 1)
 print(f"seer: {PLAN.message}", file=sys.stderr)
+os.environ[PLANNED_GPUS] = str(PLAN.gpus)
 
 SEER = f"{shlex.quote(sys.executable)} -m seer"
 RESULTS = str(Path(PLAN.settings["results"]))
@@ -27,6 +30,16 @@ wildcard_constraints:
 
 def shard_setting(name):
     return lambda wildcards: getattr(PLAN.shards[wildcards.shard], name)
+
+
+def shard_minutes(budget):
+    return lambda wildcards, attempt: job_minutes(shard_setting(budget)(wildcards), attempt)
+
+
+def share_of_cores(most):
+    """A job on a GPU leaves cores for those on this machine's other cards."""
+    cores = workflow.resource_settings.cores
+    return max(1, min(most, cores // max(PLAN.gpus, 1))) if cores else most
 
 
 def shard_tables():

@@ -30,13 +30,14 @@ rule measure:
         profiler=shard_setting("profiler"),
         budget=shard_setting("budget_s"),
         repeats=PLAN.settings["repeats"],
-    threads: 8
+    threads: share_of_cores(8)
     resources:
         gpu=1,
+        runtime=shard_minutes("budget_s"),
     shell:
         "{SEER} measure --problems {input:q} --out {params.out:q} --journal {params.journal:q}"
         " --profiler {params.profiler} --fall-back --repeats {params.repeats}"
-        " --budget {params.budget:.3f}"
+        " --budget {params.budget:.3f} --device any"
 
 
 rule counters:
@@ -50,9 +51,10 @@ rule counters:
         budget=shard_setting("counters_s"),
     resources:
         gpu=1,
+        runtime=shard_minutes("counters_s"),
     shell:
         "{SEER} measure --problems {input:q} --out {params.out:q} --journal {params.journal:q}"
-        " --profiler ncu --fall-back --budget {params.budget:.3f} --threads 0"
+        " --profiler ncu --fall-back --budget {params.budget:.3f} --threads 0 --device any"
 
 
 rule tables:

@@ -6,7 +6,7 @@ from seer.paper.datasets import TABLES
 
 PAPER = f"{RESULTS}/{{run,{'|'.join(PLAN.paper)}}}"
 PAPER_IN = f"{RESULTS}/{{run}}"
-MEASURE_POINTS = f"{SEER} measure --level algo --workspace 32GiB --fall-back"
+MEASURE_POINTS = f"{SEER} measure --level algo --workspace 32GiB --fall-back --device any"
 
 
 def paper_setting(name):
@@ -19,6 +19,14 @@ def paper_limit(stage):
         return f"--budget {getattr(limits, stage):.3f}" if limits else ""
 
     return option
+
+
+def paper_minutes(stage):
+    def minutes(wildcards, attempt):
+        limits = PLAN.paper[wildcards.run].limits
+        return job_minutes(getattr(limits, stage) if limits else None, attempt)
+
+    return minutes
 
 
 def paper_file(name, run="paper"):
@@ -76,9 +84,10 @@ rule paper_filter:
         out=subpath(output[0], parent=True),
         journal=f"{PAPER_IN}/journals/filtered",
         limit=paper_limit("filtering"),
-    threads: 4
+    threads: share_of_cores(4)
     resources:
         gpu=1,
+        runtime=paper_minutes("filtering"),
     shell:
         "{MEASURE_POINTS} --problems {input:q} --out {params.out:q} --journal {params.journal:q}"
         " --repeats 1 --all-repeats --timeout 20s --threads {threads} {params.limit}"
@@ -110,9 +119,10 @@ rule paper_time:
         journal=f"{PAPER_IN}/journals/timed",
         profiler=paper_setting("profiler"),
         limit=paper_limit("timing"),
-    threads: 4
+    threads: share_of_cores(4)
     resources:
         gpu=1,
+        runtime=paper_minutes("timing"),
     shell:
         "{MEASURE_POINTS} --problems {input:q} --out {params.out:q} --journal {params.journal:q}"
         " --profiler {params.profiler} --repeats 5 --all-repeats --threads {threads} {params.limit}"
@@ -142,6 +152,7 @@ rule paper_count:
         timeout=paper_setting("counting_timeout_s"),
     resources:
         gpu=1,
+        runtime=paper_minutes("counting"),
     shell:
         "{MEASURE_POINTS} --problems {input:q} --out {params.out:q} --journal {params.journal:q}"
         " --profiler ncu --timeout {params.timeout} --threads 0 {params.limit}"

@@ -21,9 +21,10 @@ rule survey:
     params:
         out=subpath(output[0], parent=True),
         budget=PLAN.survey_s,
-    threads: 8
+    threads: share_of_cores(8)
     resources:
         gpu=1,
+        runtime=lambda wildcards, attempt: job_minutes(PLAN.survey_s, attempt),
     shell:
         "{SEER} survey --problems {input.problems:q} --engines-of {input.table:q}"
-        " --out {params.out:q} --budget {params.budget:.3f} --processes {threads}"
+        " --out {params.out:q} --budget {params.budget:.3f} --processes {threads} --device any"

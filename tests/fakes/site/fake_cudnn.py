@@ -15,7 +15,7 @@ import time
 from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
 from math import prod
 
-from fake_gpu import CUDA, ORDER, c_library, crash, put, run_candidate, state
+from fake_gpu import CUDA, ORDER, c_library, crash, current_card, note, put, run_candidate, state
 
 BAD_PARAM, NOT_SUPPORTED, EXECUTION_FAILED = 2000, 3000, 5000
 NAMES = {
@@ -65,7 +65,6 @@ export("", c_size_t, "cudnnGetVersion")(lambda: ORDER.get("cudnn", 91900))
 export("", c_size_t, "cudnnGetCudartVersion")(lambda: CUDA)
 export("i", c_void_p, "cudnnGetErrorString")(lambda status: ctypes.addressof(MESSAGES[status]))
 export("pz", c_int, "cudnnGetLastErrorString")(lambda to, _: put(to, ctypes.c_char, *b"by rule"))
-export("p", c_int, "cudnnCreate")(create)
 export("pp", c_int, "cudnnSetStream")(lambda handle, stream: objects[handle].update(stream=stream))
 export("pi", c_int, "cudnnSetConvolutionMathType")(lambda at, math: None)
 export("pi", c_int, "cudnnSetConvolutionGroupCount")(lambda at, n: objects[at].update(groups=n))
@@ -74,6 +73,13 @@ export("ip", c_int, "cudnnBackendCreateDescriptor")(lambda kind, at: create(at, 
 for kind in ("Tensor", "Filter", "Convolution"):
     export("p", c_int, f"cudnnCreate{kind}Descriptor")(create)
     export("p", c_int, f"cudnnDestroy{kind}Descriptor")(destroy)
+
+
+@export("p")
+def cudnnCreate(handle):
+    if "handle_log" in ORDER:
+        note(ORDER["handle_log"], {"card": current_card()})
+    create(handle)
 
 
 @export("piipp")
@@ -207,8 +213,8 @@ def cudnnBackendGetAttribute(at, attribute, value_type, room, count, values):
     if "listed" in ORDER and attribute == 202:
         found = [named_config(item[201], name) for name in ORDER["listed"]]
     elif "listed" in ORDER and attribute in (1303, 1305):
-        order, note = ("nondeterministic", 4) if attribute == 1303 else ("compiled", 0)
-        found = [note] * (item[1301][0] in ORDER.get(order, ()))
+        order, number = ("nondeterministic", 4) if attribute == 1303 else ("compiled", 0)
+        found = [number] * (item[1301][0] in ORDER.get(order, ()))
     elif attribute == 202:
         found = [listed_config(item[201], number) for number in range(ORDER.get("engines", 50))]
     elif attribute == 1303:

@@ -1,10 +1,10 @@
-"""libcuda: one card, and graphs of the calls that the fake cuDNN gets during a capture."""
+"""libcuda: the cards, and graphs of the calls that the fake cuDNN gets during a capture."""
 
 import ctypes
 import os
 from ctypes import c_int, c_size_t, c_void_p
 
-from fake_gpu import MEMORY, ORDER, c_library, put, state
+from fake_gpu import MEMORY, ORDER, c_library, put, state, visible_cards
 
 
 def cuInit(flags):
@@ -17,7 +17,7 @@ def cuDriverGetVersion(version):
 
 
 def cuDeviceGetCount(count):
-    put(count, c_int, 1)
+    put(count, c_int, len(visible_cards()))
     return 0
 
 
@@ -29,7 +29,7 @@ def cuDeviceGet(device, ordinal):
 def cuDeviceGetName(name, room, device):
     if ORDER.get("broken_driver"):
         return 999
-    text = ORDER.get("name", "NVIDIA Fake GPU").encode()
+    text = visible_cards()[device][1].encode()
     ctypes.memmove(name, text, len(text))
     return 0
 
@@ -37,7 +37,7 @@ def cuDeviceGetName(name, room, device):
 def cuDeviceGetUuid(identity, device):
     """With `unlockable`, each process is told another identity, which defeats the card's lock."""
     text = f"fake-{os.getpid()}" if ORDER.get("unlockable") else ORDER.get("uuid", "fake")
-    ctypes.memmove(identity, text.encode().ljust(16), 16)
+    ctypes.memmove(identity, b"%d" % visible_cards()[device][0] + text.encode()[-15:].ljust(15), 16)
     return 0
 
 

@@ -21,7 +21,20 @@ CUDA = ORDER.get("cuda", 13000)
 state = SimpleNamespace(
     now=1000, correlation=0, external=None, records=None, faulted=False, hung=False, wrong=False
 )
+state.ordinal = 0
 state.queries, state.executed, state.captured, state.host_ns = 0, [], None, 0
+
+
+def visible_cards():
+    """Each card's number on the machine and its name. `cards` lists the names, if not one."""
+    names = ORDER.get("cards", [ORDER.get("name", "NVIDIA Fake GPU")])
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES") if "cards" in ORDER else None
+    numbers = range(len(names)) if listed is None else map(int, filter(None, listed.split(",")))
+    return [(number, names[number]) for number in numbers]
+
+
+def current_card():
+    return visible_cards()[state.ordinal][0]
 
 
 def c_library(functions):
@@ -79,7 +92,8 @@ def launch(kind, name, duration, overlap=0):
 def run_candidate(name, flops):
     """A memset and two overlapping kernels, whose span is `span_ns`."""
     if "log" in ORDER:
-        note(ORDER["log"], {"pid": os.getpid(), "at": time.time(), "name": name, "flops": flops})
+        where = {"pid": os.getpid(), "card": current_card(), "at": time.time()}
+        note(ORDER["log"], {**where, "name": name, "flops": flops})
     time.sleep(ORDER.get("sleep", 0))
     troubled = name if ORDER.get("only_flops", flops) == flops else ""
     if ORDER.get("crash") == troubled:

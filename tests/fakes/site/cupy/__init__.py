@@ -73,7 +73,7 @@ class RawModule:
 
 
 cuda = SimpleNamespace(
-    Device=lambda ordinal: SimpleNamespace(use=lambda: None),
+    Device=lambda ordinal: SimpleNamespace(use=lambda: setattr(state, "ordinal", ordinal)),
     Stream=Stream,
     get_elapsed_time=lambda start, end: (end - start) / 1e6,
     driver=SimpleNamespace(CUDADriverError=type("CUDADriverError", (RuntimeError,), {})),
