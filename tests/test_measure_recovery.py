@@ -1,7 +1,9 @@
 """A measuring run outlives whatever a candidate, or the system, does to it."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -120,6 +122,17 @@ def test_a_killed_run_takes_its_worker_along_and_resumes(tmp_path, profiler, lef
     assert assert_complete(tmp_path, CONVS).empty
     assert {call["flops"] for call in calls(log)} == {conv.flops for conv in left}
     assert list(Counter(journalled(tmp_path)).values()) == [1, 1, 1]
+
+
+def test_a_worker_that_a_scheduler_ends_blames_no_candidate(tmp_path):
+    run, worker = start_and_stall(tmp_path, "--threads", 0)
+    try:
+        os.kill(worker, signal.SIGTERM)
+        wait_until(lambda: calls(tmp_path / "log")[-1]["pid"] != worker)
+    finally:
+        run.kill()
+        run.wait()
+    assert not list(tmp_path.rglob("faults.json"))
 
 
 def test_a_journal_serves_one_run_at_a_time(tmp_path):

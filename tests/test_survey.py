@@ -1,5 +1,7 @@
 """`seer survey`, on the fake GPU."""
 
+import fcntl
+
 import pandas as pd
 import pytest
 
@@ -62,6 +64,23 @@ def test_a_crash_in_cudnn_keeps_the_answers_so_far(surveyed, tmp_path):
     assert done.returncode == 0
     assert "cuDNN crashed" in done.stderr
     assert len(read_table(tmp_path / "answers.parquet", "answers").frame) == 64
+
+
+def test_a_card_that_admits_one_process_is_asked_by_one(tmp_path):
+    convs = [layer(n) for n in range(1, 70)]
+    done = survey(tmp_path, convs, "--processes", 2, engines=1, exclusive=str(tmp_path / "card"))
+    assert "in each of 2 processes; going on with one" in done.stderr
+    rows = read_shard(tmp_path, "answers")
+    assert sorted(rows["n"]) == [conv.n for conv in convs]
+    assert rows["workspace_bytes_0"].notna().all()
+
+
+def test_a_card_that_admits_none_is_not_taken_to_refuse_every_problem(tmp_path):
+    with (tmp_path / "card").open("w") as held:
+        fcntl.lockf(held, fcntl.LOCK_EX)
+        done = survey(tmp_path, [layer()], exclusive=held.name)
+    assert_refused(done, "cuDNN could not start on the card", status=1)
+    assert not (tmp_path / "answers.parquet").exists()
 
 
 def test_it_needs_a_gpu(tmp_path):

@@ -14,7 +14,6 @@ from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
-from seer.candidates import parse_engine
 from seer.cli import options
 from seer.cli.measure import device
 from seer.errors import InputError
@@ -25,16 +24,9 @@ from seer.tabular.problems import open_problems
 
 
 def _variants(tables: Sequence[Path]) -> Variants:
-    from seer.training.dataset import load_dataset
+    from seer.training.dataset import listed_variants, load_dataset
 
-    rows = load_dataset(tables).rows
-    rows = rows[
-        (rows["level"] == "engine") & (rows["split"] != "test") & rows["cudnn_rank"].notna()
-    ]
-    return {
-        str(pass_): sorted({parse_engine(name).variant for name in part["candidate"].unique()})
-        for pass_, part in rows.groupby("cudnn_pass")
-    }
+    return listed_variants(load_dataset(tables))
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:

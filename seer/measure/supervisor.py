@@ -25,6 +25,8 @@ TRACE_SEGMENT_S = 120
 MAX_FRUITLESS_WORKERS = 3
 
 _POLL_S = 0.05
+_FROM_OUTSIDE = (signal.SIGTERM, signal.SIGINT)
+"""A scheduler that ends a job may reach the worker first, which is no candidate's fault."""
 
 
 class ProfilerUnavailableError(SeerError):
@@ -181,7 +183,7 @@ class Supervisor:
             outcome = (Status.FAULT, beat.message)
         elif hung and (alone or (beat.phase == Phase.RUNNING and beat.candidate)):
             outcome = (Status.TIMEOUT, f"no answer within {job.limits.timeout_s:g} s")
-        elif alone:
+        elif alone and -status not in _FROM_OUTSIDE:
             outcome = (Status.FAULT, f"the process {_ending(status)}")
         else:
             return False

@@ -16,6 +16,7 @@ from typing import Any
 
 from seer.answer import Answer
 from seer.candidates import ALGORITHMS, Engine, parse_engine, with_split
+from seer.errors import SeerError
 from seer.gpu import cudnn
 from seer.gpu.cards import Card, described
 from seer.gpu.classic import ClassicProblem
@@ -35,10 +36,17 @@ Variants = Mapping[str, Sequence[str]]
 """By the pass that cuDNN runs."""
 
 
+class NoHandleError(SeerError):
+    """Not a CudnnError, which would pass for cuDNN's refusal of a problem."""
+
+
 @functools.cache
 def _handle() -> c_void_p:
     cudnn.preload_companions()
-    return cudnn.library().new_handle(0)
+    try:
+        return cudnn.library().new_handle(0)
+    except CudnnError as error:
+        raise NoHandleError(f"cuDNN could not start on the card ({error})") from None
 
 
 @functools.cache
@@ -119,19 +127,31 @@ def survey(
 ) -> list[Answer]:
     """Answers for the problems that the budget reaches."""
     ask_chunk = functools.partial(_ask_chunk, variants=variants, deadline=time.time() + budget_s)
-    chunks = [convs[start : start + _CHUNK] for start in range(0, len(convs), _CHUNK)]
     answers: list[Answer] = []
-    # A forked process cannot use the CUDA driver that its parent has opened.
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _show, (device,))
+
+    def ask_the_rest(processes: int) -> None:
+        chunks = [convs[at : at + _CHUNK] for at in range(len(answers), len(convs), _CHUNK)]
+        # A forked process cannot use the CUDA driver that its parent has opened.
+        spawn = multiprocessing.get_context("spawn")
+        pool = ProcessPoolExecutor(processes, spawn, _show, (device,))
+        try:
+            for chunk, part in zip(chunks, pool.map(ask_chunk, chunks), strict=True):
+                answers.extend(part)
+                if len(part) < len(chunk):
+                    break
+        except BrokenProcessPool:
+            warn(f"cuDNN crashed, so the survey ends after {len(answers)} problems")
+        finally:
+            pool.shutdown(cancel_futures=True)
+
     try:
-        for chunk, part in zip(chunks, pool.map(ask_chunk, chunks), strict=True):
-            answers += part
-            if len(part) < len(chunk):
-                break
-    except BrokenProcessPool:
-        warn(f"cuDNN crashed, so the survey ends after {len(answers)} problems")
-    finally:
-        pool.shutdown(cancel_futures=True)
+        ask_the_rest(processes)
+    except NoHandleError as error:
+        if processes == 1:
+            raise
+        # Each needs a context, which a full card or the exclusive compute mode may refuse.
+        warn(f"{error} in each of {processes} processes; going on with one")
+        ask_the_rest(1)
     return answers
 
 

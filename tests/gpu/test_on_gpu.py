@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from seer import Conv
+from seer.candidates import ALGORITHMS
 from seer.gpu import cudnn
 from seer.gpu.cards import find_card
 from seer.gpu.classic import ClassicProblem
@@ -98,15 +99,28 @@ def test_nsys_gives_the_same_tables(with_cupti, tmp_path):
 
 
 def test_libcupti_alone_gives_the_same_tables(with_cupti, tmp_path):
-    """As under CUDA 12, where there is no cupti-python."""
-    (tmp_path / "cupti.py").write_text("raise ImportError")
+    """`LibraryControls`, as under CUDA 12, where there is no cupti-python."""
+    (tmp_path / "cupti.py").write_text("open(__file__ + '.tried', 'w').close()\nraise ImportError")
     site = [str(tmp_path), os.environ.get("PYTHONPATH", "")]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(site)}
-    direct = plain_rows(measure(tmp_path / "shard", PLAIN, "--level", "algo", env=env))
+    arguments = ("--level", "algo", "--device", "any")
+    direct = plain_rows(measure(tmp_path / "shard", PLAIN, *arguments, env=env))
+    assert (tmp_path / "cupti.py.tried").exists() or cudnn.library().cuda_major == 12
     usual = plain_rows(with_cupti)
     assert set(direct["profiler"]) == {"cupti"}
     assert direct["launches"].equals(usual["launches"])
     assert (direct["time_us"] / usual["time_us"]).between(0.85, 1.15).all()
+
+
+def test_a_survey_agrees_with_what_was_measured(with_cupti, tmp_path):
+    (tmp_path / "problems.csv").write_text(HEADER + PLAIN)
+    arguments = ("--problems", tmp_path / "problems.csv", "--out", tmp_path, "--device", "any")
+    done = run_seer("survey", *arguments)
+    assert done.returncode == 0, done.stderr
+    answer = read_shard(tmp_path, "answers").iloc[0]
+    for name, size in plain_rows(with_cupti)["workspace_bytes"].items():
+        assert size <= answer[f"workspace_bytes_{ALGORITHMS['fwd'].index(name)}"] <= 1.02 * size
+    assert answer["listed"].startswith("eng")
 
 
 def test_a_run_survives_a_fault_and_a_hang(tmp_path):

@@ -8,7 +8,9 @@ engines instead; then every engine is plain, but for those that `refused`, `comp
 """
 
 import ctypes
+import fcntl
 import itertools
+import os
 import re
 import struct
 import time
@@ -77,9 +79,19 @@ for kind in ("Tensor", "Filter", "Convolution"):
 
 @export("p")
 def cudnnCreate(handle):
+    """With `exclusive`, a file's name, one process gets a handle, once another has been refused."""
+    if path := ORDER.get("exclusive"):
+        held = os.open(path, os.O_RDWR | os.O_CREAT)
+        try:
+            fcntl.lockf(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.write(held, b"refused")
+            return EXECUTION_FAILED
+        while not os.fstat(held).st_size:
+            time.sleep(0.01)
     if "handle_log" in ORDER:
         note(ORDER["handle_log"], {"card": current_card()})
-    create(handle)
+    return create(handle)
 
 
 @export("piipp")
