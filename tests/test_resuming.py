@@ -40,11 +40,15 @@ class Run:
         self._order = order
 
     def start(self, *arguments, **order):
+        env = workflow_machine(self.folder, **self._order, **order)
+        env.pop("CUDA_VISIBLE_DEVICES", None)
+        if self._executor == "slurm":
+            env["CUDA_VISIBLE_DEVICES"] = ""  # A login node. Slurm shows each job its own card.
         with (self.folder / "messages").open("w") as messages:
             self._process = subprocess.Popen(
                 [*self._command, *arguments],
                 cwd=self.folder,
-                env=workflow_machine(self.folder, **self._order, **order),
+                env=env,
                 stdout=messages,
                 stderr=messages,
                 start_new_session=True,
@@ -109,6 +113,8 @@ def test_measuring_on_two_fake_cards(tmp_path, executor):
     order = {"cards": ["NVIDIA Fake GPU"] * 2, "engines": 3}
     undisturbed = Run(tmp_path / "undisturbed", "local", *arguments, **order).start().finish()
 
+    if executor == "slurm":
+        arguments += ("measure=always", "shards=2")
     run = Run(tmp_path / "killed", executor, *arguments, **order)
     first, second = tmp_path / "first", tmp_path / "second"
     run.start(log=str(first), sleep=0.08)
@@ -118,7 +124,7 @@ def test_measuring_on_two_fake_cards(tmp_path, executor):
         )
     finally:
         run.kill()
-    assert "measuring on 2 x NVIDIA Fake GPU" in run.messages
+    assert ("measuring on 2 x NVIDIA Fake GPU" in run.messages) == (executor == "local")
     kept = len(run.journalled())
     assert kept < PROBLEMS
     assert not list(run.results.rglob("*.parquet"))

@@ -190,6 +190,22 @@ def test_cards_and_cudnn_versions_are_never_mixed(merge, tmp_path, other, make):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("driver_version", ("575.5", "580.9")),
+        ("cuda_version", ("12.9", "13.0")),
+        ("sm_count", (1, 2)),
+    ],
+)
+def test_other_differences_between_shards_are_told_and_kept(merge, tmp_path, key, values):
+    shards = [shard(tmp_path / f"{n}", (n,), **{key: value}) for n, value in enumerate(values, 1)]
+    assert "warning" not in merge(shards[0]).stderr
+    assert "differ in {} ({}, {})".format(key, *values) in merge(*shards).stderr
+    merged = read_table(tmp_path / "out" / "measurements.parquet", "measurements")
+    assert tuple(entry[key] for entry in merged.provenance) == values
+
+
 def test_a_table_left_by_another_card_is_not_joined(merge, tmp_path):
     counters_shard(tmp_path / "out", device_name="NVIDIA Other")
     assert_refused(merge(shard(tmp_path / "a")), "counters.parquet", "never merged")

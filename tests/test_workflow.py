@@ -12,6 +12,7 @@ import yaml
 
 from seer import workflow
 from seer.errors import InputError
+from seer.gpu.cards import Card
 from seer.measure.job import MAX_PROBLEMS
 from seer.model.registry import read_about
 from seer.tables.io import read_table, write_shard
@@ -262,6 +263,24 @@ def test_a_clusters_login_node_plans_to_measure_the_whole_budget(plan):
     shards = planned.shards.values()
     assert sum(shard.budget_s + shard.counters_s for shard in shards) == pytest.approx(3600)
     assert [shard.profiler for shard in shards if shard.counters_s] == ["nsys"]
+
+
+def test_each_card_like_the_first_gets_a_shard_of_every_set(plan, monkeypatch):
+    names = ("A100", "T4", "A100", "A100")
+    cards = [Card(at, name, "", (8, 0), 1, 1, 1, {}) for at, name in enumerate(names)]
+    monkeypatch.setattr(workflow, "visible_cards", lambda: cards)
+    sets = {"random": {"count": 90}, "test": {"count": 9, "shards": 1}}
+    planned = plan(budget=120, sets=sets)
+    budgets = {name: shard.budget_s for name, shard in planned.shards.items()}
+    assert budgets == {"random-0": 20, "random-1": 20, "random-2": 20, "test-0": 60}
+    assert planned.message.startswith("measuring on 3 x A100; not on the T4")
+    assert workflow.gpu_slots() == 3
+    assert len(plan(sets=sets, shards=5).shards) == 6
+
+
+def test_a_clusters_job_keeps_the_plan_of_the_node_that_started_it(plan):
+    settings = {**DEFAULTS, "sets": {"random": {"count": 90}}}
+    assert list(workflow.make_plan(settings, planned_gpus=2).shards) == ["random-0", "random-1"]
 
 
 def test_no_shard_is_planned_that_measure_would_refuse(plan):

@@ -1,6 +1,8 @@
 # Snakemake reads this by itself, because it lies beside the Snakefile.
 __use_yte__: true
 __definitions__:
+  # A checkout that is not installed has seer in the working folder.
+  - import sys; sys.path.append(".")
   - from seer.workflow import gpu_slots
 resources:
   # Snakemake ignores a resource that has no limit.

@@ -2,6 +2,8 @@
 executor: slurm
 jobs: 64
 slurm-jobname-prefix: seer
+# With sacct, the default, a cluster that keeps no accounts never reports a job's end.
+slurm-status-command: squeue
 # A measuring job resumes from its journal, so a failed or interrupted one is safe to start again.
 retries: 2
 rerun-incomplete: true
