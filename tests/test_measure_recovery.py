@@ -1,9 +1,10 @@
 """A measuring run outlives whatever a candidate, or the system, does to it."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 from seer.gpu.device import RESERVED_BYTES
 from seer.measure.journal import read_entries
 from tests.conftest import SEER, assert_refused, fake_machine, read_shard
-from tests.fakes.runs import calls, layer, measure, measure_arguments
+from tests.fakes.runs import calls, layer, measure, measure_arguments, wait_until
 
 CONVS = [layer(n) for n in (1, 2, 3)]
 ALGO_ONLY = ("--level", "algo")
@@ -31,13 +32,6 @@ def assert_complete(folder, convs, troubled=0):
 def journalled(folder):
     segments = folder.glob("journal/*/segment-*.jsonl")
     return [entry.task for path in segments for entry in read_entries(path)]
-
-
-def wait_until(condition):
-    end = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.01)
 
 
 def is_running(pid):
@@ -128,6 +122,17 @@ def test_a_killed_run_takes_its_worker_along_and_resumes(tmp_path, profiler, lef
     assert assert_complete(tmp_path, CONVS).empty
     assert {call["flops"] for call in calls(log)} == {conv.flops for conv in left}
     assert list(Counter(journalled(tmp_path)).values()) == [1, 1, 1]
+
+
+def test_a_worker_that_a_scheduler_ends_blames_no_candidate(tmp_path):
+    run, worker = start_and_stall(tmp_path, "--threads", 0)
+    try:
+        os.kill(worker, signal.SIGTERM)
+        wait_until(lambda: calls(tmp_path / "log")[-1]["pid"] != worker)
+    finally:
+        run.kill()
+        run.wait()
+    assert not list(tmp_path.rglob("faults.json"))
 
 
 def test_a_journal_serves_one_run_at_a_time(tmp_path):
