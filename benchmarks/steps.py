@@ -1,0 +1,170 @@
+"""`seer network` against measured steps: their time and memory, the top advice, and its own speed.
+
+It needs torchvision, and for the tuning networks timm, but no GPU.
+
+examples:
+  python benchmarks/steps.py data/h100/operators
+  python benchmarks/steps.py data/h100/operators --parts tuning
+"""
+
+import argparse
+import functools
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+from step_cases import ADVISED, USUAL, scored
+
+from seer import network
+from seer.operators import tables
+from seer.operators.cases import Case
+from seer.operators.fit_times import is_tuning
+from seer.tabular.output import write_rows
+
+PARTS = ("steps", "advice", "speed", "tuning")
+Measured = dict[str, dict[str, Any]]
+
+
+@functools.cache
+def _trace(case: Case) -> network.Trace:
+    return network.trace(
+        case.source, case.input, dtype=case.dtype, layout=case.layout, train=case.train
+    )
+
+
+def _table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    print()
+    write_rows(columns, rows, "table", sys.stdout)
+    sys.stdout.flush()
+
+
+def _summary(title: str, errors: Sequence[float]) -> list[Any]:
+    sizes = [abs(error) for error in errors]
+    numbers = (mean(sizes), median(sizes), max(sizes), mean(errors))
+    return [title, len(sizes), *(f"{number:.1f}" for number in numbers)]
+
+
+def score(cases: Sequence[Case], measured: Measured, where: dict[str, Any]) -> None:
+    rows, errors, agreed = [], {}, []
+    for case in cases:
+        if not (truth := measured.get(case.name)):
+            print(f"{case.name} was not measured")
+            continue
+        report = network.predict(_trace(case), **where)
+        names = ("device_us", "peak_bytes", "host_us")
+        errors[case] = own = [100 * (getattr(report, key) / truth[key] - 1) for key in names]
+        agreed.append((truth["wall_us"] > 1.25 * truth["device_us"], report.host_bound))
+        rows.append(
+            [
+                *(case.name, f"{truth['device_us'] / 1e3:.2f}", f"{report.device_us / 1e3:.2f}"),
+                *(f"{own[0]:+.1f}", truth["peak_bytes"] >> 20, report.peak_bytes >> 20),
+                *(f"{own[1]:+.1f}", f"{truth['wall_us'] / 1e3:.1f}", report.host_bound),
+            ]
+        )
+    columns = ("case", "ms", "predicted", "%", "peak_mib", "predicted", "%", "wall_ms", "warned")
+    _table(columns, rows)
+    groups = {
+        "all": list(errors),
+        "inference": [case for case in errors if not case.train],
+        "training": [case for case in errors if case.train],
+        "usual layouts": [case for case in errors if (case.dtype, case.layout) in USUAL],
+    }
+    for source in dict.fromkeys(case.source for case in errors):
+        groups[source.rpartition(":")[2]] = [case for case in errors if case.source == source]
+    rows = [
+        _summary(f"time, {title}", [errors[case][0] for case in own])
+        for title, own in groups.items()
+        if own
+    ]
+    rows.append(_summary("peak memory", [own[1] for own in errors.values()]))
+    _table(("error in %", "steps", "mean", "median", "worst", "bias"), rows)
+    waited = [warned for waits, warned in agreed if waits]
+    others = [warned for waits, warned in agreed if not waits]
+    print(
+        f"\nWarned of the host: {sum(waited)} of the {len(waited)} steps whose wall time was over "
+        f"1.25 times their kernels', and {sum(others)} of the other {len(others)}"
+    )
+
+
+def carried_out(case: Case, advice: network.Advice) -> Case:
+    if advice.kind == "layout":
+        return case._replace(layout=advice.value)
+    if advice.kind == "precision":
+        return case._replace(dtype=advice.value)
+    if advice.kind == "batch":
+        return case._replace(input=(int(advice.value), *case.input[1:]))
+    if advice.kind == "group_width":
+        return case._replace(change=advice.kind, value=int(advice.value))
+    changes = {"engine": "picks", "input_channels": "pad_input", "channels": "pad_inner"}
+    return case._replace(change=changes.get(advice.kind, advice.kind))
+
+
+def check_advice(measured: Measured, where: dict[str, Any]) -> None:
+    rows, kept = [], {True: [0, 0], False: [0, 0]}
+    for case in ADVISED:
+        found = network.advise(_trace(case), **where)
+        rows += [[case.name, "", "none", "", "", ""]] * (not found)
+        for rank, advice in enumerate(found, start=1):
+            new = carried_out(case, advice)
+            row = [case.name, rank, f"{advice.kind} {advice.value}", f"{advice.saving_us:.0f}"]
+            if case.name not in measured or new.name not in measured:
+                rows.append([*row, "", "not measured"])
+                continue
+            after_us = measured[new.name]["device_us"] * case.input[0] / new.input[0]
+            saved_us = measured[case.name]["device_us"] - after_us
+            rows.append([*row, f"{saved_us:.0f}", f"{saved_us / advice.saving_us:.2f}"])
+            kept[rank == 1][0] += saved_us >= advice.saving_us / 2
+            kept[rank == 1][1] += 1
+    _table(("case", "rank", "advice", "promised_us", "saved_us", "ratio"), rows)
+    print("\nAt least half the promise: {} of {} first pieces of advice".format(*kept[True]), end="")
+    print(", and {} of {} later ones".format(*kept[False]))
+
+
+def check_speed(where: dict[str, Any]) -> None:
+    rows = []
+    for train in (False, True):
+        begun = time.process_time()
+        trace = network.trace("torchvision:resnet152", (32, 3, 224, 224), train=train)
+        marks = [begun, time.process_time()]
+        for _ in range(6):
+            network.predict(trace, **where)
+            marks.append(time.process_time())
+        tracing, first, *later = (b - a for a, b in zip(marks, marks[1:], strict=False))  # noqa: RUF007
+        rows.append([train, *(f"{own:.3f}" for own in (tracing, first, median(later)))])
+    _table(("resnet152: train", "tracing_cpu_s", "first_prediction", "later"), rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("tables", type=Path, help="as `seer operators tables` wrote them")
+    parser.add_argument("--model", metavar="DIR", help="default: the card's")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:3])
+    args = parser.parse_args()
+    _, steps, provenance = tables.read(args.tables)
+    rows: list[Any] = steps[steps["device_us"].notna()].to_dict("records")
+    measured = {row["case"]: row for row in rows}
+    where = {"gpu": provenance[0]["gpu"], "model": args.model}
+    if "speed" in args.parts:
+        check_speed(where)
+    if "steps" in args.parts:
+        score(scored(), measured, where)
+    if "advice" in args.parts:
+        check_advice(measured, where)
+    if "tuning" in args.parts:
+        cases = [
+            Case(row["source"], tuple(map(int, row["input"].split("x"))))._replace(
+                **{key: row[key] for key in ("dtype", "layout", "train")}
+            )
+            for row in rows
+            if is_tuning(row["source"])
+        ]
+        score(cases, measured, where)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from seer import Conv
+from seer.network.picking import fastest_within
+from seer.operators.calls import Call, Tensor, call_of, operands_text, packed
+from seer.operators.features import features
+from seer.operators.pieces import Piece, Splitter, has_own_kernel
+
+quick = settings(max_examples=60, deadline=None, derandomize=True)
+sizes = st.lists(st.integers(1, 9), max_size=5).map(tuple)
+
+
+def noted(sizes, storage, last=False, dtype="float16"):
+    return {"t": [dtype, list(sizes), list(packed(dtype, sizes, last).strides), storage, 0]}
+
+
+@quick
+@given(sizes, st.booleans(), st.integers(0, 3))
+def test_a_call_is_read_back_from_its_text(sizes, last, spread):
+    tensor = packed("float16", sizes, last)
+    strided = Tensor("int64", sizes, tuple(stride * spread for stride in tensor.strides))
+    call = Call("add", (tensor, (strided, None), 3, True), (tensor,))
+    assert call_of("add", operands_text(call)) == call
+    assert tensor.is_packed(last) and tensor.bytes == 2 * tensor.count
+
+
+def test_a_convolution_is_its_copies_its_passes_and_its_bias():
+    x, w, y = noted((2, 8, 6, 6), 0), noted((4, 8, 3, 3), 1, True), noted((2, 4, 4, 4), 2, True)
+    geometry = [[1, 1], [0, 0], [1, 1], False, [0, 0], 1]
+    splitter = Splitter()
+    forward = splitter.pieces(["convolution", [x, w, noted((4,), 3), *geometry], {}, [y]])
+    assert [piece.role for piece in forward] == ["copy", "fwd", "bias"]
+    assert forward[1].conv == Conv(n=2, c=8, h=6, w=6, k=4, r=3, s=3, dtype="fp16", layout="nhwc")
+    wanted = [y, x, w, [4], *geometry, [False, True, True]]
+    backward = splitter.pieces(["convolution_backward", wanted, {}, [noted((4,), 4)]])
+    assert [piece.call.name for piece in backward] == ["clone", "convolution_wgrad", "sum"]
+
+
+def test_views_cost_nothing_and_tensors_leave_the_cache():
+    splitter, x, large = Splitter(), noted((1000,), 0), noted((10**8,), 1)
+    assert splitter.pieces(["view", [x, [1000]], {}, [x]]) == []
+    assert splitter.pieces(["empty_like", [x], {}, [noted((1000,), 2)]]) == []
+    colds = [splitter.pieces(["relu_", [t], {}, [t]])[0].cold for t in (x, x, large, x)]
+    assert colds == [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_own"),
+    [
+        ({"dtype": "float32"}, True),
+        ({"dtype": "float32", "layout": "nhwc"}, False),
+        ({"dtype": "bf16"}, True),
+        ({}, False),
+        ({"r": 7, "s": 7}, True),
+        ({"stride": 2}, True),
+        ({"stride": 2, "n": 1}, False),
+        ({"dtype": "float32", "groups": 2}, False),
+    ],
+)
+def test_pytorch_keeps_some_depthwise_layers(fields, is_own):
+    layer = {"n": 8, "c": 96, "k": 96, "groups": 96, "h": 56, "w": 56, "r": 3, "s": 3}
+    assert has_own_kernel(Conv(**layer | {"dtype": "fp16"} | fields)) == is_own
+
+
+def test_features_see_broadcasts_layouts_and_products():
+    x, last = packed("float16", (4, 8, 5, 5)), packed("float16", (4, 8, 5, 5), True)
+
+    def of(name, *args, result=x):
+        return features(Piece(Call(name, args, (result,)), 0))
+
+    assert (of("add", x, x)["loops"], of("add", x, x)["bytes"]) == (1, 3 * 1600)
+    assert of("add", x, packed("float16", (8, 1, 1)))["inner_broadcast"]
+    assert of("clone", last)["strided_share"] == 0.5
+    assert of("sum", x, (0, 2, 3))["inner_reduced"] and not of("sum", last, (0, 2, 3))["inner_reduced"]
+    a, b = packed("float16", (6, 7)), Tensor("float16", (7, 9), (1, 7))
+    assert (of("mm", a, b)["flops"], of("mm", a, b)["b_turned"]) == (2 * 6 * 7 * 9, True)
+
+
+@quick
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 50)), min_size=1, max_size=3), max_size=5),
+    st.integers(0, 60),
+)
+def test_a_total_limit_gets_the_fastest_picks_that_fit(options, room):
+    options = [sorted(own) for own in options]
+    total = room + sum(own[0][0] for own in options)
+    chosen = [own[at] for own, at in zip(options, fastest_within(options, total), strict=True)]
+    fitting = [way for way in itertools.product(*options) if sum(s for s, _ in way) <= total]
+    assert tuple(chosen) in fitting
+    assert sum(t for _, t in chosen) == min(sum(t for _, t in way) for way in fitting)
