@@ -23,7 +23,7 @@ _ATEN = torch.ops.aten
 
 
 class _AsOnCard(TorchFunctionMode):
-    """A CPU takes dropout apart, and attention with it, where a card runs one kernel."""
+    """A card runs dropout as one kernel, inside attention too, and group norm only in NCHW."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -37,6 +37,8 @@ class _AsOnCard(TorchFunctionMode):
             mask = kwargs.get("attn_mask")
             kwargs |= {"dropout_p": 0.0, "attn_mask": None if mask is None else mask.detach()}
             args = args[:3]
+        elif func is F.group_norm:
+            args = (args[0].contiguous(), *args[1:])
         elif func is F.multi_head_attention_forward and not kwargs.get("need_weights", True):
             args = (*args[:10], 0.0, *args[11:])
         return func(*args, **kwargs)

@@ -18,8 +18,8 @@ from seer.operators.calls import call_of
 from seer.operators.features import NAMES, feature_matrix
 from seer.operators.heuristic import Heuristic
 from seer.operators.kinds import kind_of_name, operator_of
-from seer.operators.pieces import CONVOLUTION, DEPTHWISE, Piece, layer_of
-from seer.operators.tables import Tables
+from seer.operators.pieces import CONVOLUTION, DEPTHWISE, Piece, layer_of, pass_piece
+from seer.operators.tables import BOTH_GRADIENTS, Tables
 from seer.sampling.splits import split_of
 from seer.sources.operands import changed
 from seer.training import descent
@@ -52,6 +52,7 @@ def _piece(name: str, operands: str, cold: float, dtype: str) -> Piece:
     if family not in (CONVOLUTION, DEPTHWISE):
         return Piece(call, cold)
     layer = layer_of(*call.args[:2], call.args[3:], "fp32" if dtype == "fp32" else "float32")
+    pass_ = "dgrad" if name == BOTH_GRADIENTS else pass_
     return Piece(call, cold, changed(layer, {"pass": pass_}), pass_)
 
 
@@ -117,6 +118,22 @@ def _alone(rows: pd.DataFrame, model: Model, heuristic: Heuristic | None) -> lis
     return [found[piece.conv] for piece in rows["piece"]]
 
 
+def _by_pass(
+    rows: pd.DataFrame, model: Model, heuristic: Heuristic | None
+) -> tuple[pd.DataFrame, list[defaults.Choices]]:
+    """A row of both gradients becomes two, which share its time as their predictions do."""
+    both = rows[rows["operator"] == BOTH_GRADIENTS]
+    parts = [rows.drop(both.index)]
+    for pass_ in ("dgrad", "wgrad"):
+        pieces = [pass_piece(changed(p.conv, {"pass": pass_}), p.cold, True) for p in both["piece"]]
+        parts.append(both.assign(piece=pd.Series(pieces, index=both.index, dtype=object)))
+    rows = pd.concat(parts)
+    choices = _alone(rows, model, heuristic)
+    alone = pd.Series([item.default.time_us for item in choices], index=rows.index, dtype=float)
+    shares = (alone / alone.groupby(level=0).transform("sum")).to_numpy()
+    return rows.assign(time_us=rows["time_us"].to_numpy() * shares), choices
+
+
 def _fit_trees(rows: pd.DataFrame, choices: Sequence[defaults.Choices]) -> store.Arrays:
     matrix = times.context_matrix(list(rows["piece"]), choices)
     ratios = rows["time_us"].to_numpy(float) / [item.default.time_us for item in choices]
@@ -163,7 +180,7 @@ def fit_times(
     if others.empty:
         raise InputError("the tables have too few measured operators to learn from")
     labels, arrays = _fit_net(others[~others["checked"]], model, epochs)
-    choices = _alone(convs, model, heuristic)
+    convs, choices = _by_pass(convs, model, heuristic)
     arrays = {**arrays, **_fit_trees(convs, choices)}
     about = {
         **{key: tables.provenance[0][key] for key in ("gpu", "torch_version", "cudnn_version")},

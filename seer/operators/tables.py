@@ -4,7 +4,7 @@ import gzip
 import json
 import random
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
@@ -17,10 +17,15 @@ from seer.operators import crew
 from seer.operators.attribution import Launch, busy_us
 from seer.operators.calls import operands_text
 from seer.operators.cases import PROGRAMS, Case, case_of
-from seer.operators.pieces import Piece, Splitter
+from seer.operators.pieces import DEPTHWISE, Piece, Splitter
 from seer.sources.kineto_times import Kernel, first_of_wgrad, work_of
 from seer.tables.io import Provenance, one_card, read_table, write_shard
 from seer.tables.schema import COLUMNS
+
+BOTH_GRADIENTS = "convolution_both"
+"""The operator of a row whose kernels cannot be told into those of `dgrad` and `wgrad`."""
+
+Measured = tuple[Piece, list[Launch]]
 
 _SMALLEST_FILES = 19
 _FILLING = {"uniform_": 0.01, "fill_": 0.1}
@@ -40,26 +45,35 @@ def _role(launch: Launch) -> str:
     return "copy" if "copy_" in path else ""
 
 
-def _shared_out(pieces: Sequence[Piece], launches: list[Launch]) -> list[list[Launch] | None]:
-    """A call's launches for each of its pieces. None where the trace leaves a doubt."""
+def _gradients(launches: list[Launch], is_own: bool) -> dict[str, list[Launch]]:
+    if is_own:
+        of_filter = [item for item in launches if "weight" in item.name.partition("<")[0]]
+        return {"dgrad": [item for item in launches if item not in of_filter], "wgrad": of_filter}
+    kernels = [Kernel(0, item.start_us, item.duration_us, work_of(item.name)) for item in launches]
+    at = first_of_wgrad(kernels, ())
+    return {"dgrad": launches[:at], "wgrad": launches[at:]} if at else {}
+
+
+def _shared_out(pieces: list[Piece], launches: list[Launch]) -> Iterator[Measured]:
+    """A call's launches for each of its pieces, where the trace leaves no doubt."""
     if len(pieces) == 1:
-        return [launches]
+        yield pieces[0], launches
+        return
     roles: dict[str, list[Launch]] = defaultdict(list)
     for launch in launches:
         roles[_role(launch)].append(launch)
-    passes = [piece.role for piece in pieces if piece.conv]
-    own = roles.pop("", [])
+    passes, own = [piece for piece in pieces if piece.conv], roles.pop("", [])
     if len(passes) == 1:
-        roles[passes[0]] = own
+        roles[passes[0].role] = own
     elif passes:
-        kernels = [Kernel(0, item.start_us, item.duration_us, work_of(item.name)) for item in own]
-        if at := first_of_wgrad(kernels, ()):
-            roles |= {"dgrad": own[:at], "wgrad": own[at:]}
-    single = [piece.role for piece in pieces]
-    return [roles.get(role) if single.count(role) == 1 else None for role in single]
+        roles |= (split := _gradients(own, passes[0].call.name.startswith(DEPTHWISE)))
+        if not split:
+            yield passes[0]._replace(call=passes[0].call._replace(name=BOTH_GRADIENTS)), own
+    counts = Counter(piece.role for piece in pieces)
+    yield from ((item, roles[item.role]) for item in pieces if counts[item.role] == 1 and roles[item.role])
 
 
-def measured_pieces(record: dict[str, Any]) -> Iterator[tuple[Piece, list[Launch] | None]]:
+def measured_pieces(record: dict[str, Any]) -> Iterator[Measured]:
     """With the launches of the quickest pass, since other processes can only slow a call."""
     dtype, texts, lost = record["case"]["dtype"], record["texts"], set(record["lost"])
     splitter = Splitter("fp32" if dtype == "fp32" else "float32")
@@ -72,9 +86,7 @@ def measured_pieces(record: dict[str, Any]) -> Iterator[tuple[Piece, list[Launch
         pieces = splitter.pieces(call)
         if pieces and passes:
             quickest = min(passes, key=lambda own: sum(item.duration_us for item in own))
-            yield from zip(pieces, _shared_out(pieces, quickest), strict=True)
-        else:
-            yield from ((piece, None) for piece in pieces)
+            yield from _shared_out(pieces, quickest)
 
 
 def _rounded(time_us: float) -> float:
@@ -87,7 +99,7 @@ def _operator_rows(case: Case, record: dict[str, Any]) -> Iterator[dict[str, Any
     for piece, launches in measured_pieces(record):
         name = piece.call.name
         is_dropped = case.source in PROGRAMS and draws.random() > _FILLING.get(name, 1)
-        if launches and not is_dropped:
+        if not is_dropped:
             times[name, operands_text(piece.call), piece.cold].append(launches)
     for (name, operands, cold), calls in times.items():
         time_us = median(sum(launch.duration_us for launch in own) for own in calls)
@@ -107,7 +119,8 @@ def _step_row(case: Case, record: dict[str, Any]) -> dict[str, Any]:
         row |= {key: quickest[key] for key in ("device_us", "busy_us", "launches")}
         row["spread"] = round(max(step["device_us"] for step in steps) / row["device_us"] - 1, 3)
     if "calls" in record and case.source not in PROGRAMS:
-        pieces = [piece for piece, _ in measured_pieces(record)]
+        splitter = Splitter()
+        pieces = [piece for call in record["calls"] for piece in splitter.pieces(call)]
         row |= {"operators": len(record["calls"]), "pieces": len(pieces)}
         row["passes"] = sum(piece.conv is not None for piece in pieces)
     return row
