@@ -119,7 +119,9 @@ def check_advice(measured: Measured, where: dict[str, Any]) -> None:
             kept[rank == 1][0] += saved_us >= advice.saving_us / 2
             kept[rank == 1][1] += 1
     _table(("case", "rank", "advice", "promised_us", "saved_us", "ratio"), rows)
-    print("\nAt least half the promise: {} of {} first pieces of advice".format(*kept[True]), end="")
+    print(
+        "\nAt least half the promise: {} of {} first pieces of advice".format(*kept[True]), end=""
+    )
     print(", and {} of {} later ones".format(*kept[False]))
 
 

@@ -28,8 +28,10 @@ from seer.tabular.row import ProblemRow
 MAX_PROBLEMS = 5000
 _OTHER_CARD = 1.5
 """A trace that is so many times off the prediction may be another card's."""
-_ONE_PROBLEM = ("input", "filter", "stride", "pad", "dilation", "output_pad", "groups")
-_ONE_PROBLEM += ("transposed", "dtype", "layout", "pass_", "candidate")
+_ONE_PROBLEM = (
+    *("input", "filter", "stride", "pad", "dilation", "output_pad", "groups", "transposed"),
+    *("dtype", "layout", "pass_", "candidate"),
+)
 
 
 def _shape(row: ProblemRow, columns: Sequence[str]) -> Shape:

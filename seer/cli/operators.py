@@ -103,7 +103,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add("tables", type=Path, metavar="DIR", help="as `seer operators tables` wrote it")
     add("--model", metavar="DIR", help="of the convolutions; default: the card's")
     add("--out", required=True, type=Path, metavar="DIR", help="a model's folder")
-    add("--epochs", type=options.whole(1, 10_000), default=150, help="default: 150")
+    add("--epochs", type=options.whole(1, 10_000), default=120, help="default: 120")
     options.add_format(step)
 
     args = parser.parse_args(argv)

@@ -70,7 +70,7 @@ def advise(
     `seer.shapes`."""
     if isinstance(subject, Trace):
         return advice.advise(subject, Card(gpu, model))
-    rows = (
+    rows: Any = (
         subject if isinstance(subject, list | tuple) and type(subject) is not Shape else [subject]
     )
     if not all(isinstance(row, Conv | Shape) for row in rows):

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from seer.operators.times import Numbers, Times
 from seer.problem import Conv
 
 Place = str | os.PathLike[str] | None
-T = TypeVar("T", Times, Heuristic)
 
 _ROOFLINE_ERROR = 1.0
 _SCALED_ERROR = 0.2
@@ -47,13 +46,13 @@ class Timed(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def _loaded(path: Path, kind: type[T], _version: int) -> T:
-    return store.load(path, kind)
+def _loaded(path: Path, _version: int) -> Any:
+    return store.load(path, Times if path.name == times.FILE else Heuristic)
 
 
-def _first(folders: Sequence[Path], name: str, kind: type[T]) -> T | None:
+def _first(folders: Sequence[Path], name: str) -> Any:
     paths = [path for folder in folders if (path := folder / name).is_file()]
-    return _loaded(paths[0], kind, paths[0].stat().st_mtime_ns) if paths else None
+    return _loaded(paths[0], paths[0].stat().st_mtime_ns) if paths else None
 
 
 def _peaks(gpu: str) -> Machine | None:
@@ -69,7 +68,8 @@ def _folders(gpu: str, model: Place) -> list[Path]:
 
 
 def heuristic_of(gpu: str, model: Place) -> Heuristic | None:
-    return _first(_folders(gpu, model), heuristic.FILE, Heuristic)
+    found: Heuristic | None = _first(_folders(gpu, model), heuristic.FILE)
+    return found
 
 
 class Card:
@@ -79,7 +79,7 @@ class Card:
         self.model = choose_model(gpu, model, "engine")
         self.gpu = self.model.gpu
         folders = _folders(self.gpu, model)
-        found = _first(folders, times.FILE, Times)
+        found: Times | None = _first(folders, times.FILE)
         if found is None:
             raise InputError(f"there is no operator model in {folders[-1]}")
         self.times = found
@@ -116,7 +116,7 @@ class Card:
         explained = np.minimum(before, measured_us - launch)
         rest = (measured_us - launch - explained) * old.flops_per_us["fp32"]
         gain = after / np.maximum(before, 1e-9)
-        return launch + explained * gain + rest / new.flops_per_us["fp32"]  # type: ignore[no-any-return]
+        return launch + explained * gain + rest / new.flops_per_us["fp32"]
 
     def _time_operators(self, pieces: Sequence[Piece]) -> None:
         matrix, machine = feature_matrix(pieces), self.times.machine

@@ -20,6 +20,11 @@ from seer.sources.step import Step
 _BLOCK = 512
 """PyTorch's allocator rounds sizes up to this."""
 _ATEN = torch.ops.aten
+_ALWAYS_NCHW = (
+    _ATEN.reflection_pad2d.default,
+    _ATEN.pixel_shuffle.default,
+    _ATEN.glu_backward.default,
+)
 
 
 class _AsOnCard(TorchFunctionMode):
@@ -56,7 +61,9 @@ def _lay_out_as_a_card_does(operator: Operator) -> None:
         for gradient in result[:2]:
             _restride(gradient, layout_of(*args[1:3]) == "nhwc")
     elif function is _ATEN.native_batch_norm_backward.default:
-        _restride(result[0], layout_of(args[1]) == "nhwc")
+        _restride(result[0], args[7] and layout_of(args[1]) == "nhwc")
+    elif function in _ALWAYS_NCHW:
+        _restride(result, last=False)
 
 
 class _Tracer:

@@ -79,7 +79,7 @@ def _gemm(node: Node, _: bool, a: Tensor, b: Tensor, c: Tensor | None = None) ->
     return a @ b if c is None else torch.addmm(c, a, b)
 
 
-def _layer_norm(node: Node, _: bool, x: Tensor, *weights: Tensor) -> Tensor:
+def _layer_norm(node: Node, _: bool, x: Tensor, *weights: Any) -> Tensor:
     return F.layer_norm(x, x.shape[node.attributes.get("axis", -1) :], *weights)
 
 
@@ -87,7 +87,7 @@ def _resize(node: Node, _: bool, x: Tensor, *_scales: Any) -> Tensor:
     smooth = ("linear", "bilinear", "trilinear")[x.dim() - 3]
     modes = {b"linear": smooth, b"cubic": "bicubic"}
     mode = modes.get(node.attributes.get("mode", b""), "nearest")
-    return F.interpolate(x, _sizes(node)[2:], mode=mode)  # type: ignore[no-any-return]
+    return F.interpolate(x, _sizes(node)[2:], mode=mode)
 
 
 def _gather(node: Node, _: bool, x: Tensor, places: Tensor) -> Tensor:

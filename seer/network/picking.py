@@ -55,7 +55,7 @@ def gaining(
     for at, (task, item) in enumerate(zip(tasks, timed, strict=True)):
         if item.choices and (conv := task.piece.conv):
             layers[task.layer, conv.input_size, conv.c, conv.k, conv.filter_size].append(at)
-    picks = {}
+    picks: dict[int, Estimate] = {}
     for places in layers.values():
         offers, gains = {}, {}
         for at in places:

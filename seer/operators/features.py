@@ -25,11 +25,12 @@ NAMES = (
     *("taps", "stride", "dilation", "parts", "least_part", "part_alignment"),
     *("m", "n", "k", "matrices", "m_alignment", "n_alignment", "k_alignment", "alignment"),
     *("a_turned", "b_turned", "small_waves", "large_waves", "small_fill", "large_fill"),
-    *("causal", "masked"),
+    *("causal", "masked", "any_unpacked", "cached", "large_inputs"),
 )
 COLUMN = {name: at for at, name in enumerate(NAMES)}
 
 _SCALAR = Tensor("float32", (), ())
+_CACHE_BYTES = 40e6
 _WAVE = 132
 """Only a scale for the number of tiles: the net learns where a card's steps are."""
 
@@ -194,6 +195,8 @@ def _special(call: Call, x: Tensor, result: Tensor) -> Features:
         runs = [t.sizes[axis] * t.strides[axis] for t in inputs if len(t.sizes) > abs(axis)] or [1]
         return {
             "parts": len(inputs),
+            "strided_share": sum(t.bytes for t in inputs if not t.is_packed(result.is_last))
+            / x.bytes,
             "least_part": min(tensor.count for tensor in inputs),
             "part_alignment": min(map(_alignment, runs)),
             "inner_run": min(runs),
@@ -229,6 +232,9 @@ def features(piece: Piece) -> Features:
         "whole_numbers": "float" not in x.dtype,
         "mixed_types": len({item.dtype for item in large}) > 1,
         "mixed_layouts": len({item.is_last for item in large}) > 1,
+        "any_unpacked": not all(item.is_packed(item.is_last) for item in large),
+        "cached": 10 * (1 - piece.cold) / (1 + ((read + written) / _CACHE_BYTES) ** 4),
+        "large_inputs": min(sum(4 * item.count > x.count for item in inputs), 4),
         "growth": result.count / max(1, inputs[0].count) if inputs else 1,
         **_special(call, x, result),
     }

@@ -29,14 +29,16 @@ from seer.training.trees import Examples, fit_boosted
 TUNING_FAMILIES = ("inception", "mnasnet", "vovnet", "darknet", "dpn", "mambaout", "inception3d")
 """Networks that are not learnt from. They stop the trees, and show what a change is worth."""
 
-_SIZE = descent.Size(width=96, gates=96, blocks={"trunk": 4})
+_SIZE = descent.Size(width=64, gates=64, blocks={"trunk": 3})
+_NETS = 3
+_PACE = descent.Pace(0.025, 0.35)
 _BATCH = 512
 _LEAST_STEPS = 50
 _LEAST_ROWS = 12
 """Of an operator. A rarer one gets a roofline."""
 _CHECKED_PROGRAMS = 12
 """One row in so many is for validation."""
-_TREES = {"objective": "reg:pseudohubererror", "huber_slope": 0.1, "max_depth": 5, "eta": 0.05}
+_TREES = {"objective": "reg:pseudohubererror", "huber_slope": 0.3, "max_depth": 5, "eta": 0.05}
 _TREES |= {"min_child_weight": 8, "subsample": 0.7, "colsample_bytree": 0.6}
 _HOST_COUNTS = ("operators", "pieces", "passes")
 
@@ -100,16 +102,20 @@ def _fit_net(rows: pd.DataFrame, model: Model, epochs: int) -> tuple[list[str], 
         found = times.log_time(weights, inputs, own_labels, terms, jnp)
         return optax.huber_loss(found, wanted, delta=0.03).mean() / 0.03
 
-    draw = np.random.default_rng(0)
-    weights = descent.starting_weights(draw, len(NAMES), _SIZE) | {
-        "labels": descent.random_matrix(draw, len(labels), _SIZE.width, 0.3 * len(labels) ** 0.5),
-        "output": descent.zeros(_SIZE.width, times.TERMS),
-        "output_bias": descent.zeros(times.TERMS),
-    }
-    start = descent.Start(weights, _batches(parts, chances / chances.sum(), draw))
+    def start(draw: np.random.Generator) -> descent.Start:
+        weights = descent.starting_weights(draw, len(NAMES), _SIZE) | {
+            "labels": (0.1 * draw.normal(size=(len(labels), _SIZE.width))).astype(np.float32),
+            "output": descent.zeros(_SIZE.width, times.TERMS),
+            "output_bias": descent.zeros(times.TERMS),
+        }
+        return descent.Start(weights, _batches(parts, chances / chances.sum(), draw))
+
+    starts = [start(np.random.default_rng(seed)) for seed in range(_NETS)]
     steps = max(_LEAST_STEPS, epochs * len(rows) // _BATCH)
-    (fitted,) = descent.descend([start], loss, steps, descent.Pace(0.008, 0.05), lambda _: None)
-    return labels, {"scales": scales, **descent.stored("net", fitted)}
+    arrays = {"scales": scales}
+    for at, fitted in enumerate(descent.descend(starts, loss, steps, _PACE, lambda _: None)):
+        arrays |= descent.stored(f"net{at}", fitted)
+    return labels, arrays
 
 
 def _alone(rows: pd.DataFrame, model: Model, heuristic: Heuristic | None) -> list[defaults.Choices]:
@@ -185,7 +191,7 @@ def fit_times(
     about = {
         **{key: tables.provenance[0][key] for key in ("gpu", "torch_version", "cudnn_version")},
         **{"machine": model.machine._asdict(), "features": NAMES, "context": times.CONTEXT},
-        **{"labels": labels, "host_us": _host_us(tables.steps), "errors": {}},
+        **{"labels": labels, "nets": _NETS, "host_us": _host_us(tables.steps), "errors": {}},
         "trained_on": {"rows": int((~rows["checked"]).sum()), "epochs": epochs},
     }
     fitted, checked = times.Times(about, arrays), others[others["checked"]]

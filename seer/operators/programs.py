@@ -40,7 +40,7 @@ class Maker:
         return self.draws.random() < share
 
     def between(self, least: float, most: float) -> int:
-        return round(least * (most / least) ** self.draws.random())
+        return round(least * (most / least) ** self.draws.random())  # type: ignore[no-any-return]
 
     def width(self, least: int = 8, most: int = 2560) -> int:
         count = self.between(least, most)

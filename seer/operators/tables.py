@@ -70,7 +70,9 @@ def _shared_out(pieces: list[Piece], launches: list[Launch]) -> Iterator[Measure
         if not split:
             yield passes[0]._replace(call=passes[0].call._replace(name=BOTH_GRADIENTS)), own
     counts = Counter(piece.role for piece in pieces)
-    yield from ((item, roles[item.role]) for item in pieces if counts[item.role] == 1 and roles[item.role])
+    yield from (
+        (item, roles[item.role]) for item in pieces if counts[item.role] == 1 and roles[item.role]
+    )
 
 
 def measured_pieces(record: dict[str, Any]) -> Iterator[Measured]:
@@ -135,7 +137,8 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def build(folders: Sequence[Path]) -> Tables:
     paths = [path for folder in folders for path in sorted(folder.glob(f"*{crew.SUFFIX}"))]
-    operators, steps, abouts = [], [], []
+    operators: list[dict[str, Any]] = []
+    steps, abouts = [], []
     for path in paths:
         try:
             record = read_record(path)

@@ -50,7 +50,7 @@ def scaled(matrix: NDArray[np.float32], scales: Numbers) -> Numbers:
 
 
 def log_time(weights: nets.Weights, inputs: Any, labels: Any, terms: Any, xp: Any) -> Any:
-    """`labels` has each row's operator and its kind, as places in a table. `xp` is NumPy or JAX."""
+    """Of one net. `labels` has each row's operator and kind. `xp` is NumPy or JAX."""
     first = {**weights, "input_bias": weights["input_bias"] + weights["labels"][labels].sum(axis=1)}
     outputs = nets.trunk(first, inputs, xp) @ weights["output"] + weights["output_bias"]
     return nets.log_sum(outputs + terms, xp)
@@ -92,7 +92,7 @@ class Times:
         self._labels = list(about["labels"])
         self._known = set(self._labels)
         self._scales = arrays["scales"]
-        self._weights = arrays_of("net", arrays)
+        self._nets = [arrays_of(f"net{at}", arrays) for at in range(about["nets"])]
         self._forest = Forest(arrays, [CONTEXT.index(name) for name in about["context"]])
         # Arrays of the wrong shape show only when they are used.
         if not np.isfinite(self.times_us(self._labels[-1:], np.ones((1, len(NAMES)), "f"))).all():
@@ -105,7 +105,8 @@ class Times:
         """Of operators that it `knows`."""
         inputs = scaled(matrix[:, self._columns], self._scales)
         labels, terms = labels_of(names, self._labels), log_terms(matrix, self.machine)
-        return np.exp(log_time(self._weights, inputs, labels, terms, np))  # type: ignore[no-any-return]
+        logs = [log_time(weights, inputs, labels, terms, np) for weights in self._nets]
+        return np.exp(np.mean(logs, axis=0))  # type: ignore[no-any-return]
 
     def in_step(self, pieces: Sequence[Piece], choices: Sequence[Choices]) -> Numbers:
         """A convolution's kernels in a step, added up, over its time alone with warm caches."""

@@ -108,7 +108,7 @@ def _noted(parts: list[Part], record: dict[str, Any]) -> list[Any]:
                 del mode.functions[before:], mode.notes.calls[before:]
                 record.setdefault("left_out", []).append(str(error).partition("\n")[0][:200])
     record["calls"] = mode.notes.calls
-    return mode.functions
+    return mode.functions  # type: ignore[no-any-return]
 
 
 def _marked(parts: Sequence[Part], label: str) -> list[Any]:
@@ -119,7 +119,7 @@ def _marked(parts: Sequence[Part], label: str) -> list[Any]:
             if time.perf_counter() > deadline:
                 break
     torch.cuda.synchronize()
-    return mode.functions
+    return mode.functions  # type: ignore[no-any-return]
 
 
 def _unprofiled(step: Part) -> tuple[float, float]:

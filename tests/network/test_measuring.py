@@ -65,7 +65,8 @@ def test_training_cases_repeat_and_leave_the_held_out_networks_out(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ["[", "[1]", '{"source": 3}', '{"source": "a", "input": [0]}', '{"source": "a", "x": 1}']
+    "line",
+    ["[", "[1]", '{"source": 3}', '{"source": "a", "input": [0]}', '{"source": "a", "x": 1}'],
 )
 def test_a_bad_case_is_refused_with_its_line(cli, tmp_path, line):
     (path := tmp_path / "cases").write_text(f"\n{line}\n")

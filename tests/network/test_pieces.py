@@ -75,14 +75,19 @@ def test_features_see_broadcasts_layouts_and_products():
     assert (of("add", x, x)["loops"], of("add", x, x)["bytes"]) == (1, 3 * 1600)
     assert of("add", x, packed("float16", (8, 1, 1)))["inner_broadcast"]
     assert of("clone", last)["strided_share"] == 0.5
-    assert of("sum", x, (0, 2, 3))["inner_reduced"] and not of("sum", last, (0, 2, 3))["inner_reduced"]
+    assert (
+        of("sum", x, (0, 2, 3))["inner_reduced"] and not of("sum", last, (0, 2, 3))["inner_reduced"]
+    )
     a, b = packed("float16", (6, 7)), Tensor("float16", (7, 9), (1, 7))
     assert (of("mm", a, b)["flops"], of("mm", a, b)["b_turned"]) == (2 * 6 * 7 * 9, True)
 
 
 @quick
 @given(
-    st.lists(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 50)), min_size=1, max_size=3), max_size=5),
+    st.lists(
+        st.lists(st.tuples(st.integers(0, 30), st.integers(1, 50)), min_size=1, max_size=3),
+        max_size=5,
+    ),
     st.integers(0, 60),
 )
 def test_a_total_limit_gets_the_fastest_picks_that_fit(options, room):

@@ -1,0 +1,210 @@
+import csv
+import io
+import json
+import shutil
+import zipfile
+
+import pytest
+
+import seer
+from seer import InputError, network
+from seer.model.registry import find_model
+from seer.network import picking
+from seer.operators import tables
+from tests.conftest import ROOT, assert_refused
+
+torch = pytest.importorskip("torch")
+
+from tests.network import networks  # noqa: E402
+
+BLOCK = "tests.network.networks:block"
+LARGE = (64, 64, 56, 56)
+TENSOR_BYTES = 4 * 64 * 64 * 56 * 56
+
+
+@pytest.fixture(scope="module")
+def training():
+    return network.trace(networks.block(), LARGE, train=True)
+
+
+def test_a_step_adds_up_by_layer_kind_and_direction(training):
+    report = network.predict(training, gpu="H100")
+    for parts in (report.layers, report.kinds):
+        assert sum(part.time_us for part in parts) == pytest.approx(report.device_us)
+    assert report.forward_us + report.backward_us == pytest.approx(report.device_us)
+    assert 0 < report.conv_us < report.device_us >= report.device_us_with_seer
+    assert report.samples_per_s == pytest.approx(64e6 / report.device_us)
+    assert [(row.layer, row.operator) for row in report.layers if row.direction == "backward"] == [
+        *[("second", "convolution_dgrad"), ("second", "convolution_wgrad"), ("second", "sum")],
+        *[("act", "threshold_backward"), ("norm", "cudnn_batch_norm_backward")],
+        ("first", "convolution_wgrad"),
+    ]
+    assert not report.unmodelled and not report.host_bound and not report.warnings
+
+
+def test_tensors_are_held_only_as_long_as_pytorch_holds_them():
+    chain = torch.nn.Sequential(torch.nn.PReLU(), *(torch.nn.Sigmoid() for _ in range(8)))
+    peaks = [network.predict(chain, LARGE, "H100", train=train).peak_bytes for train in (0, 1)]
+    # The input and two results; or the input, eight results, and the first two gradients.
+    assert [round(peak / TENSOR_BYTES, 2) for peak in peaks] == [3, 11]
+
+
+def test_alexnet_takes_about_what_the_h100_took():
+    nn, layers = torch.nn, []
+    for at, sizes in enumerate(
+        [
+            (3, 64, 11, 4, 2),
+            (64, 192, 5, 1, 2),
+            (192, 384, 3, 1, 1),
+            (384, 256, 3, 1, 1),
+            (256, 256, 3, 1, 1),
+        ]
+    ):
+        layers += [nn.Conv2d(*sizes), nn.ReLU(True), *[nn.MaxPool2d(3, 2)] * (at in (0, 1, 4))]
+    layers += [nn.AdaptiveAvgPool2d(6), nn.Flatten()]
+    for width in (9216, 4096):
+        layers += [nn.Dropout(), nn.Linear(width, 4096, device="meta"), nn.ReLU(True)]
+    alexnet = nn.Sequential(*layers, nn.Linear(4096, 1000, device="meta"))
+    report = network.predict(alexnet, "16x3x224x224", "H100", dtype="fp32", train=True)
+    steps = tables.read(ROOT / "data/h100/operators").steps.set_index("case")
+    measured = steps.loc["alexnet-16x3x224x224-fp32-nchw-train"]
+    assert sum(row.calls for row in report.layers) == measured["pieces"]
+    assert report.device_us == pytest.approx(measured["device_us"], rel=0.15)
+    assert report.peak_bytes == pytest.approx(measured["peak_bytes"], rel=0.15)
+
+
+def test_a_card_runs_other_operators_than_a_cpu():
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 64, batch_first=True)
+    report = network.predict(layer, (8, 50, 64), "H100", dtype="fp16", train=True)
+    operators = {row.operator for row in report.layers}
+    assert {"attention", "attention_backward", "native_dropout"} <= operators
+    assert report.host_bound and "the host will bound" in report.warnings[0]
+    layers = torch.nn.Sequential(torch.nn.GroupNorm(2, 64), torch.nn.Conv2d(64, 64, 7, groups=64))
+    rows = network.predict(layers[:1], LARGE, "H100", layout="nhwc").layers
+    assert [row.operator for row in rows] == ["clone", "native_group_norm"]
+    assert [row.default for row in network.predict(layers[1], LARGE, "H100").layers] == ["pytorch"]
+
+
+def test_an_operator_without_a_model_is_counted_and_named():
+    report = network.predict(networks.Sorting(), (64, 8, 256, 256), "H100")
+    (total,) = report.unmodelled
+    assert total.name == "cumsum" and total.time_us > 2 * 4 * 64 * 8 * 256**2 / 3.35e6
+    assert f"{total.share:.1%} of the time" in report.warnings[0]
+
+
+def test_picks_keep_the_workspace_limits(training):
+    def picked(**limits):
+        report = network.predict(training, gpu="H100", **limits)
+        return report.device_us_with_seer, [r.workspace_bytes for r in report.layers if r.problem]
+
+    free_us, free = picked(workspace="1TiB")
+    shared_us, shared = picked(total_workspace=max(free))
+    tight_us, tight = picked(workspace="1MiB")
+    assert max(tight) <= 2**20 < sum(shared) <= max(free) < sum(free)
+    assert free_us < shared_us < tight_us
+
+
+def test_picks_are_made_as_seer_torch_makes_them():
+    from seer.torch import chooser, offers
+
+    assert (picking.HOST_US, picking.DOUBT) == (chooser.HOST_US, offers._DOUBT)
+
+
+def test_advice_is_ranked_and_its_savings_are_those_of_the_changed_step(training):
+    found = network.advise(training, "H100")
+    assert [item.saving_us for item in found] == sorted((i.saving_us for i in found), reverse=True)
+    assert all(item.saving_us > item.noise_us > 0 for item in found)
+    kinds = {item.kind: item for item in found}
+    assert (kinds["layout"].changes, kinds["precision"].changes) == ("nothing", "numerics")
+    before, after = (
+        network.predict(BLOCK, LARGE, "H100", layout=layout, train=True).device_us
+        for layout in ("nchw", "nhwc")
+    )
+    assert kinds["layout"].saving_us == pytest.approx(before - after, abs=0.2)
+
+
+def test_a_good_network_gets_no_advice_and_odd_channels_do():
+    def advice(module):
+        return network.advise(
+            network.trace(module, (64, 64, 64, 64), dtype="fp16", layout="nhwc"), "H100"
+        )
+
+    assert advice(networks.block()) == []
+    first = advice(networks.odd())[0]
+    assert (first.kind, first.value, first.changes) == ("channels", "45", "architecture")
+
+
+def test_a_problem_and_a_table_get_advice(cli, tmp_path):
+    problem = "--input 96x432x14x14 --filter 432x3x3 --pad 1 --groups 18 --dtype fp16 --layout nhwc"
+    done = cli("advise", "--gpu", "H100", "--format", "json", *problem.split())
+    once = {item["kind"]: item for item in json.loads(done.stdout)}
+    assert once["engine"]["value"].startswith("eng") and "group_width" in once
+    (table := tmp_path / "layers.csv").write_text(
+        "n,c,h,w,k,r,s,pad,groups,dtype,layout,calls\n96,432,14,14,432,3,3,1,18,fp16,nhwc,10\n"
+    )
+    done = cli("advise", "--gpu", "H100", "--problems", table, "--format", "csv")
+    rows = {row["kind"]: row for row in csv.DictReader(io.StringIO(done.stdout))}
+    assert float(rows["engine"]["saving_us"]) == pytest.approx(
+        10 * once["engine"]["saving_us"], 1e-3
+    )
+    table.write_text(table.read_text().replace(",10\n", ",many\n"))
+    assert_refused(cli("advise", "--gpu", "H100", "--problems", table), "line 2", "calls")
+    assert_refused(cli("advise", "--gpu", "H100"), "give a trace")
+
+
+def test_a_slow_call_in_a_trace_is_held_against_the_best_engine():
+    conv = seer.Conv(n=32, c=64, h=56, w=56, k=64, r=3, s=3, pad=1, dtype="fp16", layout="nhwc")
+    best = seer.predict(conv, "H100", level="engine")[0]
+    row = seer.sources.tally.Shape(conv, 3, None, 5 * best.time_us, None)
+    first = network.advise([row], "H100")[0]
+    assert (first.kind, first.value) == ("engine", best.candidate)
+    assert first.saving_us == pytest.approx(3 * 4 * best.time_us, rel=0.01)
+    assert not [item for item in network.advise(conv, "H100") if item.kind == "engine"]
+
+
+def test_the_command_prints_a_step_in_every_format(cli):
+    command = ("network", BLOCK, "--gpu", "H100", "--input", "32x64x56x56", "--dtype", "fp16")
+    report = json.loads(cli(*command, "--format", "json").stdout)
+    assert report["conv_us"] < report["device_us"] >= report["device_us_with_seer"]
+    assert report["layers"][0]["problem"]["dtype"] == "fp16" and report["advice"]
+    rows = list(csv.DictReader(io.StringIO(cli(*command, "--format", "csv").stdout)))
+    assert sum(float(row["time_us"]) for row in rows) == pytest.approx(report["device_us"])
+    assert f"{report['device_us'] / 1e3:.3f}".rstrip("0") in cli(*command, "--no-advice").stdout
+
+
+def test_cards_and_batches_are_compared_and_a_borrowed_model_is_told(cli):
+    lists = ("--gpu", "H100,V100", "--batch", "16,64", "--format", "csv")
+    done = cli("network", BLOCK, "--input", "1x64x56x56", *lists)
+    rows = list(csv.DictReader(io.StringIO(done.stdout)))
+    times = {(row["gpu"], int(row["batch"])): float(row["device_us"]) for row in rows}
+    assert times["H100", 16] < times["H100", 64] < times["V100", 64] > times["V100", 16]
+    assert [(row["basis"], row["operators_from"]) for row in rows[2:]] == [("spec", "H100")] * 2
+    assert done.stderr.count("no operator was measured on the V100") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((BLOCK,), "needs --input"),
+        ((BLOCK, "--input", "2x3x8x8"), "fails on an input of 2x3x8x8"),
+        ((BLOCK, "--input", "2x64x8x8", "--batch", "0"), "whole number"),
+        ((BLOCK, "--input", "2x64x8x8", "--gpu", "H1000"), "no model for the GPU"),
+        (("torch.nn:Identity", "--input", "2x3"), "runs no operator"),
+        (("resnet50",), "torchvision:resnet50"),
+        ((ROOT / "README.md",), "not an ONNX file"),
+    ],
+)
+def test_bad_input_is_refused(cli, arguments, words):
+    assert_refused(cli("network", *arguments, "--gpu", "H100"), words)
+
+
+def test_a_damaged_or_newer_operator_model_is_refused(training, tmp_path):
+    folder = shutil.copytree(find_model("H100"), tmp_path / "model")
+    path = folder / "operators" / "times.npz"
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(InputError, match=r"times\.npz is damaged"):
+        network.predict(training, model=folder)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("about.json", '{"format": 2}')
+    with pytest.raises(InputError, match="upgrade seer"):
+        network.predict(training, model=folder)

@@ -1,0 +1,43 @@
+import pytest
+
+from seer import network
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnx")
+
+from tests.sources.test_onnx import model  # noqa: E402
+
+STEM = "[stem] a = Conv <pads = [1, 1, 1, 1]> (x, w)"
+SIZES = (64, 8, 56, 12)
+
+
+@pytest.fixture
+def predict(tmp_path):
+    def run(body, weights=None, **settings):
+        (path := tmp_path / "net.onnx").write_bytes(model(body, weights=weights))
+        return network.predict(path, SIZES, "H100", **settings)
+
+    return run
+
+
+@pytest.mark.parametrize("settings", [{}, {"train": True, "layout": "nhwc", "dtype": "bf16"}])
+def test_a_file_takes_as_long_as_the_module_that_it_stands_for(predict, settings):
+    body = f"""{STEM} b = Relu (a) c = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (b)
+        d = GlobalAveragePool (c) e = Flatten (d) y = Gemm <transB = 1> (e, v, u)"""
+    found = predict(body, {"w": (16, 8, 3, 3), "v": (10, 16), "u": (10,)}, **settings)
+    nn = torch.nn
+    module = nn.Sequential(
+        *(nn.Conv2d(8, 16, 3, padding=1, bias=False), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)),
+    )
+    wanted = network.predict(module.half(), SIZES, "H100", **settings)
+    assert [row.operator for row in found.layers] == [row.operator for row in wanted.layers]
+    assert found.device_us == pytest.approx(wanted.device_us, rel=0.02)
+    assert found.peak_bytes == pytest.approx(wanted.peak_bytes, rel=0.02)
+    assert found.layers[0].layer == "stem"
+
+
+def test_an_unknown_node_gets_a_roofline_and_one_without_sizes_a_warning(predict):
+    report = predict(f"{STEM} b = LRN <size = 3> (a) y = NonZero (b)", train=True)
+    assert {total.name for total in report.unmodelled} == {"onnx:LRN", "onnx:LRN_backward"}
+    assert "lacks 1 nodes" in report.warnings[0] and "NonZero" in report.warnings[0]

@@ -1,0 +1,50 @@
+import pytest
+
+from seer import Conv
+from seer.lookup import choose_model
+from seer.operators import fit_times, store, tables
+from seer.operators.heuristic import FILE, Heuristic
+from seer.sampling.splits import HELD_OUT_NETWORKS, split_of
+from tests.conftest import ROOT, assert_refused
+
+SHIPPED = ROOT / "data/h100/operators"
+HEURISTIC = ROOT / "seer/models/h100/operators" / FILE
+
+
+@pytest.fixture(scope="module")
+def some():
+    operators, steps, provenance = tables.read(SHIPPED)
+    return tables.Tables(operators[::25], steps, provenance)
+
+
+def test_nothing_of_a_held_out_network_is_learnt(some):
+    rows = fit_times.learnable(some)
+    assert not {source.partition(":")[2] for source in rows["source"]} & set(HELD_OUT_NETWORKS)
+    splits = {split_of(piece.conv) for piece in rows["piece"] if piece.conv}
+    assert splits == {"train", "validation"} and len(rows) < len(some.operators)
+
+
+def test_a_fitted_model_has_learnt_its_rows(some, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit_times, "_NETS", 1)
+    heuristic = store.load(HEURISTIC, Heuristic)
+    scores = fit_times.fit_times(some, choose_model("H100", None), heuristic, tmp_path, 100)
+    assert scores.loc[["activation", "arithmetic", "convolution"], "median"].max() < 0.25
+    assert store.load(tmp_path / "times.npz", fit_times.times.Times).knows("add_")
+
+
+def test_the_shipped_heuristic_guesses_what_cudnn_listed_first():
+    from seer.operators.fit_heuristic import first_listed, share_right
+    from seer.training.dataset import load_dataset
+
+    heuristic = store.load(HEURISTIC, Heuristic)
+    examples = first_listed(load_dataset([ROOT / "data/h100/random-2"]), "validation")
+    assert len(examples) > 100 and share_right(heuristic, examples) > 0.6
+    (guesses,) = heuristic.guesses([Conv(n=8, c=64, h=9, w=9, k=64, r=3, s=3, dtype="fp16")])
+    assert 0.5 < sum(guess.chance for guess in guesses) <= 1
+
+
+def test_tables_of_nothing_or_of_a_damaged_case_are_refused(cli, tmp_path):
+    command = ("operators", "tables", tmp_path, "--out", tmp_path / "out")
+    assert_refused(cli(*command), "no measured case")
+    (tmp_path / "cut.json.gz").write_bytes(b"\x1f\x8b\x08")
+    assert_refused(cli(*command), "cut.json.gz is damaged")
