@@ -49,7 +49,7 @@ def test_searches_and_queries_are_no_calls(read):
     text = block("cudnnFindConvolutionForwardAlgorithm", descriptors(other)) + internal(other)
     text += block("cudnnGetConvolutionForwardWorkspaceSize", descriptors(other))
     assert calls(read(text + classic(conv()))[0]) == {conv(): 1}
-    with pytest.raises(InputError, match="no convolution ran.*CUDNN_LOGLEVEL_DBG=3"):
+    with pytest.raises(InputError, match=r"no convolution ran.*CUDNN_LOGLEVEL_DBG=3"):
         read(text)
 
 
