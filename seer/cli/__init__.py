@@ -15,6 +15,7 @@ from seer.version import __version__
 COMMANDS = {
     "predict": "rank cuDNN's algorithms or engines for a convolution, without a GPU",
     "tune": "time each problem's best engines on this GPU, and save the winners",
+    "shapes": "list the convolutions in a network, a trace or a log, as a table of problems",
     "calibrate": "make a model for your GPU, in minutes or from your timings",
     "gpus": "list the GPUs that seer can predict for, or add one",
     "doctor": "say what is missing on this machine, and how to get it",
