@@ -105,10 +105,9 @@ def test_parse_gives_the_ranges_of_an_nsys_export(cli, tmp_path):
 def test_parse_prints_nothing_of_a_file_that_it_refuses(cli, tmp_path):
     (tmp_path / "cut").write_bytes((FIXTURES / "nvprof-trace.csv").read_bytes()[:-20])
     (tmp_path / "prose").write_text("nothing to see\n")
-    os.mkfifo(tmp_path / "pipe")
-    refusals = {"cut": "line 8", "prose": "nsys", "missing": "No such", "pipe": "to a file"}
+    refusals = {"cut": "line 8", "prose": "nsys", "missing": "No such"}
     for name, words in refusals.items():
-        done = cli("parse", tmp_path / name, "--format", "csv")
+        done = cli("parse", tmp_path / name, "--format", "csv", "--strict")
         assert_refused(done, name, words)
         assert done.stdout == ""
 

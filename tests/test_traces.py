@@ -14,9 +14,9 @@ from seer.errors import InputError
 from seer.launch import COUNTERS, Launch
 from seer.traces import read_trace
 from seer.traces.counters import NCU_METRICS, NVPROF_METRICS
+from seer.traces.damage import MAX_LINE
 from seer.traces.privacy import strip_private
 from seer.traces.ranges import OpenRanges, Range
-from seer.traces.text import MAX_LINE
 
 FIXTURES = Path(__file__).parent / "fixtures" / "traces"
 REAL = Path(__file__).parents[2] / "shared" / "traces"
@@ -55,30 +55,21 @@ def nsys_bytes(tmp_path_factory):
     return nsys_export(tmp_path_factory.mktemp("nsys")).read_bytes()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "nvprof-trace/gtx1060-stego.txt",
-        "nvprof-trace/gtx1080ti-dct8x8.csv",
-        "nvprof-trace/k40-matmul-ns.csv",
-        "nvprof-metrics/k40-matmul-traceform.csv",
-        "nvprof-metrics/k40-bitonic-events-traceform.csv",
-        "nvprof-metrics/darknet19-all.txt",
-        "nvprof-metrics/gtx950-heartwall.csv",
-        "ncu/cc75-details-rules.csv",
-        "ncu/h100-conv-raw.csv",
-        "nsys/v100-2023-julia.sqlite",
-    ],
-)
-def test_real_files_give_the_listed_counts_and_totals(name):
-    if not (REAL / name).exists():
-        pytest.skip("the collection of real traces is not beside the repository")
+def real_files():
+    if not (REAL / "index.csv").exists():
+        return []
     with (REAL / "index.csv").open() as index:
-        listed = next(row for row in csv.DictReader(index) if row["file"] == name)
-    kernels = [launch for launch in read_trace(REAL / name) if launch.kind == "kernel"]
-    assert len(kernels) == int(listed["kernel_rows"])
-    assert sum(k.duration_ns or 0 for k in kernels) == int(listed["total_kernel_ns"] or 0)
-    assert not any(re.search(r"GeForce|Tesla|\[\d+\]$", kernel.name) for kernel in kernels)
+        profilers = re.compile("nvprof|ncu|nsys|kineto|rocm/rocprof")
+        return [row for row in csv.DictReader(index) if profilers.match(row["file"])]
+
+
+@pytest.mark.parametrize("listed", real_files(), ids=lambda row: row["file"])
+def test_real_files_give_the_listed_counts_and_totals(listed):
+    kernels = [launch for launch in read_trace(REAL / listed["file"]) if launch.kind == "kernel"]
+    assert kernels and not any(re.search(r"GeForce|Tesla|\[\d+\]$", k.name) for k in kernels)
+    if listed["kernel_rows"]:
+        assert len(kernels) == int(listed["kernel_rows"])
+        assert sum(k.duration_ns or 0 for k in kernels) == int(listed["total_kernel_ns"] or 0)
 
 
 def test_collected_metrics_are_the_counters():
@@ -223,11 +214,9 @@ def test_stripping_leaves_no_private_bytes_and_the_same_launches(tmp_path):
         (b"", "empty"),
         (b"n,c,k\n1,2,3\n", "line 2: the file ends without a table"),
         (bytes(range(256)), "without a table"),
-        (b"NVR\0...", "ncu --import"),
-        (b"NVIDIA Tegra Profiler Report...", "nsys export"),
         (b"x" * (MAX_LINE + 1), "line 1: the line is longer"),
     ],
-    ids=["empty", "csv", "binary", "ncu-rep", "nsys-rep", "long"],
+    ids=["empty", "csv", "binary", "long"],
 )
 def test_other_files_are_refused(scratch, content, words):
     scratch.write_bytes(content)

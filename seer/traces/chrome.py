@@ -17,6 +17,7 @@ _START = re.compile(r'\s*(?:\{\s*"|\[\s*\{)')
 _SIGN = re.compile(r'"(?:traceEvents|schemaVersion|deviceProperties|ph)"\s*:')
 _SPACE = re.compile(r"[\s,]*")
 _NEXT_EVENT = re.compile(r'\{\s{0,40}"(?:ph|name)"\s?:')
+_BACKSLASH = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4}|\w{0,4}\Z)?')
 _DECODE = json.JSONDecoder(strict=False).raw_decode
 
 
@@ -128,6 +129,8 @@ class _Text:
                 unfinished = error.pos > len(window) - 16 or error.msg.startswith("Unterminated")
                 if unfinished and self._extend():
                     continue
+                if error.msg.startswith("Invalid \\") and self._mend_escapes():
+                    continue
                 what = "cut off" if unfinished else "damaged"
                 raise ValueError(f"the JSON is {what}") from error
             # A number at the window's end may go on.
@@ -150,6 +153,14 @@ class _Text:
 
     def note(self, reason: object) -> None:
         self.findings.fault(reason, self._line())
+
+    def _mend_escapes(self) -> bool:
+        """PyTorch writes Windows paths into strings without doubling their backslashes."""
+        before = self._window
+        self._window = before[: self._at] + _BACKSLASH.sub(
+            lambda match: match[0] if match[1] is not None else "\\\\", before[self._at :]
+        )
+        return self._window != before
 
     def _extend(self) -> bool:
         """Drop what has been read and read as much again as remains."""

@@ -8,7 +8,7 @@ MAX_DEPTH = 100
 """The most levels of JSON arrays and objects in an event."""
 MAX_METRICS = 1 << 14
 MAX_UNPACKED = 1 << 35
-MAX_PACKING, ANY_PACKING_BELOW = 500, 1 << 23
+MAX_PACKING, ANY_PACKING_BELOW = 500, 1 << 21
 """How many times its size a gzipped file may unpack to. Real traces reach about 40."""
 
 _NAMED = 3

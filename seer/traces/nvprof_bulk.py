@@ -47,7 +47,8 @@ class BulkReader:
         table: Any = np.loadtxt(
             filled, self._type, comments=None, delimiter=self._separator, quotechar='"', ndmin=1
         )
-        if len(table) != len(lines):
+        # A quote that is left open swallows the next line, if there is one.
+        if len(table) != len(lines) or lines[-1].count('"') % 2:
             return None
         printed = table["name"].tolist()
         names = self._names(map(without_correlation, printed) if self._ids_in_names else printed)
@@ -69,6 +70,6 @@ class BulkReader:
         return Block(kinds, names, numbers, [None] * len(lines))
 
     def _checked(self, name: str) -> str:
-        if kind_of(name) is None or self._filled in name:
+        if kind_of(name) is None or '"' in name or self._filled in name:
             raise ValueError("not an ordinary row")
         return name

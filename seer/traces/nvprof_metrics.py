@@ -93,8 +93,8 @@ class _Mean(NamedTuple):
 def _read_summary(header: Header, lines: Lines) -> Iterator[Launch]:
     """A run's metrics follow its events in a table of their own, for the same kernels."""
     launches = _summarise(header, lines)
-    if _of_events(header) and lines.upcoming and lines.upcoming[1] is _read_summary:
-        following = lines.upcoming[0]
+    if _of_events(header) and (table := lines.peek_table()) and table[1] is _read_summary:
+        following = table[0]
         if not _of_events(following) and not any("Profiling" in n for n in following.notes):
             lines.next_table()
             with lines.noting():

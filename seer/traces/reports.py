@@ -70,4 +70,6 @@ def converted(trace: Trace, report: Report) -> Iterator[Path]:
                 f"{name}: {report.program} cannot read this report, which may be damaged or from"
                 f" a newer version ({said[-300:] or f'status {done.returncode}'})"
             )
+        if not result.stat().st_size:
+            raise InputError(f"{name}: {report.program} finds no kernels in this report")
         yield result

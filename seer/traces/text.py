@@ -16,7 +16,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 NO_ROWS = "the table has no rows; is the file cut off?"
-_CHUNK = 1 << 18
+_CHUNK = 1 << 19
 _SEPARATORS = ",;\t"
 _NUMERIC_CELL = re.compile(r'(?:^|[,;\t])[ "]?[\d.]+"?(?:[,;\t]|$)')
 _REMARK = re.compile(r" {4}[A-Z][A-Za-z ,']+\.")  # ncu puts some of its own between rows.
@@ -78,7 +78,7 @@ class Lines:
         self.findings = findings
         self.cut = False
         """Whether the file ended within a row, so that a launch of several rows is not whole."""
-        self.upcoming: tuple[Header, Reader] | None = None
+        self._upcoming: tuple[Header, Reader] | None = None
         self.memory: dict[str, Any] = {}
         """What a reader keeps from one table to the next."""
         self._file = file
@@ -89,13 +89,16 @@ class Lines:
         self._notes: deque[str] = deque(maxlen=20)
         self._lines: list[str] = []
         self._at, self._tail = 0, ""
-        self._in_tables = self.unended = False
+        self._in_tables = self._offered = self.unended = False
 
-    def next_table(self) -> tuple[Header, Reader] | None:
-        while self.upcoming is None and (line := self._next()) is not None:
+    def peek_table(self) -> tuple[Header, Reader] | None:
+        while self._upcoming is None and (line := self._next()) is not None:
             if line:
                 self._notes.append(line)
-        table, self.upcoming = self.upcoming, None
+        return self._upcoming
+
+    def next_table(self) -> tuple[Header, Reader] | None:
+        table, self._upcoming = self.peek_table(), None
         self._in_tables = True
         return table
 
@@ -187,13 +190,14 @@ class Lines:
             self._fault(error)
 
     def in_bulk(self, convert: Callable[[list[str]], Block | None]) -> Block | None:
-        """Offer `convert` the lines at hand, if none of them has been taken singly."""
-        if self._at < len(self._lines) or not self._fill() or self.unended:
+        """Offer `convert` the lines at hand, once. They stay if it gives None."""
+        if (self._at == len(self._lines) and not self._fill()) or self._offered or self.unended:
             return None
-        block = convert(self._lines)
+        self._offered = True
+        block = convert(self._lines[self._at :])
         if block is not None:
+            self.number += len(self._lines) - self._at
             self._at = len(self._lines)
-            self.number += self._at
         return block
 
     def _fault(self, error: Exception) -> None:
@@ -205,15 +209,15 @@ class Lines:
 
     def _next(self) -> str | None:
         """The next line, or None at a table's header and at the end of the file."""
-        if self.upcoming or (self._at == len(self._lines) and not self._fill()):
+        if self._upcoming or (self._at == len(self._lines) and not self._fill()):
             return None
         line = self._lines[self._at]
         self._at += 1
         self.number += 1
-        self.upcoming = self._table_at(line) if len(line) > 10 else None
-        if self.unended and (self._in_tables or self.upcoming):
+        self._upcoming = self._table_at(line) if len(line) > 10 else None
+        if self.unended and (self._in_tables or self._upcoming):
             self.findings.fault("the last line has no line end; is the file cut off?", self.number)
-        if self.upcoming:
+        if self._upcoming:
             self._notes.clear()
             return None
         return line
@@ -236,7 +240,7 @@ class Lines:
         return None
 
     def _fill(self) -> bool:
-        self._lines, self._at = [], 0
+        self._lines, self._at, self._offered = [], 0, False
         while not self._lines:
             chunk = self._file.read(_CHUNK)
             if not chunk:

@@ -92,7 +92,7 @@ def whole(text: str) -> int:
 
 def stream_number(text: str) -> int | None:
     """A stream that was given a name through NVTX is printed by that name."""
-    return whole(text) if text.isdecimal() else None
+    return whole(text) if text.strip().isdecimal() else None
 
 
 def sizes(text: str) -> tuple[int, int, int]:
