@@ -336,6 +336,18 @@ def test_a_last_row_that_is_visibly_whole_needs_no_line_end(tmp_path, name):
     assert rows == list(seer.parse(FIXTURES / name)) and "no line end" in message
 
 
+@pytest.mark.parametrize(
+    ("name", "launch", "lost"),
+    [("ncu-sections.txt", slice(2, 26), 11), ("ncu-long.csv", slice(1, 7), 1)],
+)
+def test_an_ncu_launch_with_half_its_metrics_is_not_whole(tmp_path, name, launch, lost):
+    lines = (FIXTURES / name).read_text().splitlines(True)
+    again = [line.replace('"0"', '"1"', 1) for line in lines[launch][:-lost]]
+    (tmp_path / "a").write_text("".join(lines[: launch.stop] + again))
+    rows, message = salvaged(tmp_path / "a")
+    assert len(rows) == 1 and "lacks metrics" in message
+
+
 def test_cut_and_damaged_gzip(tmp_path):
     packed = gzip.compress(long_nvprof_trace(300).encode())
     (tmp_path / "a").write_bytes(packed[:-40])

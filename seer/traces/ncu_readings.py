@@ -52,6 +52,14 @@ def measured(launch: Launch, readings: Sequence[Reading], numbers: LocalNumbers)
     )
 
 
+def check_whole(readings: Sequence[Reading], before: Sequence[Reading]) -> None:
+    """The launches of a run have the same metrics, so the last one shows a cut between lines."""
+    if len(readings) < len(before) and all(
+        a[0] == b[0] for a, b in zip(readings, before, strict=False)
+    ):
+        raise ValueError("the last launch lacks metrics that the others have; is the file cut off?")
+
+
 def _take(metrics: dict[str, float], names: Iterable[str]) -> int | None:
     """Remove a metric that has a field of its own in a launch."""
     values = [metrics.pop(name) for name in names if name in metrics]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from seer.launch import Launch
-from seer.traces.ncu_readings import Reading, measured
+from seer.traces.ncu_readings import Reading, check_whole, measured
 from seer.traces.text import Header, Lines, TextFormat
 from seer.traces.values import LocalNumbers, sizes, whole
 
@@ -14,6 +14,7 @@ _AFTER_NAME = re.compile(
 )
 _STREAM = re.compile(r", Stream (\d+)(?:,|\s*$)")
 _CALLS = re.compile(r", (?:Invocations (\d+)|(\d+) invocations)")
+_PROCESS = re.compile(r"\[\d+\] .*@")
 _RULE = re.compile(r"\s*+-{3,}(?:\s+-{3,}){2,}\s*")
 _UNIT = re.compile(r"%|[a-z]+|[KMGT](?:byte|hz|inst|cycle|sector)|\w+/\w+")
 
@@ -21,7 +22,8 @@ _UNIT = re.compile(r"%|[a-z]+|[KMGT](?:byte|hz|inst|cycle|sector)|\w+/\w+")
 def _read(header: Header, lines: Lines) -> Iterator[Launch]:
     launch = _heading(header.line.strip())
     readings: list[Reading] = []
-    rule, inside, titled = "", False, False
+    before = lines.memory.pop("ncu readings", [])
+    rule, inside, titled, last_of_run = "", False, False, False
     for line in lines.rest():
         text = line.strip()
         if _RULE.fullmatch(line):
@@ -34,8 +36,14 @@ def _read(header: Header, lines: Lines) -> Iterator[Launch]:
         elif inside:
             reading = _reading(line.rstrip(), rule)
             readings += [reading] if reading else []
+        elif _PROCESS.match(text):
+            last_of_run = True
     if inside or titled or not rule:
         raise ValueError("the launch's metrics do not end; is the file cut off?")
+    if lines.exhausted:
+        check_whole(readings, before)
+    elif not last_of_run:
+        lines.memory["ncu readings"] = readings
     yield measured(launch, readings, lines.memory.setdefault("ncu numbers", LocalNumbers()))
 
 

@@ -78,6 +78,8 @@ class Lines:
         self.findings = findings
         self.cut = False
         """Whether the file ended within a row, so that a launch of several rows is not whole."""
+        self.exhausted = False
+        """Whether a reader has asked for a line after the last."""
         self._upcoming: tuple[Header, Reader] | None = None
         self.memory: dict[str, Any] = {}
         """What a reader keeps from one table to the next."""
@@ -210,6 +212,7 @@ class Lines:
     def _next(self) -> str | None:
         """The next line, or None at a table's header and at the end of the file."""
         if self._upcoming or (self._at == len(self._lines) and not self._fill()):
+            self.exhausted = not self._upcoming
             return None
         line = self._lines[self._at]
         self._at += 1
