@@ -4,11 +4,15 @@ The traces are made up: 200 kernel names, 5% copies, and random times, grids and
 command runs in a new process, and seer prints its whole table as CSV. pandas only loads the
 file. Times are CPU seconds.
 
-example:
+With --check it compares a collection of real traces with their known totals instead.
+
+examples:
   python benchmarks/parsing.py --launches 1000000
+  python benchmarks/parsing.py --check traces/index.csv
 """
 
 import argparse
+import csv
 import itertools
 import json
 import os
@@ -21,6 +25,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
+
+import seer
 
 # A child's peak memory starts at its parent's, so a bare interpreter is put between them.
 _WATCH = """
@@ -40,6 +46,7 @@ NAMES = [
     for n in range(200)
 ]
 KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
+CALLS = "CUPTI_ACTIVITY_KIND_RUNTIME"
 KERNEL_COLUMNS = (
     "start, end, streamId, correlationId, globalPid, demangledName, registersPerThread, gridX,"
     " gridY, gridZ, blockX, blockY, blockZ, staticSharedMemory, dynamicSharedMemory"
@@ -99,6 +106,19 @@ def write_nsys(path: Path, count: int) -> None:
         )
 
 
+def write_nsys_with_ranges(path: Path, count: int) -> None:
+    """With the API call of each launch, and an NVTX range around every ten calls."""
+    write_nsys(path, count)
+    with closing(sqlite3.connect(path)) as database, database:
+        database.executescript(f"""
+            CREATE TABLE {CALLS} AS SELECT start, start + 1 AS end, 9 AS globalTid, correlationId
+                FROM {KERNELS};
+            CREATE TABLE NVTX_EVENTS AS SELECT min(start) AS start, max(end) AS end,
+                59 AS eventType, 'layer ' || (correlationId / 10 % 200) AS text, globalTid
+                FROM {CALLS} GROUP BY correlationId / 10;
+        """)
+
+
 def write_pytorch(path: Path, count: int) -> None:
     """A runtime call and a kernel for each launch."""
     with path.open("w") as file:
@@ -120,6 +140,11 @@ FORMATS: dict[str, tuple[Callable[[Path, int], None], str | None]] = {
     "nsys": (
         write_nsys,
         f"pandas.read_sql('SELECT * FROM {KERNELS}', sqlite3.connect(sys.argv[1]))",
+    ),
+    "nsys-nvtx": (
+        write_nsys_with_ranges,
+        "[pandas.read_sql(f'SELECT * FROM {table}', sqlite3.connect(sys.argv[1]))"
+        f" for table in {(KERNELS, CALLS, 'NVTX_EVENTS')}]",
     ),
     "pytorch": (write_pytorch, None),
 }
@@ -153,6 +178,23 @@ def compare(path: Path, peer: str | None, repeats: int) -> str:
     return line
 
 
+def check(index: Path) -> bool:
+    """Whether each `file` that an index gives `kernel_rows` has those and its `total_kernel_ns`."""
+    with index.open(newline="") as file:
+        listed = [entry for entry in csv.DictReader(file) if entry["kernel_rows"]]
+    right = 0
+    for entry in listed:
+        rows = seer.parse(index.parent / entry["file"], strict=True)
+        times = [row["duration_ns"] or 0 for row in rows if row["kind"] == "kernel"]
+        known = int(entry["kernel_rows"]), int(entry["total_kernel_ns"] or 0)
+        agrees = known == (len(times), sum(times))
+        right += agrees
+        verdict = "as listed" if agrees else f"BUT the index has {known[0]:,} and {known[1]:,}"
+        print(f"{entry['file']}: {len(times):,} kernels, {sum(times):,} ns, {verdict}")
+    print(f"{right} of {len(listed)} files are as listed")
+    return 0 < right == len(listed)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -160,7 +202,10 @@ def main() -> None:
     parser.add_argument("--launches", type=int, default=1_000_000)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=FORMATS, nargs="+", default=list(FORMATS))
+    parser.add_argument("--check", type=Path, metavar="INDEX")
     args = parser.parse_args()
+    if args.check:
+        sys.exit(not check(args.check))
     for name, count in itertools.product(args.only, (args.launches // 10, args.launches)):
         write, peer = FORMATS[name]
         with tempfile.TemporaryDirectory() as folder:

@@ -228,12 +228,27 @@ def mutated(content, draw):
     return content
 
 
-@pytest.mark.parametrize("name", SMALL_FIXTURES)
+def overwritten(content, draw):
+    """Binary formats lose all sense when bytes move."""
+    changed = bytearray(content)
+    while changed == content:
+        for place in draw.choices(range(len(content)), k=draw.choice([1, 20])):
+            changed[place] = changed[place] and draw.randrange(256)
+    return changed
+
+
+@pytest.mark.parametrize("name", [*SMALL_FIXTURES, "nsys", "gzip"])
 def test_fuzzing(tmp_path, name):
     """Set SEER_FUZZ_ROUNDS for a long run."""
     draw, path = random.Random(name), tmp_path / "a"
+    if name == "nsys":
+        content, damage = nsys_export(tmp_path).read_bytes(), overwritten
+    elif name == "gzip":
+        content, damage = gzip.compress(long_nvprof_trace(30).encode(), mtime=0), overwritten
+    else:
+        content, damage = (FIXTURES / name).read_bytes(), mutated
     for _ in range(FUZZ_ROUNDS):
-        path.write_bytes(mutated((FIXTURES / name).read_bytes(), draw))
+        path.write_bytes(damage(content, draw))
         rows, message = salvaged(path)
         assert rows or str(path) in message
         assert "\n" not in message
@@ -266,7 +281,7 @@ def test_reading_in_bulk_equals_reading_by_the_row(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize("name", SMALL_FIXTURES)
 def test_a_cut_gives_only_whole_rows_and_says_so(tmp_path, name):
     content, path = (FIXTURES / name).read_bytes(), tmp_path / "a"
-    whole = list(seer.parse(FIXTURES / name))
+    whole, _ = salvaged(FIXTURES / name)
     for length in random.Random(name).sample(range(1, len(content) - 1), min(FUZZ_ROUNDS, 150)):
         path.write_bytes(content[:length].rstrip(b"\r\n"))
         rows, message = salvaged(path)
@@ -274,6 +289,9 @@ def test_a_cut_gives_only_whole_rows_and_says_so(tmp_path, name):
         for row in rows:
             # What a later line would add is missing: a range, or a further table of metrics.
             known = {key: value for key, value in row.items() if value is not None}
+            if "name may be cut short" in message and row is rows[-1]:
+                assert any(other["name"].startswith(known["name"]) for other in whole)
+                del known["name"]
             assert any(known.items() <= other.items() for other in whole), length
 
 
@@ -342,10 +360,31 @@ def test_a_last_row_that_is_visibly_whole_needs_no_line_end(tmp_path, name):
 )
 def test_an_ncu_launch_with_half_its_metrics_is_not_whole(tmp_path, name, launch, lost):
     lines = (FIXTURES / name).read_text().splitlines(True)
-    again = [line.replace('"0"', '"1"', 1) for line in lines[launch][:-lost]]
-    (tmp_path / "a").write_text("".join(lines[: launch.stop] + again))
+    second, third = ([line.replace('"0"', f'"{n}"', 1) for line in lines[launch]] for n in (1, 2))
+    # One launch before it is too little to go by, so then it stays, with the same warning.
+    for between in ([], second):
+        (tmp_path / "a").write_text("".join(lines[: launch.stop] + between + third[:-lost]))
+        rows, message = salvaged(tmp_path / "a")
+        assert len(rows) == 2 and "lacks metrics" in message
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("Time (%),Total Time (ns),Instances,Name\n75.0,3,1,tile\n25.0,1,1,fill", ["tile", "fill"]),
+        ("Time (%),Total Time (ns),Instances,Name\n60.0,3,1,tile\n20.0,1,1,fi", ["tile"]),
+        ("GPU activities: 100.00% 2.0us 1 2.0us 2.0us 2.0us tile", ["tile"]),
+        ("GPU activities: 100.00% 2.0us 1 2.0us 2.0us 2.0us tile<float, 4", []),
+        ("Start (ns),Duration (ns),GridXYZ,Name\n1,2,1 1 1,tile\n3,2,1 1 1,tile", ["tile", "tile"]),
+        ("Start (ns),Duration (ns),GridXYZ,Name\n1,2,1 1 1,tile\n3,2,1 1 1,ti", ["tile"]),
+        ("Kernel_Name,Start_Timestamp,End_Timestamp\ntile,100,200", ["tile"]),
+        ("Kernel_Name,Start_Timestamp,End_Timestamp\ntile,100,20", []),
+    ],
+)
+def test_the_table_decides_whether_a_last_row_without_a_line_end_is_whole(tmp_path, text, names):
+    (tmp_path / "a").write_text(text)
     rows, message = salvaged(tmp_path / "a")
-    assert len(rows) == 1 and "lacks metrics" in message
+    assert [row["name"] for row in rows] == names and "no line end" in message
 
 
 def test_cut_and_damaged_gzip(tmp_path):

@@ -78,6 +78,62 @@ def test_tables_as_they_are_pasted(parsed, name):
     assert parsed(re.sub("(?m)^", "    ", text).rstrip(" ").replace("  ", "\xa0 ")) == read(name)
 
 
+@pytest.mark.parametrize("prefix", ["// ", "# ", "> ", " * ", "0: "])
+@pytest.mark.parametrize(
+    "name", ["nvprof-summary.txt", "nvprof-trace.csv", "nsys-stats.txt", "ncu-sections.txt"]
+)
+def test_tables_in_comments_quotations_and_labelled_output(parsed, name, prefix):
+    lines = [(prefix + line).rstrip() + "\n" for line in text_of(name).splitlines()]
+    assert parsed("".join(lines) + text_of("rocprof.csv")) == read(name) + read("rocprof.csv")
+
+
+def test_runs_that_a_script_has_numbered_line_by_line(parsed):
+    lines = text_of("nvprof-trace.csv").splitlines(True)[3:]
+    text = "".join(f"{size},{line}" for size in (64, 128) for line in lines)
+    assert parsed(text) == read("nvprof-trace.csv") * 2
+
+
+def test_nvprof_summary_pasted_without_its_header(parsed):
+    rows = "".join(text_of("nvprof-summary.txt").splitlines(True)[4:9])
+    assert totals(parsed(f"Before:\n{rows}\nAfter:\n{rows}")) == SUMMARY * 2
+
+
+@pytest.mark.parametrize("name", ["nvprof-trace.txt", "nvprof-summary-old.txt"])
+def test_nvprof_banner_without_a_process(parsed, name):
+    assert parsed(text_of(name).replace("==31==", "========")) == read(name)
+
+
+@pytest.mark.parametrize(
+    ("units", "start_ns", "duration_ns", "shared_bytes"),
+    [
+        ("s,ms,,,,,,,,KB,KB", 2 * 10**9, 40_500_000, 1536 + 256 * 1024),
+        ("ms,ms,,,,,,,,KB,B", 2 * 10**6, 40_500_000, 1792),
+    ],
+)
+def test_nvprof_csv_has_a_unit_for_each_column(parsed, units, start_ns, duration_ns, shared_bytes):
+    row = parsed(text_of("nvprof-trace.csv").replace("ms,us,,,,,,,,KB,B", units))[-1]
+    assert (row.start_ns, row.duration_ns, row.shared_bytes) == (
+        start_ns,
+        duration_ns,
+        shared_bytes,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("==31== Profiling result:\nNo kernels were profiled.\n", "recorded nothing"),
+        ("==ERROR== ERR_NVGPUCTRPERM\n", "messages in it say why"),
+        ("aten::conv2d  1.5ms\nSelf CPU time total: 1.5ms\n", "export_chrome_trace"),
+        ("Metric Name  Metric Unit  Metric Value\nDuration  us  2.5\n", "names the kernel"),
+        ("Kernel_Name,Start_Timestamp,End_Timestamp\ntile,1.6E+14,1.6E+14\n", "spreadsheet"),
+    ],
+)
+def test_a_refusal_names_the_cause(tmp_path, text, words):
+    (tmp_path / "a").write_text(text)
+    assert words in error_of(tmp_path / "a")
+
+
 def test_nvprof_text_with_a_cut_device_name_and_equal_starts(parsed):
     rows = [
         f"1.03099s {time} (4681 1 1) (224 1 1) 32 224B 0B - - - - GeForce GTX 106"
@@ -203,12 +259,41 @@ def test_ncu_raw_page_as_text_has_no_closing_rule(parsed):
         "    ----------- ----------- ------- ------- -------\n"
         "    Duration             us    1.00    4.00    2.50\n"
         "    ----------- ----------- ------- ------- -------\n",
+        "  Device 0, CC 8.6\n    tile(int) (1, 1, 1)x(32, 1, 1), Invocations 4\n"
+        "      -------- --- ---- ---- ----\n"
+        "      Duration  us 1.00 4.00 2.50\n"
+        "      -------- --- ---- ---- ----\n",
         '"Process ID","Kernel Name","Invocations","Metric Name","Metric Unit","Minimum","Average"\n'
         '"31","tile(int)","4","Duration","us","1.00","2.50"\n',
     ],
 )
 def test_ncu_summary_gives_the_total_time(parsed, text):
     assert totals(parsed(text)) == [("kernel", "tile(int)", 4, 10_000)]
+
+
+@pytest.mark.parametrize(
+    ("reading", "duration_ns", "metrics"),
+    [
+        ("Duration (gpu__time_duration.sum),usecond,2.5", 2500, {}),
+        ("gpu__time_duration.sum,nsecond,2500", 2500, {}),
+        ("Compute (SM) Throughput,%,2.5", None, {"Compute (SM) Throughput": 2.5}),
+        ("branches,,12 (5; 7)", None, {"branches": 12}),
+        ("clock,hz,2.5", None, {"clock": 2.5}),
+        ("clock,Mhz,2.5", None, {"clock": 2.5e6}),
+        ("clock,Ghz,2.5", None, {"clock": 2.5e9}),
+        ("mode,,No-CC", None, {}),
+    ],
+)
+def test_ncu_names_units_and_values(parsed, reading, duration_ns, metrics):
+    header = "ID,Process ID,Kernel Name,Metric Name,Metric Unit,Metric Value"
+    (launch,) = parsed(f"{header}\n0,31,tile,{reading}\n")
+    assert (launch.duration_ns, launch.metrics) == (duration_ns, metrics)
+
+
+def test_ncu_tables_of_advice_hold_no_metrics(parsed):
+    rule = "    ----------- ----- --------\n"
+    advice = f"\n{rule}    Metric Name Value Guidance\n{rule}    sm__cycles  46.36 46 >= 10\n\n"
+    assert parsed(text_of("ncu-sections.txt") + advice) == read("ncu-sections.txt")
 
 
 def test_ncu_remarks_between_rows_are_no_damage(parsed):
@@ -313,8 +398,14 @@ def test_nsys_reports_of_one_run_are_counted_once(parsed, cli, tmp_path):
     assert parsed(f"{trace}\n{summary}") == read("nsys-trace.csv")
     assert len(parsed(f"{trace}\n{summary.replace('40500', '50500')}")) == 4
     assert len(parsed(f"{summary}\n{summary}")) == 2
-    parsed(f"{summary}\n{trace}")
+    assert parsed(f"{summary}\n{trace}") == read("nsys-trace.csv")
+    parsed(f"{trace}\n{trace.replace('GreenCtx', 'Other')}")
     assert "in the table twice" in cli("parse", tmp_path / "trace").stderr
+
+
+def test_nsys_sizes_of_copies_right_after_their_times(parsed):
+    text = re.sub(r"\n\[8/8.*\n\n", "", text_of("nsys-stats.txt"))
+    assert parsed(text) == read("nsys-stats.txt")
 
 
 def test_nsys_old_schema(tmp_path):

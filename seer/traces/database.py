@@ -70,5 +70,9 @@ def read(path: Path, formats: Sequence[DatabaseFormat], findings: Findings) -> I
     with opened(path, findings.name) as database:
         form = next((form for form in formats if form.table in database.tables), None)
         if form is None:
-            raise InputError(f"{findings.name}: this SQLite database is not from nsys or nvprof")
+            rocpd = any(table.startswith("rocpd_") for table in database.tables)
+            cure = ": record with `rocprofv3 --output-format csv`" if rocpd else ""
+            raise InputError(
+                f"{findings.name}: this SQLite database is not from nsys or nvprof{cure}"
+            )
         yield from form.read(database, findings)

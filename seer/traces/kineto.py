@@ -40,7 +40,10 @@ def read(source: Source, findings: Findings) -> Iterator[Block]:
             except (AttributeError, OverflowError, TypeError, ValueError):
                 findings.fault(f"event {number:,} has a value of the wrong kind")
     if not trace.launches:
-        findings.remarks.append("to record kernels, profile with ProfilerActivity.CUDA")
+        findings.remarks.append(
+            "JSON is read as a trace of torch.profiler, which records kernels with"
+            " ProfilerActivity.CUDA; from other profilers, give their CSV"
+        )
     return trace.blocks()
 
 

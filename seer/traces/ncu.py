@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from seer.errors import quoted
 from seer.launch import Launch
-from seer.traces.ncu_readings import Reading, check_whole, measured
+from seer.traces.ncu_readings import Run, measured
 from seer.traces.text import NO_ROWS, CsvFormat, Header, Lines, having
 from seer.traces.values import LocalNumbers, length, sizes, stream_number, whole
 
@@ -64,16 +64,14 @@ def _read_long(header: Header, lines: Lines) -> Iterator[Launch]:
     identity = [place for place, key in enumerate(keys) if key in _IDENTITY]
     # Only the rows of rules, which name no metric, fill the columns after the value.
     rows = lines.csv_body(header, least=max(*places, *identity) + 1)
-    readings: list[Reading] = []
+    run = Run()
     for _, group in itertools.groupby(rows, key=lambda row: [row[at] for at in identity]):
         with lines.noting():
             first = next(group)
             launch = _identify(dict(zip(keys, first, strict=False)))
             own_rows = itertools.chain([first], group)  # noqa: B031
-            before = readings
             readings = [(row[name], row[unit], row[value]) for row in own_rows if row[name]]
-            if lines.exhausted:
-                check_whole(readings, before)
+            run.check(readings, lines)
             if not lines.cut:
                 yield measured(launch, readings, numbers)
 

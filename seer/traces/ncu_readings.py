@@ -1,10 +1,12 @@
 """From the metrics that ncu printed for a kernel, in any of its layouts, to a launch."""
 
 import functools
+import re
 from collections.abc import Iterable, Sequence
 
 from seer.launch import Launch
 from seer.traces.counters import STAND_INS, metric_name
+from seer.traces.text import Lines
 from seer.traces.values import NANOSECONDS, LocalNumbers, length, nanoseconds_in
 
 Reading = tuple[str, str, str]
@@ -16,6 +18,7 @@ _SHARED = (
     ("launch__shared_mem_per_block_static", "Static Shared Memory Per Block"),
     ("launch__shared_mem_per_block_dynamic", "Dynamic Shared Memory Per Block"),
 )
+_LABEL_AND_NAME = re.compile(r".* \((\w+__[\w.]+)\)")
 _PREFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 _COUNTED = {"ns", "nsecond", "byte", "byte/block", "cycle", "inst", "sector", "thread", "request"}
 
@@ -27,8 +30,11 @@ def measured(launch: Launch, readings: Sequence[Reading], numbers: LocalNumbers)
     # A device's attributes include version numbers, which have a point in any locale.
     numbers.learn(text for _, unit, text in readings if unit)
     for printed, unit, text in readings:
+        if printed.endswith(")") and (both := _LABEL_AND_NAME.fullmatch(printed)):
+            printed = both[1]
         try:
-            value = numbers.read(text, unit in _COUNTED)
+            # The values of a metric's instances may follow its own.
+            value = numbers.read(text.partition(" (")[0], unit in _COUNTED)
         except ValueError:
             if printed in DURATION and text.strip("() !").lower() not in ("n/a", "nan"):
                 raise
@@ -52,12 +58,21 @@ def measured(launch: Launch, readings: Sequence[Reading], numbers: LocalNumbers)
     )
 
 
-def check_whole(readings: Sequence[Reading], before: Sequence[Reading]) -> None:
+class Run:
     """The launches of a run have the same metrics, so the last one shows a cut between lines."""
-    if len(readings) < len(before) and all(
-        a[0] == b[0] for a, b in zip(readings, before, strict=False)
-    ):
-        raise ValueError("the last launch lacks metrics that the others have; is the file cut off?")
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._agreed = False
+
+    def check(self, readings: Sequence[Reading], lines: Lines) -> None:
+        names, before = [name for name, _, _ in readings], self._names
+        if lines.exhausted and not lines.cut and names == before[: len(names)] != before:
+            doubt = "the last launch lacks metrics that the others have; is the file cut off?"
+            if self._agreed or any(name in DURATION for name in before[len(names) :]):
+                raise ValueError(doubt)
+            lines.findings.remarks.append(f"line {lines.number}: {doubt}")
+        self._names, self._agreed = names, names == before
 
 
 def _take(metrics: dict[str, float], names: Iterable[str]) -> int | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from seer.launch import Launch
-from seer.traces.ncu_readings import Reading, check_whole, measured
+from seer.traces.ncu_readings import Reading, Run, measured
 from seer.traces.text import Header, Lines, TextFormat
 from seer.traces.values import LocalNumbers, sizes, whole
 
@@ -22,28 +22,25 @@ _UNIT = re.compile(r"%|[a-z]+|[KMGT](?:byte|hz|inst|cycle|sector)|\w+/\w+")
 def _read(header: Header, lines: Lines) -> Iterator[Launch]:
     launch = _heading(header.line.strip())
     readings: list[Reading] = []
-    before = lines.memory.pop("ncu readings", [])
-    rule, inside, titled, last_of_run = "", False, False, False
+    run = lines.memory.setdefault("ncu run", Run())
+    rule, inside, titled = "", False, False
     for line in lines.rest():
         text = line.strip()
         if _RULE.fullmatch(line):
             # Newer versions put titles between two rules, and older ones have none.
             rule, inside, titled = line.rstrip(), titled or not inside, False
         elif text.startswith("Metric Name "):
-            titled = True
+            titled = "Unit" in text  # A rule's advice has tables too, without units.
         elif not (text or lines.unended) or text.startswith("Section: "):
             inside = False
         elif inside:
             reading = _reading(line.rstrip(), rule)
             readings += [reading] if reading else []
         elif _PROCESS.match(text):
-            last_of_run = True
+            lines.memory["ncu run"] = Run()
     if inside or titled or not rule:
         raise ValueError("the launch's metrics do not end; is the file cut off?")
-    if lines.exhausted:
-        check_whole(readings, before)
-    elif not last_of_run:
-        lines.memory["ncu readings"] = readings
+    run.check(readings, lines)
     yield measured(launch, readings, lines.memory.setdefault("ncu numbers", LocalNumbers()))
 
 
@@ -85,6 +82,6 @@ def _reading(line: str, rule: str) -> Reading | None:
 
 TEXT = TextFormat(
     r".*, (?:Context [^,]{1,99}, Stream \S"
-    r"|Device \d+, (?:CC [\d.]+, Invocations \d|\d+ invocations))",
+    r"|Device \d+, (?:CC [\d.]+, Invocations \d|\d+ invocations)|(?<=\), )Invocations \d)",
     _read,
 )

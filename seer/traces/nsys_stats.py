@@ -114,11 +114,11 @@ def _fits(keys: set[str]) -> bool:
     return report.summary or report.trace
 
 
-def _read_csv(header: Header, lines: Lines) -> Iterator[Launch]:
-    return _launches(_Report(header.names), lines.csv_body(header, resumes=False), lines)
+def _csv_table(header: Header, lines: Lines) -> tuple[_Report, Iterable[Sequence[str]]]:
+    return _Report(header.names), lines.csv_body(header, resumes=False, last_cell="name")
 
 
-def _read_text(header: Header, lines: Lines) -> Iterator[Launch]:
+def _text_table(header: Header, lines: Lines) -> tuple[_Report, Iterable[Sequence[str]]]:
     report = _Report(_TITLE.findall(header.line))
     width = len(report.keys)
     starts: list[int] = []
@@ -142,46 +142,102 @@ def _read_text(header: Header, lines: Lines) -> Iterator[Launch]:
             raise ValueError("this is not a row of the nsys report")
         return [cell.strip() for cell in cells]
 
-    body = lines.body(lambda line: _ROW_START.match(line) or _RULE.fullmatch(line), resumes=False)
-    return _launches(report, lines.each(split, body), lines)
+    def resembles_row(line: str) -> object:
+        return _ROW_START.match(line) or _RULE.fullmatch(line)
+
+    return report, lines.each(split, lines.body(resembles_row, resumes=False, last_cell="name"))
 
 
-def _launches(report: _Report, rows: Iterable[Sequence[str]], lines: Lines) -> Iterator[Launch]:
-    """Reports of one run overlap. A summary of what another report has given is left out."""
-    if not (report.wanted and (report.summary or report.trace)):
-        return
-    table: Iterable[tuple[float, Launch]] = lines.each(report.share_and_launch, rows)
-    if report.summary:
-        table = list(table)
-    calls, times = Counter[str](), Counter[str]()
-    for _, launch in table:
-        calls[launch.kind] += launch.calls
-        times[launch.kind] += launch.duration_ns or 0
-        if report.trace and launch.kind:
-            yield launch
-    if not calls:
-        raise ValueError(NO_ROWS)
-    given = lines.memory.setdefault("nsys totals", {})
-    repeated = set()
-    for kind in filter(None, calls):
-        keys, time = given.setdefault((kind, calls[kind]), (report.keys, times[kind]))
-        if keys != report.keys and abs(time - times[kind]) <= time / 1000:
-            repeated.add(kind)
-    if report.summary:
-        yield from (launch for _, launch in table if launch.kind not in {"", *repeated})
-        check_shares((share, launch.duration_ns or 0) for share, launch in table)
-    elif repeated:
-        lines.findings.remarks.append(
-            f"the trace that ends at line {lines.number} repeats an earlier report,"
-            " so its launches are in the table twice"
-        )
+class _Reports:
+    """Reports of one run overlap, which shows in their calls and times of a kind of launch.
+
+    Each is counted once, and from a trace where there is one, so summaries are held back.
+    """
+
+    def __init__(self, lines: Lines) -> None:
+        self._lines = lines
+        self._given: dict[tuple[str, int], tuple[list[str], int, list[Launch]]] = {}
+        """By kind and calls: the report's columns, its time, and its rows if they are held."""
+        self._held: list[tuple[Launch, list[Launch]]] = []
+        """Each row of a summary, with the rows of its kind, which a trace may clear."""
+
+    def summaries(self) -> Iterator[Launch]:
+        return (launch for launch, own in self._held if own)
+
+    def read(self, report: _Report, rows: Iterable[Sequence[str]]) -> Iterator[Launch]:
+        table = self._lines.each(report.share_and_launch, rows)
+        if report.wanted and report.summary:
+            self._hold(report, list(table))
+        elif report.wanted and report.trace:
+            yield from self._trace(report, (launch for _, launch in table))
+
+    def _hold(self, report: _Report, table: list[tuple[float, Launch]]) -> None:
+        if not table:
+            raise ValueError(NO_ROWS)
+        shares = [(share, launch.duration_ns or 0) for share, launch in table]
+        if not self._lines.keeps_last_row(table[-1][1].kind == "kernel", shares):
+            table.pop()
+        kinds: dict[str, list[Launch]] = {}
+        for _, launch in table:
+            kinds.setdefault(launch.kind, []).append(launch)
+        for kind, own in kinds.items():
+            calls, time = sum(row.calls for row in own), sum(row.duration_ns or 0 for row in own)
+            if not kind or self._earlier(report, kind, calls, time, own) is not None:
+                own.clear()
+        self._held += [(launch, kinds[launch.kind]) for _, launch in table]
+        check_shares(shares)
+
+    def _trace(self, report: _Report, launches: Iterable[Launch]) -> Iterator[Launch]:
+        calls, times, names = Counter[str](), Counter[str](), set()
+        for launch in launches:
+            calls[launch.kind] += 1
+            times[launch.kind] += launch.duration_ns or 0
+            if launch.kind and (launch.name in names or not self._lines.doubted):
+                names.add(launch.name)
+                yield launch
+        if not calls:
+            raise ValueError(NO_ROWS)
+        for kind in filter(None, calls):
+            earlier = self._earlier(report, kind, calls[kind], times[kind], [])
+            if earlier:
+                earlier.clear()
+            elif earlier is not None:
+                self._lines.findings.remarks.append(
+                    f"the trace that ends at line {self._lines.number} repeats an earlier one,"
+                    f" so each {kind} is in the table twice"
+                )
+
+    def _earlier(
+        self, report: _Report, kind: str, calls: int, time: int, held: list[Launch]
+    ) -> list[Launch] | None:
+        """The held rows of another report on the same launches, or None if there is none."""
+        keys, earlier_time, rows = self._given.get((kind, calls), (report.keys, 0, []))
+        if keys != report.keys and abs(time - earlier_time) <= time / 1000:
+            return rows
+        self._given[kind, calls] = report.keys, time, held
+        return None
+
+
+def _read(header: Header, lines: Lines) -> Iterator[Launch]:
+    """This report, and those that follow it."""
+    reports = _Reports(lines)
+    while True:
+        with lines.noting():
+            yield from reports.read(*(_csv_table if header.names else _text_table)(header, lines))
+        table = lines.peek_table()
+        if table is None or table[1] is not _read:
+            break
+        header = table[0]
+        lines.next_table()
+    yield from reports.summaries()
 
 
 FORMATS = (
-    CsvFormat(_fits, _read_csv),
+    CsvFormat(_fits, _read),
     TextFormat(
         r"[\s|]*+(?:Time ?\(%\)[\s|]+(?:Total Time|Time ?\()"
+        r"|Total(?: \(\w+\))?[\s|]+(?:Operations|Count)[\s|]+Av"
         r"|(?:API )?Start ?\(\w+\)[\s|]+(?:API )?Dur)",
-        _read_text,
+        _read,
     ),
 )

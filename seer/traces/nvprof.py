@@ -37,7 +37,7 @@ def _read_csv(header: Header, lines: Lines) -> Iterator[Part]:
     api_only = GRID[0] not in keys
     if not api_only:
         header.require(*GRID, *BLOCK, *SHARED, REGISTERS, "stream")
-    rows = lines.csv_body(header, spare_end=keys[-1] == "correlation_id")
+    rows = lines.csv_body(header, last_cell="spare" if keys[-1] == "correlation_id" else "needed")
     unit_cells = units_of(rows, keys.index("start"))
     units = dict(zip(keys, unit_cells, strict=True))
     names = distinct(header.names)

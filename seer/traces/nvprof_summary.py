@@ -31,7 +31,7 @@ class _Row(NamedTuple):
 
 def _read_csv(header: Header, lines: Lines) -> Iterator[Launch]:
     keys = header.keys
-    rows = lines.csv_body(header)
+    rows = lines.csv_body(header, last_cell="name")
     unit = units_of(rows, keys.index("time"))[keys.index("time")]
 
     def convert(fields: list[str]) -> _Row:
@@ -43,7 +43,8 @@ def _read_csv(header: Header, lines: Lines) -> Iterator[Launch]:
 
 
 def _read_text(header: Header, lines: Lines) -> Iterator[Launch]:
-    return _launches(lines.each(_text_row, lines.body(_TEXT_START.match)), header, lines)
+    rows = lines.body(_TEXT_START.match, last_cell="name")
+    return _launches(lines.each(_text_row, rows), header, lines)
 
 
 def _text_row(line: str) -> _Row:
@@ -68,12 +69,15 @@ def _launches(rows: Iterable[_Row], header: Header, lines: Lines) -> Iterator[La
         return
     for group, members in itertools.groupby(table, lambda row: row.group):
         listed = list(members)
+        shares = [(row.share, row.time_ns) for row in listed]
+        if listed[-1] is table[-1] and not lines.keeps_last_row(group == _DEVICE, shares):
+            listed.pop()
         if group in (_DEVICE, _HOST):
             for row in listed:
                 if kind := "api" if group == _HOST else kind_of(row.name):
                     yield Launch(kind, row.name, duration_ns=row.time_ns, calls=row.calls)
             with lines.noting():
-                check_shares((row.share, row.time_ns) for row in listed)
+                check_shares(shares)
         elif not group.startswith("open"):  # OpenACC and OpenMP regions hold those kernels.
             lines.findings.fault(f"rows of the unknown type {group[:30]!r}", lines.number)
 
@@ -94,6 +98,7 @@ def _in_groups(rows: Iterable[_Row], notes: Iterable[str]) -> Iterator[_Row]:
 FORMATS = (
     CsvFormat(having("Time(%)", "Time", "Calls", "Avg", "Name"), _read_csv),
     TextFormat(r"\s*+(?:Type\s+)?Time\(%\)\s+Time\s+Calls\s+Avg\s+Min\s+Max\s+Name", _read_text),
+    TextFormat(r"\s*+GPU activities:\s+[\d.,]+%\s", _read_text, headless=True),
     # Page migrations, which are no launches.
     CsvFormat(having("Count", "Avg Size", "Total Time"), lambda header, lines: ()),
 )

@@ -56,33 +56,52 @@ class _Peeked(io.RawIOBase):
         return len(data)
 
 
+class _Sips(io.BufferedReader):
+    """Gives gzip little at a time, so that what it has taken is about what it has unpacked."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(min(size or 0, _HEAD_BYTES))
+
+
 class _Unpacked(io.RawIOBase):
-    """What gzip data holds, up to a cut. Other damage leaves no byte to be trusted."""
+    """What gzip data holds, up to a cut. Other damage leaves no byte to be trusted.
+
+    It unpacks ahead of the readers, which are far slower, to refuse a file before they start.
+    """
 
     def __init__(self, packed: _Peeked, findings: Findings) -> None:
         self._packed, self._findings = packed, findings
-        self._file = gzip.GzipFile(fileobj=io.BufferedReader(packed))
-        self._size, self._cut = 0, False
+        self._file = gzip.GzipFile(fileobj=_Sips(packed, _HEAD_BYTES))
+        self._size, self._cut, self._ahead = 0, False, io.BytesIO()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
+        if size := self._ahead.readinto(buffer):
+            return size
+        self._ahead = io.BytesIO()
+        while self._ahead.tell() < 4 * ANY_PACKING_BELOW and self._ahead.write(self._unpack()):
+            pass
+        self._ahead.seek(0)
+        return self._ahead.readinto(buffer)
+
+    def _unpack(self) -> bytes:
         name = self._findings.name
         try:
-            size = 0 if self._cut else self._file.readinto1(buffer)
+            data = b"" if self._cut else self._file.read1(1 << 16)
         except EOFError:
             self._findings.fault(f"the gzip data is cut off after {self._packed.given:,} bytes")
-            size, self._cut = 0, True
+            data, self._cut = b"", True
         except (zlib.error, gzip.BadGzipFile) as error:
             raise InputError(f"{name}: the gzip data is damaged ({error})") from error
-        self._size += size
+        self._size += len(data)
         if self._size > min(MAX_UNPACKED, max(ANY_PACKING_BELOW, MAX_PACKING * self._packed.given)):
             raise InputError(
                 f"{name}: this unpacks to more than {MAX_PACKING} times its size or"
                 f" {MAX_UNPACKED >> 30} GiB: if it is a trace, unpack it first"
             )
-        return size
+        return data
 
 
 def name_of(path: str | os.PathLike[str]) -> str:

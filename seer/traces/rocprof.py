@@ -71,10 +71,10 @@ def _dispatch(row: Mapping[str, str], metrics: Mapping[str, float]) -> Launch | 
 
 def _rows(header: Header, lines: Lines) -> Iterator[dict[str, str]]:
     keys = [_SYNONYMS.get(key, key) for key in header.keys]
-    spare_end = keys[-1] in ("percentage", "stddev") or bool(_UNUSED.fullmatch(keys[-1]))
-    return (
-        dict(zip(keys, row, strict=True)) for row in lines.csv_body(header, spare_end=spare_end)
-    )
+    # An end that has lost digits lies before its start, which is refused.
+    spare = keys[-1] in ("percentage", "stddev", "end") or _UNUSED.fullmatch(keys[-1])
+    rows = lines.csv_body(header, last_cell="spare" if spare else "needed")
+    return (dict(zip(keys, row, strict=True)) for row in rows)
 
 
 def _read_dispatches(header: Header, lines: Lines) -> Iterator[Launch]:

@@ -6,21 +6,34 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, Literal, NamedTuple, TypeVar
 
 from seer.errors import InputError
 from seer.traces.blocks import Block, Part
 from seer.traces.damage import MAX_LINE, Findings
+from seer.traces.values import rows_are_missing
 
 T = TypeVar("T")
 R = TypeVar("R")
+LastCell = Literal["needed", "spare", "name"]
+"""What becomes of a row that a file ends in: it is lost, it is whole, or its reader decides."""
 
 NO_ROWS = "the table has no rows; is the file cut off?"
+_UNENDED = "the last line has no line end: add one, unless the file is cut off"
 _CHUNK = 1 << 19
 _SEPARATORS = ",;\t"
 _NUMERIC_CELL = re.compile(r'(?:^|[,;\t])[ "]?[\d.]+"?(?:[,;\t]|$)')
 _REMARK = re.compile(r" {4}[A-Z][A-Za-z ,']+\.")  # ncu puts some of its own between rows.
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+# What stands before each line of a table in a comment, a quotation, or srun's labelled output.
+_PREFIX = re.compile(r'\s*+(?://+|#+|>+|\*|\d+:)|\d+,(?="[A-Z][a-z]+",)')
+_BARE_NAME = re.compile(r"\d(?:[num]?s)?[,;\t ]\s*+(?!void\b)[A-Za-z_][\w:]*+\s*+$")
+_NO_TABLE = {
+    r"No (?:kernels|events/metrics) were profiled": "the profiler says that it recorded nothing",
+    r"SKIPPED: |==ERROR==|={8} Error: ": "the profiler's messages in it say why",
+    r"Self (?:CPU|CUDA) time total": "save the PyTorch profile with export_chrome_trace",
+    r"Metric Name +Metric Unit": "ncu's metrics need the line above them that names the kernel",
+}
 _ROW_FAULTS = (ValueError, OverflowError, csv.Error)
 
 
@@ -51,6 +64,8 @@ class TextFormat(NamedTuple):
     start: str
     """A regular expression for the start of the table's first line."""
     read: Reader
+    headless: bool = False
+    """The first line is a row, since the header was not pasted with it."""
 
 
 class CsvFormat(NamedTuple):
@@ -78,25 +93,34 @@ class Lines:
         self.findings = findings
         self.cut = False
         """Whether the file ended within a row, so that a launch of several rows is not whole."""
+        self.doubted = False
+        """Whether the file ended in the last row's name, which may or may not be whole."""
         self.exhausted = False
         """Whether a reader has asked for a line after the last."""
         self._upcoming: tuple[Header, Reader] | None = None
         self.memory: dict[str, Any] = {}
         """What a reader keeps from one table to the next."""
         self._file = file
-        self._texts = [form for form in formats if isinstance(form, TextFormat)]
+        texts = [form for form in formats if isinstance(form, TextFormat)]
+        self._texts = [form for form in texts if not form.headless]
+        self._headless = [(re.compile(form.start), form.read) for form in texts if form.headless]
         self._csvs = [form for form in formats if isinstance(form, CsvFormat)]
         starts = (f"(?P<_{place}>{form.start})" for place, form in enumerate(self._texts))
         self._any_start = re.compile("|".join(starts) or "(?!)")
-        self._notes: deque[str] = deque(maxlen=20)
+        self.notes: deque[str] = deque(maxlen=20)
         self._lines: list[str] = []
-        self._at, self._tail = 0, ""
+        self._at, self._tail, self._prefix = 0, "", ""
         self._in_tables = self._offered = self.unended = False
 
     def peek_table(self) -> tuple[Header, Reader] | None:
         while self._upcoming is None and (line := self._next()) is not None:
-            if line:
-                self._notes.append(line)
+            if not line:
+                continue
+            if reader := next((read for start, read in self._headless if start.match(line)), None):
+                self._at, self.number = self._at - 1, self.number - 1
+                self._upcoming = Header("", list(self.notes)), reader
+            else:
+                self.notes.append(line)
         return self._upcoming
 
     def next_table(self) -> tuple[Header, Reader] | None:
@@ -110,12 +134,15 @@ class Lines:
             yield line
 
     def body(
-        self, resembles_row: Callable[[str], object], resumes: bool = True, spare_end: bool = False
+        self,
+        resembles_row: Callable[[str], object],
+        resumes: bool = True,
+        last_cell: LastCell = "needed",
     ) -> Iterator[str]:
         """The lines of the current table.
 
         Legends and program output may follow a table, but after a warning so may more rows,
-        unless `resumes` is off. With `spare_end`, a row is whole without the end of its last cell.
+        unless `resumes` is off.
         """
         unbroken, empty, stray = True, True, 0
         for line in self.rest():
@@ -125,9 +152,10 @@ class Lines:
                     if stray:
                         self.findings.fault("this is not a row of the table", stray)
                     empty, stray = False, 0
-                    if self.unended and not (spare_end or _closed(line)):
-                        self.cut = True
-                    else:
+                    if self.unended and not (last_cell == "spare" or _closed(line)):
+                        self.doubted = last_cell == "name" and bool(_BARE_NAME.search(line))
+                        self.cut = not self.doubted
+                    if not self.cut:
                         yield line
                     continue
                 self.cut = self.unended and unbroken
@@ -139,7 +167,7 @@ class Lines:
                 unbroken = unbroken and empty and not bare
                 over = bare.endswith("result:")
             if bare:
-                self._notes.append(line)
+                self.notes.append(line)
             if over:
                 break
         if empty:
@@ -150,7 +178,7 @@ class Lines:
         header: Header,
         least: int | None = None,
         resumes: bool = True,
-        spare_end: bool = False,
+        last_cell: LastCell = "needed",
     ) -> Iterator[list[str]]:
         """The rows of a CSV table, each of which has at least its first `least` cells."""
         width, separator = len(header.names), header.separator
@@ -169,7 +197,7 @@ class Lines:
                 return False
             return line.count(separator) >= fewest - 1 and filled > min(2, fewest - 1)
 
-        return self.each(split, self.body(resembles_row, resumes, spare_end))
+        return self.each(split, self.body(resembles_row, resumes, last_cell))
 
     def each(self, convert: Callable[[T], R | None], rows: Iterable[T]) -> Iterator[R]:
         """Convert rows, leaving out those that give None or are damaged."""
@@ -196,11 +224,18 @@ class Lines:
         if (self._at == len(self._lines) and not self._fill()) or self._offered or self.unended:
             return None
         self._offered = True
-        block = convert(self._lines[self._at :])
+        block = None if self._prefix else convert(self._lines[self._at :])
         if block is not None:
             self.number += len(self._lines) - self._at
             self._at = len(self._lines)
         return block
+
+    def keeps_last_row(self, kernel: bool, shares: Sequence[tuple[float, int]]) -> bool:
+        """Pasted summaries lack a line end, so a doubted kernel stays if no row is missing."""
+        if self.doubted and kernel and not rows_are_missing(shares):
+            self.findings.remarks.append("the last row's name may be cut short")
+            return True
+        return not self.doubted
 
     def _fault(self, error: Exception) -> None:
         if self.unended:  # The cut is the cause, and has been noted.
@@ -217,13 +252,15 @@ class Lines:
         line = self._lines[self._at]
         self._at += 1
         self.number += 1
-        self._upcoming = self._table_at(line) if len(line) > 10 else None
+        prefix = match[0] if (match := _PREFIX.match(line)) else ""
+        self._upcoming = self._table_at(line[len(prefix) :]) if len(line) > 10 else None
         if self.unended and (self._in_tables or self._upcoming):
-            self.findings.fault("the last line has no line end; is the file cut off?", self.number)
+            self.findings.fault(_UNENDED, self.number)
         if self._upcoming:
-            self._notes.clear()
+            self.notes.clear()
+            self._prefix = prefix
             return None
-        return line
+        return line.removeprefix(self._prefix)
 
     def _table_at(self, line: str) -> tuple[Header, Reader] | None:
         if not _NUMERIC_CELL.search(line):
@@ -237,9 +274,9 @@ class Lines:
             keys = {name.lower() for name in names}
             for form in self._csvs if len(names) > 2 else ():
                 if form.fits(keys):
-                    return Header(line, list(self._notes), names, separator), form.read
+                    return Header(line, list(self.notes), names, separator), form.read
         if match := self._any_start.match(line):
-            return Header(line, list(self._notes)), self._texts[int(str(match.lastgroup)[1:])].read
+            return Header(line, list(self.notes)), self._texts[int(str(match.lastgroup)[1:])].read
         return None
 
     def _fill(self) -> bool:
@@ -288,9 +325,11 @@ def read(file: IO[str], formats: Sequence[TableFormat], findings: Findings) -> I
     lines = Lines(file, formats, findings)
     table = lines.next_table()
     if table is None:
+        end = "\n".join(lines.notes)
+        hint = next((f": {hint}" for sign, hint in _NO_TABLE.items() if re.search(sign, end)), "")
         findings.fault(
             "the file ends without a table that seer can read (from nsys, ncu, nvprof, rocprof or"
-            " the PyTorch profiler)",
+            f" the PyTorch profiler){hint}",
             lines.number,
         )
     while table is not None:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from seer.errors import quoted
 
@@ -87,7 +87,8 @@ def whole(text: str) -> int:
     try:
         return length(int(text))
     except ValueError:
-        raise ValueError(f"expected a whole number, not {quoted(text)}") from None
+        cause = " (has a spreadsheet rounded it?)" if "E+" in text else ""
+        raise ValueError(f"expected a whole number, not {quoted(text)}{cause}") from None
 
 
 def stream_number(text: str) -> int | None:
@@ -114,11 +115,14 @@ def nanoseconds_in(unit: str) -> int:
     return NANOSECONDS[unit]
 
 
-def check_shares(rows: Iterable[tuple[float, int]]) -> None:
+def rows_are_missing(shares: Sequence[tuple[float, int]]) -> bool:
     """A summary's percentages and times show whether it has lost rows."""
-    table = list(rows)
-    printed, time = max(table, default=(0, 0))
-    total = sum(time for _, time in table)
+    printed, time = max(shares, default=(0, 0))
+    total = sum(time for _, time in shares)
     # In some locales nsys drops the decimals of a share.
-    if total and 100 * time / total - printed > (1 if printed % 1 == 0 else 0.11):
+    return total > 0 and 100 * time / total - printed > (1 if printed % 1 == 0 else 0.11)
+
+
+def check_shares(shares: Sequence[tuple[float, int]]) -> None:
+    if rows_are_missing(shares):
         raise ValueError("the shares of time show that rows are missing; is the file cut off?")
