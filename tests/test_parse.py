@@ -116,6 +116,43 @@ def test_csv_as_a_spreadsheet_saves_it(tmp_path, name, separator):
     assert list(read_trace(tmp_path / "a")) == read(name)
 
 
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("rocprof-stats.csv", "540000", '"540,000"'),
+        ("rocprof-stats.csv", "540000", "5.40000E+05"),
+        ("rocprof-stats.csv", "54.0", "54.0%"),
+        ("rocprof.csv", "9000000001000001", "9\xa0000\xa0000\xa0001\xa0000\xa0001"),
+        ("rocprof.csv", '"<barrier packet>"', '" <barrier packet> "'),
+        ("nvprof-trace.csv", ",98,2,", ",98.0,2.0,"),
+        ("nvprof-trace.csv", '"14"', "14.0"),
+        ("nvprof-trace.csv", ",64,", ",6.4E+01,"),
+        ("nvprof-metrics.csv", "9000", '"9,000"'),
+        ("nvprof-metrics.csv", "inst_fp_32", "INST_FP_32"),
+        ("ncu-wide.csv", "gpu__time_duration.sum", "GPU__TIME_DURATION.SUM"),
+        ("ncu-long.csv", '"8.0","Memory"', '"8","Memory"'),
+    ],
+)
+def test_cells_as_pandas_and_spreadsheets_save_them(tmp_path, name, old, new):
+    content = (FIXTURES / name).read_text()
+    assert old in content
+    (tmp_path / "a").write_text(content.replace(old, new), encoding="utf-8")
+    assert list(read_trace(tmp_path / "a")) == read(name)
+
+
+@pytest.mark.parametrize(
+    ("row", "words"), [('tile,1,"9,000"', "reads two ways"), ("Total,1,9000", "row of totals")]
+)
+def test_what_a_spreadsheet_leaves_in_doubt_is_named(tmp_path, row, words):
+    (tmp_path / "a").write_text(f"Name,Calls,TotalDurationNs\n{row}\n")
+    assert words in error_of(tmp_path / "a")
+
+
+def test_a_column_of_notes_is_no_metric(tmp_path):
+    (tmp_path / "a").write_text("Device,Context,Stream,Kernel,ipc,note\nP4,1,7,tile,1.5,checked\n")
+    assert [row.metrics for row in read_trace(tmp_path / "a")] == [{"ipc": 1.5}]
+
+
 def test_summary(cli, tmp_path):
     name = "void cudnn::ops::nchwToNhwcKernel<float>(int)"
     content = long_nvprof_trace(6).replace("void tile<float, 4>(float*, int)", name)

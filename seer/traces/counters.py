@@ -33,6 +33,7 @@ _NAMES = {
     "Device Memory Utilization": "dram_utilization_pct",
     "Tensor-Precision Function Unit Utilization": "tensor_utilization_pct",
 }
+_IN_ANY_CASE = {name.lower(): counter for name, counter in _NAMES.items()}
 
 STAND_INS = {
     "sm__sass_thread_inst_executed_op_fp32_pred_on.sum": "fp32_instructions",
@@ -45,4 +46,4 @@ STAND_INS = {
 
 def metric_name(printed: str) -> str:
     """seer's name for a counter; any other metric keeps its own."""
-    return _NAMES.get(printed, printed)
+    return _IN_ANY_CASE.get(printed.lower(), printed)

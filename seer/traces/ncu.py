@@ -22,6 +22,7 @@ _IDENTITY |= {
     "invocations",
     _RANGES,
 }
+_OWN = ("id", "process id", "kernel name")
 
 # Domain, name, and then the type and value of the payload, the colour and the message.
 # The name can have colons in it, and the message can repeat the name.
@@ -35,7 +36,7 @@ def _read(header: Header, lines: Lines) -> Iterator[Launch]:
 def _read_wide(header: Header, lines: Lines) -> Iterator[Launch]:
     header.require("ID")
     keys, numbers = header.keys, LocalNumbers()
-    rows = lines.csv_body(header)
+    rows = lines.csv_body(header, localised=True)
     first = next(rows, None)
     if first is None:
         return
@@ -46,8 +47,10 @@ def _read_wide(header: Header, lines: Lines) -> Iterator[Launch]:
     if not has_units and any(keys[at].endswith((".sum", ".avg", "per_second")) for at in places):
         raise ValueError("the row of units is missing")
 
+    names = [name.lower() if name.isupper() and "__" in name else name for name in header.names]
+
     def launch_of(row: list[str]) -> Launch:
-        readings = [(header.names[at], units[at], row[at]) for at in places]
+        readings = [(names[at], units[at], row[at]) for at in places]
         return measured(_identify(dict(zip(keys, row, strict=True))), readings, numbers)
 
     first = next(rows, None) if has_units else first
@@ -62,10 +65,11 @@ def _read_long(header: Header, lines: Lines) -> Iterator[Launch]:
     header.require(*columns)
     name, unit, value = places = [keys.index(column) for column in columns]
     identity = [place for place, key in enumerate(keys) if key in _IDENTITY]
+    own = [keys.index(key) for key in _OWN] if "id" in keys else identity  # A summary has no ids.
     # Only the rows of rules, which name no metric, fill the columns after the value.
-    rows = lines.csv_body(header, least=max(*places, *identity) + 1)
+    rows = lines.csv_body(header, least=max(*places, *identity) + 1, localised=True)
     run = Run()
-    for _, group in itertools.groupby(rows, key=lambda row: [row[at] for at in identity]):
+    for _, group in itertools.groupby(rows, key=lambda row: [row[at] for at in own]):
         with lines.noting():
             first = next(group)
             launch = _identify(dict(zip(keys, first, strict=False)))

@@ -115,7 +115,8 @@ def _fits(keys: set[str]) -> bool:
 
 
 def _csv_table(header: Header, lines: Lines) -> tuple[_Report, Iterable[Sequence[str]]]:
-    return _Report(header.names), lines.csv_body(header, resumes=False, last_cell="name")
+    rows = lines.csv_body(header, resumes=False, last_cell="name", localised=True)
+    return _Report(header.names), rows
 
 
 def _text_table(header: Header, lines: Lines) -> tuple[_Report, Iterable[Sequence[str]]]:

@@ -43,6 +43,7 @@ def _read_csv(header: Header, lines: Lines) -> Iterator[Part]:
     names = distinct(header.names)
     after_name = range(keys.index("name") + 1, len(keys))
     measured = [place for place in after_name if keys[place] not in _NOT_METRICS]
+    numeric: dict[str, bool] = {}
 
     def launch_of(fields: list[str]) -> Launch | None:
         row = dict(zip(keys, fields, strict=True))
@@ -67,7 +68,7 @@ def _read_csv(header: Header, lines: Lines) -> Iterator[Part]:
             block=(x, y, z),
             registers=whole(row[REGISTERS]),
             shared_bytes=sum(size(row[column], units[column]) for column in SHARED),
-            metrics=metrics((names[at], fields[at], unit_cells[at]) for at in measured),
+            metrics=metrics(((names[at], fields[at], unit_cells[at]) for at in measured), numeric),
         )
 
     bulk = None if api_only or measured else BulkReader(header, units)

@@ -70,6 +70,6 @@ class BulkReader:
         return Block(kinds, names, numbers, [None] * len(lines))
 
     def _checked(self, name: str) -> str:
-        if kind_of(name) is None or '"' in name or self._filled in name:
+        if kind_of(name) is None or '"' in name or self._filled in name or name != name.strip():
             raise ValueError("not an ordinary row")
         return name

@@ -28,7 +28,7 @@ def per_launch(ranges: Mapping[int, str] | None = None) -> CsvFormat:
             header.require("Correlation_ID")
         keys, names = header.keys, distinct(header.names)
         measured = [place for place, key in enumerate(keys) if key not in _NOT_METRICS]
-        units = [""] * len(keys)
+        units, numeric = [""] * len(keys), dict[str, bool]()
 
         def launch_of(fields: list[str]) -> Launch:
             row = dict(zip(keys, fields, strict=True))
@@ -37,7 +37,7 @@ def per_launch(ranges: Mapping[int, str] | None = None) -> CsvFormat:
                 without_correlation(row["kernel"]),
                 stream=stream_number(row["stream"]),
                 range=ranges.get(whole(row["correlation_id"])) if ranges else None,
-                metrics=metrics((names[at], fields[at], units[at]) for at in measured),
+                metrics=metrics(((names[at], fields[at], units[at]) for at in measured), numeric),
             )
 
         empty = True
@@ -63,7 +63,8 @@ def _read_launches_text(header: Header, lines: Lines) -> Iterator[Launch]:
         if row is None:
             raise ValueError("this is not a row of nvprof's metrics")
         readings = zip(names, values, strict=True)
-        measured = metrics((n, value, "") for n, value in readings if n.lower() not in _NOT_METRICS)
+        own = ((name, value, "") for name, value in readings if name.lower() not in _NOT_METRICS)
+        measured = metrics(own, dict.fromkeys(names, True))
         return Launch("kernel", without_correlation(row[2]), stream=whole(row[1]), metrics=measured)
 
     return lines.each(launch_of, lines.body(_LAUNCH_START.search))

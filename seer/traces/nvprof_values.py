@@ -37,13 +37,18 @@ def metric(text: str, column_unit: str = "") -> float | None:
     return value * _BYTES.get(unit.removesuffix("/s"), 1)
 
 
-def metrics(readings: Iterable[tuple[str, str, str]]) -> dict[str, float]:
-    """Each reading is a name, a value and the unit of its column."""
-    return {
-        metric_name(name): value
-        for name, text, unit in readings
-        if (value := metric(text, unit)) is not None
-    }
+def metrics(readings: Iterable[tuple[str, str, str]], numeric: dict[str, bool]) -> dict[str, float]:
+    """Each reading is a name, a value and the unit of its column.
+
+    `numeric` remembers which columns began with a number. The others hold a user's notes.
+    """
+    found = {}
+    for name, text, unit in readings:
+        if name not in numeric and text not in _NOT_COLLECTED:
+            numeric[name] = metric_name(name) != name or any(map(str.isdigit, text))
+        if numeric.get(name) and (value := metric(text, unit)) is not None:
+            found[metric_name(name)] = value
+    return found
 
 
 def without_correlation(name: str) -> str:
@@ -53,6 +58,8 @@ def without_correlation(name: str) -> str:
 
 def kind_of(name: str) -> str | None:
     """nvprof and nsys put all but kernels in brackets. None for page faults and markers."""
+    if not name:
+        raise ValueError("the row has no name")
     if not name.startswith("["):
         return "kernel"
     words = name.lower()

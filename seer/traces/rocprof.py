@@ -121,7 +121,7 @@ def _read_statistics(header: Header, lines: Lines) -> Iterator[Launch]:
 
     def convert(row: Mapping[str, str]) -> Launch | None:
         time, calls = length(number(row["totaldurationns"])), whole(row["calls"])
-        shares.append((number(row.get("percentage", "100")), time))
+        shares.append((number(row.get("percentage", "100").rstrip("% ")), time))
         name = row["name"]
         launch = Launch("api", name) if _API_CALL.fullmatch(name) else _named(name)
         return launch and launch._replace(duration_ns=time, calls=calls)

@@ -11,7 +11,7 @@ from typing import IO, Any, Literal, NamedTuple, TypeVar
 from seer.errors import InputError
 from seer.traces.blocks import Block, Part
 from seer.traces.damage import MAX_LINE, Findings
-from seer.traces.values import rows_are_missing
+from seer.traces.values import LocalNumbers, rows_are_missing
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,6 +21,7 @@ LastCell = Literal["needed", "spare", "name"]
 NO_ROWS = "the table has no rows; is the file cut off?"
 _UNENDED = "the last line has no line end: add one, unless the file is cut off"
 _CHUNK = 1 << 19
+_TOTALS = ("Total", "TOTAL", "Grand Total")
 _SEPARATORS = ",;\t"
 _NUMERIC_CELL = re.compile(r'(?:^|[,;\t])[ "]?[\d.]+"?(?:[,;\t]|$)')
 _REMARK = re.compile(r" {4}[A-Z][A-Za-z ,']+\.")  # ncu puts some of its own between rows.
@@ -179,8 +180,13 @@ class Lines:
         least: int | None = None,
         resumes: bool = True,
         last_cell: LastCell = "needed",
+        localised: bool = False,
     ) -> Iterator[list[str]]:
-        """The rows of a CSV table, each of which has at least its first `least` cells."""
+        """The rows of a CSV table, each of which has at least its first `least` cells.
+
+        Numbers come without thousands separators, unless the profiler prints them `localised`.
+        """
+        numbers = LocalNumbers()
         width, separator = len(header.names), header.separator
         fewest = width if least is None else least
 
@@ -188,7 +194,9 @@ class Lines:
             row = _cells(line, separator)
             if len(row) < fewest or any(row[width:]):
                 raise ValueError(f"the row has {len(row)} fields, but the table has {width}")
-            return row[:width]
+            if row[0] in _TOTALS:
+                raise ValueError("this is a row of totals")
+            return row[:width] if localised else numbers.ungrouped(row[:width], separator)
 
         def resembles_row(line: str) -> bool:
             # A spreadsheet pads every line to the table's width.
@@ -266,7 +274,7 @@ class Lines:
         if not _NUMERIC_CELL.search(line):
             separator = max(_SEPARATORS, key=line.count)
             try:
-                names = [name.strip() for name in _cells(line.strip(), separator)]
+                names = _cells(line.strip(), separator)
             except csv.Error:
                 names = []
             while names and not names[-1]:
@@ -310,14 +318,15 @@ def _garbled(line: str) -> bool:
 
 def _closed(line: str) -> bool:
     """Whether a line visibly ends where its last cell does."""
-    if line.endswith(('"', '",')):
+    if line.endswith(('"', '",', ",,", ";;")):
         return True
     paired = all(line.count(opening) <= line.count(end) for opening, end in ("()", "<>", "[]"))
     return line.rstrip().endswith("…") or (paired and line.rstrip().endswith((")", "]", "%", "/s")))
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader((line,), delimiter=separator, skipinitialspace=True, strict=True), [])
+    rows = csv.reader((line,), delimiter=separator, skipinitialspace=True, strict=True)
+    return list(map(str.strip, next(rows, [])))
 
 
 def read(file: IO[str], formats: Sequence[TableFormat], findings: Findings) -> Iterator[Part]:

@@ -20,6 +20,9 @@ _EITHER_WAY = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = r"-?(?:[1-9]\d{{0,2}}(?:[{0} '\u2019]\d{{2,3}})*[{0} '\u2019]\d{{3}}|\d+)(?:[{1}]\d+)?"
 _WITH_POINT = re.compile(_GROUPED.format(",", "."))
 _WITH_COMMA = re.compile(_GROUPED.format(".", ","))
+_WITH_GROUPS = re.compile(r"-?[1-9]\d{0,2}(?:[., '\u2019]\d{3})+(?:[.,]\d+)?")
+_SAVED_WHOLE = re.compile(r"\d+(?:[.,](\d+))?(?:[eE]\+?(\d\d?))?")
+"""A whole number as pandas or a spreadsheet may save it: 12.0 or 1.2E+01."""
 _PLAIN = {
     ".": str.maketrans("", "", ", '\u2019"),
     ",": str.maketrans(",", ".", ". '\u2019"),
@@ -63,6 +66,21 @@ class LocalNumbers:
             return number(text)
         return number(text.translate(_PLAIN[mark or "."]))
 
+    def ungrouped(self, cells: list[str], separator: str) -> list[str]:
+        """A CSV row of nvprof or rocprof, without thousands separators that a spreadsheet added."""
+        if not any(map(_WITH_GROUPS.fullmatch, cells)):
+            return cells
+        self.learn(cells)
+        usual = "," if separator == ";" else "."
+        plain = []
+        for cell in cells:
+            mark = _decimal_mark(cell) or self._mark
+            if not mark and _EITHER_WAY.fullmatch(cell) and usual not in cell:
+                raise ValueError(f"{quoted(cell)} reads two ways: save it without separators")
+            grouped = _WITH_GROUPS.fullmatch(cell)
+            plain.append(cell.translate(_PLAIN[mark or usual]) if grouped else cell)
+        return plain
+
 
 def _decimal_mark(text: str) -> str:
     """The mark that a number shows its locale to have, if it does."""
@@ -87,13 +105,17 @@ def whole(text: str) -> int:
     try:
         return length(int(text))
     except ValueError:
-        cause = " (has a spreadsheet rounded it?)" if "E+" in text else ""
-        raise ValueError(f"expected a whole number, not {quoted(text)}{cause}") from None
+        saved = _SAVED_WHOLE.fullmatch(text)
+    places = len(saved[1] or "") - int(saved[2] or 0) if saved else 0
+    if not (saved and places >= 0 and number(text) % 1 == 0 and number(text) < 2**53):
+        cause = " (has a spreadsheet rounded it?)" if saved and saved[2] else ""
+        raise ValueError(f"expected a whole number, not {quoted(text)}{cause}")
+    return round(number(text))
 
 
 def stream_number(text: str) -> int | None:
     """A stream that was given a name through NVTX is printed by that name."""
-    return whole(text) if text.strip().isdecimal() else None
+    return whole(text) if _SAVED_WHOLE.fullmatch(text.strip()) else None
 
 
 def sizes(text: str) -> tuple[int, int, int]:
