@@ -274,7 +274,11 @@ def test_ncu_summary_gives_the_total_time(parsed, text):
 @pytest.mark.parametrize(
     ("reading", "duration_ns", "metrics"),
     [
-        ("Duration (gpu__time_duration.sum),usecond,2.5", 2500, {}),
+        (
+            "Duration (gpu__time_duration.sum),usecond,2.5",
+            2500,
+            {"Duration (gpu__time_duration.sum)": 2500},
+        ),
         ("gpu__time_duration.sum,nsecond,2500", 2500, {}),
         ("Compute (SM) Throughput,%,2.5", None, {"Compute (SM) Throughput": 2.5}),
         ("branches,,12 (5; 7)", None, {"branches": 12}),

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from seer.launch import Launch
 from seer.traces.counters import STAND_INS, metric_name
@@ -29,9 +30,7 @@ def measured(launch: Launch, readings: Sequence[Reading], numbers: LocalNumbers)
     units: dict[str, str] = {}
     # A device's attributes include version numbers, which have a point in any locale.
     numbers.learn(text for _, unit, text in readings if unit)
-    for printed, unit, text in readings:
-        if printed.endswith(")") and (both := _LABEL_AND_NAME.fullmatch(printed)):
-            printed = both[1]
+    for printed, unit, text in (*readings, *_known_by_name(readings)):
         try:
             # The values of a metric's instances may follow its own.
             value = numbers.read(text.partition(" (")[0], unit in _COUNTED)
@@ -56,6 +55,15 @@ def measured(launch: Launch, readings: Sequence[Reading], numbers: LocalNumbers)
         shared_bytes=sum(shared) if shared else None,
         metrics=metrics,
     )
+
+
+def _known_by_name(readings: Iterable[Reading]) -> Iterator[Reading]:
+    """`--print-metric-name label-name` puts a name in brackets. Those that seer knows count too."""
+    for printed, unit, text in readings:
+        if printed.endswith(")") and (both := _LABEL_AND_NAME.fullmatch(printed)):
+            name = both[1]
+            if metric_name(name) != name or name in (*DURATION, *_REGISTERS, *chain(*_SHARED)):
+                yield name, unit, text
 
 
 class Run:
