@@ -97,12 +97,18 @@ def _texts(spool: Spool, style: _Style) -> Iterator[str]:
             + style.row_end
             for row in block.metrics
         ]
-        pieces = [origin + no_metrics + style.row_end] * (5 * len(block.kinds))
-        pieces[0::5], pieces[1::5] = kinds(block.kinds), names(block.names)
-        pieces[2::5] = _numbers(block.numbers, labels[2:], text_of(None))
-        pieces[3::5] = ranges(block.ranges)
-        if ends:
-            pieces[4::5] = ends
+        columns = [
+            *(kinds(block.kinds), names(block.names)),
+            _numbers(block.numbers, labels[2:], text_of(None)),
+        ]
+        end = origin + no_metrics + style.row_end
+        if ends or block.ranges.count(None) < len(block.ranges):
+            columns += [ranges(block.ranges), ends or [end] * len(block.kinds)]
+        else:
+            columns.append([ranges[None] + end] * len(block.kinds))
+        pieces = [""] * (len(columns) * len(block.kinds))
+        for place, column in enumerate(columns):
+            pieces[place :: len(columns)] = column
         yield "".join(pieces)
 
 
@@ -121,11 +127,13 @@ def _numbers(columns: NDArray[np.int64], labels: Sequence[str], missing: str) ->
         digits[0][absent] = _packed(missing)
         if negative:
             digits.append((rest < 0) * _packed("-"))
+        if len(label) == 1 and digits[-1].max() < 1 << 24:  # It fits into the first piece.
+            digits[-1], label = digits[-1] << 8 | ord(label), ""
         pieces += [_packed(label[at : at + 4]) for at in range(0, len(label), 4)] + digits[::-1]
     layout = np.empty((len(pieces) + 1, columns.shape[1]), "<u4")
     for place, piece in enumerate([*pieces, _packed("\n")]):
         layout[place] = piece
-    return layout.T.tobytes().translate(None, b"\0").decode().splitlines()
+    return layout.T.tobytes().translate(None, b"\0").decode().split("\n")[:-1]
 
 
 def _digits(values: NDArray[np.int64]) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from seer.traces.blocks import MISSING, Block, Converter
-from seer.traces.nvprof_values import kind_of, size, without_correlation
+from seer.traces.nvprof_values import CORRELATION, kind_of, size
 from seer.traces.text import Header
 from seer.traces.values import LARGEST, nanoseconds_in
 
@@ -26,7 +26,7 @@ class BulkReader:
         self._separator, self._units = header.separator, units
         types = {"name": "O", **dict.fromkeys((*_COUNTS, "stream"), "i8")}
         types |= dict.fromkeys((*_TIMES, *SHARED), "f8")
-        self._type = [(key, types.get(key, "U1")) for key in header.keys]
+        self._type = [(key, types.get(key, "S1")) for key in header.keys]
         # NumPy reads no empty cell as a number, and a copy has a run of them.
         self._empty = header.separator * (_SETTINGS + 1)
         self._filled = "-1".join(self._empty)
@@ -51,7 +51,9 @@ class BulkReader:
         if len(table) != len(lines) or lines[-1].count('"') % 2:
             return None
         printed = table["name"].tolist()
-        names = self._names(map(without_correlation, printed) if self._ids_in_names else printed)
+        if self._ids_in_names:
+            printed = CORRELATION.sub("", "\n".join(printed)).split("\n")
+        names = self._names(printed)
         kinds = self._kinds(names)
         kernels = np.array(kinds, object) == "kernel"
         times = [np.rint(table[key] * nanoseconds_in(self._units[key])) for key in _TIMES]
@@ -63,9 +65,10 @@ class BulkReader:
             return None
         if not (settings.max() < LARGEST and others.max() < LARGEST):
             return None
-        numbers = np.array(
-            [np.ones(len(lines)), *times, *settings[: len(_COUNTS)], sum(shared), table["stream"]]
-        ).astype(np.int64)
+        columns = [1, *times, *settings[: len(_COUNTS)], sum(shared), table["stream"]]
+        numbers = np.empty((len(columns), len(lines)), np.int64)
+        for place, column in enumerate(columns):
+            numbers[place] = column
         numbers[3:-1, ~kernels] = MISSING
         return Block(kinds, names, numbers, [None] * len(lines))
 

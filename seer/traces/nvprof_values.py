@@ -11,7 +11,7 @@ from seer.traces.values import length, nanoseconds_in, number
 _BYTES = {"B": 1, "KB": 1 << 10, "MB": 1 << 20, "GB": 1 << 30, "TB": 1 << 40}
 _WITH_UNIT = re.compile(r"([-+]?[\d.,]+(?:[eE][-+]?\d+)?) ?([A-Za-z%/]*)")
 _LEVEL = re.compile(r"[A-Z][a-z]+ \((\d+)\)")
-_CORRELATION = re.compile(r" \[\d+\]$")
+CORRELATION = re.compile(r" \[\d+\]$", re.MULTILINE)
 _NOT_COLLECTED = ("", "-", "N/A", "<OVERFLOW>", "<INVALID>", "nan", "-nan", "inf")
 
 
@@ -53,7 +53,7 @@ def metrics(readings: Iterable[tuple[str, str, str]], numeric: dict[str, bool]) 
 
 def without_correlation(name: str) -> str:
     """nvprof appends a launch's correlation id to its kernel's name."""
-    return _CORRELATION.sub("", name) if name.endswith("]") else name
+    return CORRELATION.sub("", name) if name.endswith("]") else name
 
 
 def kind_of(name: str) -> str | None:
