@@ -35,6 +35,7 @@ _CUDNN = re.compile(
     r"|(?i:n[chw]{3}(?:To(?:Folded)?N[chw]{3}|AddPadding|SliceC)Kernel)|im2col[4N]d_kernel"
     r"|(?:scale(?:Packed)?Tensor|setTensor\dd|convertTensor|op_generic_tensor)_kernel"
     r"|tensorTransformGeneric|transpose_readWrite|pooling_[fb]w"
+    r"|_elementWise_[fb]p|elemWiseRNN|RNN_(?:bidirectional|blockPersist)"
 )
 _OTHER_LIBRARIES = re.compile(
     r"(?:void )?(?:at::|_ZN2at|triton_|ck::|_ZN2ck)|(?i:miopen)|naive_conv|igemm_"
@@ -42,7 +43,7 @@ _OTHER_LIBRARIES = re.compile(
 _MORE_SIGNS = {
     "other": (
         r"(?<![a-z])bn_[fb]w|batch_?norm|layer_norm|(?:instance|rms)_norm|pooling|softmax|activation_"
-        r"|op_(?:generic_)?tensor|calc_bias|dropout|sdpa|mha|lrn|RNN|LSTM|GRU"
+        r"|op_(?:generic_)?tensor|calc_bias|dropout|sdpa|mha|lrn|RNN|LSTM|GRU|elementWise"
     ),
     "layout conversion": r"cubeTranspose|transposeDirect|transpose_readWrite",
     "reduction": r"wgrad2d\w+_reduce",

@@ -199,6 +199,7 @@ def test_mangled_and_demangled_names_of_a_recorded_trace_get_the_same_roles():
         ("void at::native::conv_depthwise2d_forward_kernel<1>(cudnnTensorStruct)", None),
         ("void update<fft2d_r2c>(cudnnTensorStruct)", None),
         ("igemm_wrw_gtcx3_nhwc_fp32_wgrad", None),
+        ("void GENERIC_elementWise_bp2<float>(int)", "other"),
         ("volta_sgemm_128x64_nn", None),
     ],
 )
@@ -410,6 +411,7 @@ def test_an_ncu_launch_with_half_its_metrics_is_not_whole(tmp_path, name, launch
     [
         ("Time (%),Total Time (ns),Instances,Name\n75.0,3,1,tile\n25.0,1,1,fill", ["tile", "fill"]),
         ("Time (%),Total Time (ns),Instances,Name\n60.0,3,1,tile\n20.0,1,1,fi", ["tile"]),
+        ("Time (%),Total Time (ns),Instances,Name\n99.9,9999,1,tile\n0.0,1,1,fi", ["tile"]),
         ("GPU activities: 100.00% 2.0us 1 2.0us 2.0us 2.0us tile", ["tile"]),
         ("GPU activities: 100.00% 2.0us 1 2.0us 2.0us 2.0us tile<float, 4", []),
         ("Start (ns),Duration (ns),GridXYZ,Name\n1,2,1 1 1,tile\n3,2,1 1 1,tile", ["tile", "tile"]),
@@ -422,6 +424,13 @@ def test_the_table_decides_whether_a_last_row_without_a_line_end_is_whole(tmp_pa
     (tmp_path / "a").write_text(text)
     rows, message = salvaged(tmp_path / "a")
     assert [row["name"] for row in rows] == names and "no line end" in message
+
+
+def test_an_nvprof_kernel_with_half_its_metrics_is_not_whole(tmp_path):
+    lines = (FIXTURES / "nvprof-metrics-summary.txt").read_text().splitlines(True)
+    (tmp_path / "a").write_text("".join(lines[:3] + lines[3:10] * 2 + lines[3:7]))
+    rows, message = salvaged(tmp_path / "a")
+    assert len(rows) == 2 and "line 21: the last kernel lacks metrics" in message
 
 
 def test_cut_and_damaged_gzip(tmp_path):

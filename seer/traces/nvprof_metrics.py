@@ -123,14 +123,22 @@ def _summarise(header: Header, lines: Lines) -> dict[tuple[str, str, int], Launc
         values[name] = row.value
         # A metric that could not be collected on every call counts fewer of them.
         kernels[key] = max(calls, row.calls), values
+    last = [list(values) for _, values in list(kernels.values())[-3:]]
     if lines.cut and key:
         del kernels[key]
+    elif lines.exhausted and len(last) == 3 and _is_cut_short(*last):
+        lines.findings.fault("the last kernel lacks metrics; is the file cut off?", lines.number)
+        kernels.popitem()
     return {
         key: Launch(
             "kernel", key[1], calls=calls, metrics={n: v for n, v in found.items() if v is not None}
         )
         for key, (calls, found) in kernels.items()
     }
+
+
+def _is_cut_short(first: list[str], second: list[str], third: list[str]) -> bool:
+    return first == second != third and third == second[: len(third)]
 
 
 def _csv_means(header: Header, lines: Lines) -> Iterator[_Mean]:

@@ -239,8 +239,9 @@ class Lines:
         return block
 
     def keeps_last_row(self, kernel: bool, shares: Sequence[tuple[float, int]]) -> bool:
-        """Pasted summaries lack a line end, so a doubted kernel stays if no row is missing."""
-        if self.doubted and kernel and not rows_are_missing(shares):
+        """Pasted summaries lack a line end. A doubted kernel stays if it completes the shares."""
+        completes = len(shares) == 1 or rows_are_missing(shares[:-1])
+        if self.doubted and kernel and completes and not rows_are_missing(shares):
             self.findings.remarks.append("the last row's name may be cut short")
             return True
         return not self.doubted
