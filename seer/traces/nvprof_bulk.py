@@ -32,7 +32,7 @@ class BulkReader:
         self._filled = "-1".join(self._empty)
         self._ids_in_names = "correlation_id" not in header.keys
         self._names = Converter(self._checked)
-        self._kinds = Converter(lambda name: kind_of(name) or "")
+        self._kinds = Converter[str, str](lambda name: kind_of(name) or "")
 
     def block(self, lines: list[str]) -> Block | None:
         """None if any line has to be looked at by itself."""
