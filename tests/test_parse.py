@@ -29,6 +29,7 @@ from tests.test_traces import FIXTURES, TEXT_FIXTURES, error_of, nsys_export, qu
 EVERY_FIXTURE = [*TEXT_FIXTURES, "pytorch.json", "pytorch-2021.json"]
 SMALL_FIXTURES = [name for name in EVERY_FIXTURE if not name.startswith("h100")]
 CSV_FIXTURES = [name for name in SMALL_FIXTURES if name.endswith(".csv")]
+NCU_LONG = "ID,Process ID,Kernel Name,Metric Name,Metric Unit,Metric Value,Rule Name"
 FUZZ_ROUNDS = int(os.environ.get("SEER_FUZZ_ROUNDS", "40"))
 
 
@@ -320,7 +321,8 @@ def test_reading_in_bulk_equals_reading_by_the_row(tmp_path, monkeypatch, name):
 def test_a_cut_gives_only_whole_rows_and_says_so(tmp_path, name):
     content, path = (FIXTURES / name).read_bytes(), tmp_path / "a"
     whole, _ = salvaged(FIXTURES / name)
-    for length in random.Random(name).sample(range(1, len(content) - 1), min(FUZZ_ROUNDS, 150)):
+    lengths = range(1, len(content) - 1)
+    for length in random.Random(name).sample(lengths, min(FUZZ_ROUNDS, len(lengths))):
         path.write_bytes(content[:length].rstrip(b"\r\n"))
         rows, message = salvaged(path)
         assert str(path) in message
@@ -416,6 +418,9 @@ def test_an_ncu_launch_with_half_its_metrics_is_not_whole(tmp_path, name, launch
         ("GPU activities: 100.00% 2.0us 1 2.0us 2.0us 2.0us tile<float, 4", []),
         ("Start (ns),Duration (ns),GridXYZ,Name\n1,2,1 1 1,tile\n3,2,1 1 1,tile", ["tile", "tile"]),
         ("Start (ns),Duration (ns),GridXYZ,Name\n1,2,1 1 1,tile\n3,2,1 1 1,ti", ["tile"]),
+        ('ID,Process ID,Kernel Name,a,b\n"0","31","tile","1",', []),
+        (f"{NCU_LONG}\n0,31,tile,Duration,ns,40,", ["tile"]),
+        (f"{NCU_LONG}\n0,31,tile,Duration,ns,40", []),
         ("Kernel_Name,Start_Timestamp,End_Timestamp\ntile,100,200", ["tile"]),
         ("Kernel_Name,Start_Timestamp,End_Timestamp\ntile,100,20", []),
     ],

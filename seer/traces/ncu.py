@@ -67,7 +67,8 @@ def _read_long(header: Header, lines: Lines) -> Iterator[Launch]:
     identity = [place for place, key in enumerate(keys) if key in _IDENTITY]
     own = [keys.index(key) for key in _OWN] if "id" in keys else identity  # A summary has no ids.
     # Only the rows of rules, which name no metric, fill the columns after the value.
-    rows = lines.csv_body(header, least=max(*places, *identity) + 1, localised=True)
+    least = max(*places, *identity) + 1
+    rows = lines.csv_body(header, least, last_cell="spare", localised=True)
     run = Run()
     for _, group in itertools.groupby(rows, key=lambda row: [row[at] for at in own]):
         with lines.noting():

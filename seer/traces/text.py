@@ -194,6 +194,8 @@ class Lines:
             row = _cells(line, separator)
             if len(row) < fewest or any(row[width:]):
                 raise ValueError(f"the row has {len(row)} fields, but the table has {width}")
+            if self.unended and len(row) == least and not line.endswith('"'):
+                raise ValueError(_UNENDED)
             if row[0] in _TOTALS:
                 raise ValueError("this is a row of totals")
             return row[:width] if localised else numbers.ungrouped(row[:width], separator)
@@ -319,7 +321,7 @@ def _garbled(line: str) -> bool:
 
 def _closed(line: str) -> bool:
     """Whether a line visibly ends where its last cell does."""
-    if line.endswith(('"', '",', ",,", ";;")):
+    if line.endswith('"'):
         return True
     paired = all(line.count(opening) <= line.count(end) for opening, end in ("()", "<>", "[]"))
     return line.rstrip().endswith("…") or (paired and line.rstrip().endswith((")", "]", "%", "/s")))

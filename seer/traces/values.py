@@ -142,7 +142,8 @@ def rows_are_missing(shares: Sequence[tuple[float, int]]) -> bool:
     printed, time = max(shares, default=(0, 0))
     total = sum(time for _, time in shares)
     # In some locales nsys drops the decimals of a share.
-    return total > 0 and 100 * time / total - printed > (1 if printed % 1 == 0 else 0.11)
+    leeway = 0.11 if any(share % 1 for share, _ in shares) else 1
+    return total > 0 and 100 * time / total - printed > leeway
 
 
 def check_shares(shares: Sequence[tuple[float, int]]) -> None:
