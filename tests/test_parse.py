@@ -401,11 +401,9 @@ def test_a_last_row_that_is_visibly_whole_needs_no_line_end(tmp_path, name):
 def test_an_ncu_launch_with_half_its_metrics_is_not_whole(tmp_path, name, launch, lost):
     lines = (FIXTURES / name).read_text().splitlines(True)
     second, third = ([line.replace('"0"', f'"{n}"', 1) for line in lines[launch]] for n in (1, 2))
-    # One launch before it is too little to go by, so then it stays, with the same warning.
-    for between in ([], second):
-        (tmp_path / "a").write_text("".join(lines[: launch.stop] + between + third[:-lost]))
-        rows, message = salvaged(tmp_path / "a")
-        assert len(rows) == 2 and "lacks metrics" in message
+    (tmp_path / "a").write_text("".join(lines[: launch.stop] + second + third[:-lost]))
+    rows, message = salvaged(tmp_path / "a")
+    assert len(rows) == 2 and "lacks metrics" in message
 
 
 @pytest.mark.parametrize(

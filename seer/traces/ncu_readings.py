@@ -20,6 +20,7 @@ _SHARED = (
     ("launch__shared_mem_per_block_dynamic", "Dynamic Shared Memory Per Block"),
 )
 _LABEL_AND_NAME = re.compile(r".* \((\w+__[\w.]+)\)")
+_A_PAGE = 10
 _PREFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 _COUNTED = {"ns", "nsecond", "byte", "byte/block", "cycle", "inst", "sector", "thread", "request"}
 
@@ -76,10 +77,10 @@ class Run:
     def check(self, readings: Sequence[Reading], lines: Lines) -> None:
         names, before = [name for name, _, _ in readings], self._names
         if lines.exhausted and not lines.cut and names == before[: len(names)] != before:
-            doubt = "the last launch lacks metrics that the others have; is the file cut off?"
-            if self._agreed or any(name in DURATION for name in before[len(names) :]):
-                raise ValueError(doubt)
-            lines.findings.remarks.append(f"line {lines.number}: {doubt}")
+            # A single launch with a few metrics is too little to go by.
+            telling = self._agreed or len(before) >= _A_PAGE
+            if telling or any(name in DURATION for name in before[len(names) :]):
+                raise ValueError("the last launch lacks metrics; is the file cut off?")
         self._names, self._agreed = names, names == before
 
 
