@@ -1,10 +1,13 @@
 """From the metrics that ncu printed for a kernel, in any of its layouts, to a launch."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from seer.launch import Launch
 from seer.traces.counters import STAND_INS, metric_name
+from seer.traces.text import Lines
 from seer.traces.values import NANOSECONDS, LocalNumbers, length, nanoseconds_in
 
 Reading = tuple[str, str, str]
@@ -16,6 +19,8 @@ _SHARED = (
     ("launch__shared_mem_per_block_static", "Static Shared Memory Per Block"),
     ("launch__shared_mem_per_block_dynamic", "Dynamic Shared Memory Per Block"),
 )
+_LABEL_AND_NAME = re.compile(r".* \((\w+__[\w.]+)\)")
+_A_PAGE = 10
 _PREFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 _COUNTED = {"ns", "nsecond", "byte", "byte/block", "cycle", "inst", "sector", "thread", "request"}
 
@@ -26,9 +31,10 @@ def measured(launch: Launch, readings: Sequence[Reading], numbers: LocalNumbers)
     units: dict[str, str] = {}
     # A device's attributes include version numbers, which have a point in any locale.
     numbers.learn(text for _, unit, text in readings if unit)
-    for printed, unit, text in readings:
+    for printed, unit, text in (*readings, *_known_by_name(readings)):
         try:
-            value = numbers.read(text, unit in _COUNTED)
+            # The values of a metric's instances may follow its own.
+            value = numbers.read(text.partition(" (")[0], unit in _COUNTED)
         except ValueError:
             if printed in DURATION and text.strip("() !").lower() not in ("n/a", "nan"):
                 raise
@@ -50,6 +56,32 @@ def measured(launch: Launch, readings: Sequence[Reading], numbers: LocalNumbers)
         shared_bytes=sum(shared) if shared else None,
         metrics=metrics,
     )
+
+
+def _known_by_name(readings: Iterable[Reading]) -> Iterator[Reading]:
+    """`--print-metric-name label-name` puts a name in brackets. Those that seer knows count too."""
+    for printed, unit, text in readings:
+        if printed.endswith(")") and (both := _LABEL_AND_NAME.fullmatch(printed)):
+            name = both[1]
+            if metric_name(name) != name or name in (*DURATION, *_REGISTERS, *chain(*_SHARED)):
+                yield name, unit, text
+
+
+class Run:
+    """The launches of a run have the same metrics, so the last one shows a cut between lines."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._agreed = False
+
+    def check(self, readings: Sequence[Reading], lines: Lines) -> None:
+        names, before = [name for name, _, _ in readings], self._names
+        if lines.exhausted and not lines.cut and names == before[: len(names)] != before:
+            # A single launch with a few metrics is too little to go by.
+            telling = self._agreed or len(before) >= _A_PAGE
+            if telling or any(name in DURATION for name in before[len(names) :]):
+                raise ValueError("the last launch lacks metrics; is the file cut off?")
+        self._names, self._agreed = names, names == before
 
 
 def _take(metrics: dict[str, float], names: Iterable[str]) -> int | None:

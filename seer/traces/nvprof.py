@@ -37,12 +37,13 @@ def _read_csv(header: Header, lines: Lines) -> Iterator[Part]:
     api_only = GRID[0] not in keys
     if not api_only:
         header.require(*GRID, *BLOCK, *SHARED, REGISTERS, "stream")
-    rows = lines.csv_body(header, spare_end=keys[-1] == "correlation_id")
+    rows = lines.csv_body(header, last_cell="spare" if keys[-1] == "correlation_id" else "needed")
     unit_cells = units_of(rows, keys.index("start"))
     units = dict(zip(keys, unit_cells, strict=True))
     names = distinct(header.names)
     after_name = range(keys.index("name") + 1, len(keys))
     measured = [place for place in after_name if keys[place] not in _NOT_METRICS]
+    numeric: dict[str, bool] = {}
 
     def launch_of(fields: list[str]) -> Launch | None:
         row = dict(zip(keys, fields, strict=True))
@@ -67,7 +68,7 @@ def _read_csv(header: Header, lines: Lines) -> Iterator[Part]:
             block=(x, y, z),
             registers=whole(row[REGISTERS]),
             shared_bytes=sum(size(row[column], units[column]) for column in SHARED),
-            metrics=metrics((names[at], fields[at], unit_cells[at]) for at in measured),
+            metrics=metrics(((names[at], fields[at], unit_cells[at]) for at in measured), numeric),
         )
 
     bulk = None if api_only or measured else BulkReader(header, units)
