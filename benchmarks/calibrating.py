@@ -28,7 +28,7 @@ def error(model: Model, dataset: Dataset) -> float:
 
 
 def plot(path: Path, gpu: str, points: dict[float, float], at_home: float) -> None:
-    require("matplotlib", "dev").rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "seer"}
+    require("matplotlib", "dev").rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "seer"})
     figure = require("matplotlib.figure", "dev").Figure((6, 3.2), layout="constrained")
     axes = figure.subplots()
     axes.plot(points.keys(), points.values(), "o-", color="#0072b2", label=f"on the {gpu}")
@@ -44,10 +44,10 @@ def plot(path: Path, gpu: str, points: dict[float, float], at_home: float) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("card", type=Path, help="a folder with calibration/ and test/")
+    parser.add_argument("card", type=Path, help="its tables, with the rounds in calibration/")
     parser.add_argument("--plot", type=Path, metavar="SVG")
     args = parser.parse_args()
-    test, base = load_dataset([args.card / "test"]), read_model(find_model(REFERENCE))
+    test, base = load_dataset([args.card]), read_model(find_model(REFERENCE))
     gpu, rounds = test.provenance[0]["gpu"], sorted(args.card.glob("calibration/round-*"))
     points = {0.0: error(Model(*base), test)}
     for count in range(1, len(rounds)):

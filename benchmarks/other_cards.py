@@ -125,7 +125,9 @@ def main() -> None:
     parser.add_argument("tables", nargs="+", help="NeuSight's, one for each card")
     cards = list(map(read_card, parser.parse_args().tables))
     efficiency, (low, high) = fit_constants(cards)
-    print(f"of all cards: efficiency {efficiency:.2f}, interval {low:.2f} to {high:.2f}", flush=True)
+    print(
+        f"of all cards: efficiency {efficiency:.2f}, interval {low:.2f} to {high:.2f}", flush=True
+    )
     table = [
         (card.spec.gpu, (~card.learnt).sum().item(), count, *(x and f"{x:.1%}" for x in shares))
         for card in cards

@@ -167,7 +167,7 @@ def test_doctor_on_a_machine_that_has_everything():
 @pytest.mark.parametrize(
     ("changes", "check", "status", "words"),
     [
-        ({"name": "NVIDIA Other"}, "GPU 0", "warning", "no shipped model"),
+        ({"name": "NVIDIA Other"}, "GPU 0", "warning", "no model of its engines"),
         ({"cudnn": 90100}, "GPU 0", "warning", "not 9.1.0"),
         ({"no_device": True}, "GPU", "missing", "no NVIDIA GPU"),
         ({"broken_driver": True}, "GPU", "missing", "error 999"),

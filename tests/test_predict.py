@@ -176,7 +176,7 @@ def test_the_table_for_people_fits_a_terminal(cli):
         (("--workspace", "lots"), "lots"),
         (("--top", 0), "--top"),
         (("--gpu", "Voodoo 2"), "known GPUs: H100"),
-        (("--gpu", "H100 PCIe"), "known GPUs: H100"),
+        (("--gpu", "H100 NVL"), "known GPUs: H100"),
         (("--level", "kernel"), "--level"),
         (("--problems", "p.csv"), "make it a column"),
     ],
@@ -215,7 +215,7 @@ def test_a_card_is_found_by_any_of_its_names(cli):
 def test_the_gpu_defaults_to_the_local_card():
     arguments = ("predict", *ONE[3:])
     assert "H100" in run_seer(*arguments, env=fake_machine(name="NVIDIA H100 80GB HBM3")).stdout
-    assert_refused(run_seer(*arguments, env=fake_machine(name="NVIDIA L4")), "L4", "known GPUs")
+    assert_refused(run_seer(*arguments, env=fake_machine(name="NVIDIA L2")), "L2", "known GPUs")
     assert_refused(run_seer(*arguments, env=fake_machine(no_device=True)), "name one")
 
 

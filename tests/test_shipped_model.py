@@ -32,6 +32,20 @@ def test_the_data_and_its_test_split_have_the_promised_size(dataset):
     assert min(held_out[1], held_out[3]) >= 600
 
 
+def test_the_h200s_model_errs_less_than_the_h100s_does_there():
+    dataset, folder = load_dataset([ROOT / "data/h200"]), find_model("H200")
+    rows = dataset.rows
+    assert sum(path.stat().st_size for path in folder.iterdir()) < 4 << 20
+    learned = rows[rows["timed"] & (rows["split"] == "train")]
+    assert read_about(folder)["trained_on"]["measurements"] == len(learned)
+    held_out = dataset._replace(rows=rows[rows["problem_id"] < "2"])
+    own, cudnn = evaluate(load_model(folder), held_out, "test", "engine")[:2]
+    unchanged = evaluate(load_model(find_model("H100")), held_out, "test", "engine")[0]
+    assert own["error"] < min(0.061, 0.9 * unchanged["error"])
+    assert own["wrong"] < cudnn["wrong"] / 2
+    assert 0.85 <= own["in_interval"] <= 0.95
+
+
 def scores_of(dataset, level):
     report = evaluate(load_model(find_model("H100")), dataset, "test", level)
     return {(row["group"], row["method"]): row for row in report}

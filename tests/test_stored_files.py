@@ -38,7 +38,8 @@ def edit(model, change):
 
 
 @pytest.mark.parametrize(
-    ("name", "problems"), [("model-1", "problems.csv"), ("model-2", "problems-2.csv")]
+    ("name", "problems"),
+    [("model-1", "problems.csv"), ("model-2", "problems-2.csv"), ("model-3", "problems-2.csv")],
 )
 def test_a_stored_model_gives_the_answers_that_it_gave(cli, name, problems):
     expected = [json.loads(line) for line in (STORED / f"{name}.jsonl").read_text().splitlines()]
@@ -47,6 +48,30 @@ def test_a_stored_model_gives_the_answers_that_it_gave(cli, name, problems):
     for row, known in zip(rows, expected, strict=True):
         assert row["candidate"] == known.pop("candidate")
         assert {name: row[name] for name in known} == pytest.approx(known, rel=1e-3)
+
+
+def test_entries_of_format_1_name_their_model_and_their_card(cli, monkeypatch):
+    monkeypatch.chdir(STORED)
+    monkeypatch.setenv("SEER_MODELS", str(STORED / "entries-1"))
+    for gpu, basis in ("H200", "calibrated"), ("RTX A5000", "spec"):
+        first = json.loads(cli("predict", "--gpu", gpu, *PROBLEM, "--format=json").stdout)[0]
+        assert (first["basis"], first["cudnn_version"] == "unknown") == (basis, gpu == "H200")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda about, _: about["transfer"].pop("scale"),
+        lambda about, _: about.update(transfer=[]),
+        lambda about, _: about["transfer"]["scale"].update(memory=-1),
+        lambda about, _: about["transfer"]["scale"]["compute"].pop("fp16"),
+        lambda about, _: about["transfer"].update(interval=[1, 0]),
+        lambda _, arrays: arrays.pop("transfer_number"),
+    ],
+)
+def test_a_damaged_transfer_is_refused(cli, tmp_path, change):
+    edit(model := shutil.copytree(STORED / "model-3", tmp_path / "model"), change)
+    assert_refused(cli("predict", "--model", model, *PROBLEM), "damaged")
 
 
 def test_a_pick_file_of_format_1_opens_whole():

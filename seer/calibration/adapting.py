@@ -14,6 +14,7 @@ from seer.tabular.parquet_rows import METADATA_KEY
 from seer.training.dataset import Dataset, load_kernels, load_survey
 from seer.training.fit import Progress, fit_model
 from seer.training.inheritance import Base
+from seer.training.launches import with_launches, with_variants
 
 LEAST_PROBLEMS = 200
 """In the training split. Fewer are better used as plain timings."""
@@ -60,7 +61,8 @@ def as_timings(dataset: Dataset) -> Timings:
 
 def adapt(base: Stored, sources: Sequence[Path], dataset: Dataset, progress: Progress) -> Stored:
     """`dataset` is that of the sources."""
-    inherited = Base(base, dataset.provenance[0])
-    epochs = _EPOCHS_NEAR if inherited.same_kernels else _EPOCHS_FAR
     kernels, survey = load_kernels(sources), load_survey(sources, dataset)
+    rows = dataset.rows[dataset.rows["split"] == "train"]
+    inherited = Base(base, dataset.provenance[0], with_launches(with_variants(rows), kernels))
+    epochs = _EPOCHS_NEAR if inherited.same_kernels else _EPOCHS_FAR
     return fit_model(dataset, kernels, survey, epochs, progress, inherited)

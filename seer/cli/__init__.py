@@ -23,7 +23,7 @@ COMMANDS = {
     "generate": "make a seeded set of problems",
     "measure": "time a table of problems on this machine's GPU",
     "survey": "ask cuDNN what it would pick and what can run, without timing",
-    "parse": "turn a trace from nsys, ncu or nvprof into a table of launches",
+    "parse": "turn any profiler's output into a table of launches",
     "tables": "merge measured shards into one set of tables",
     "train": "fit a model to measurements",
     "evaluate": "score a model beside cuDNN's heuristic and a roofline",

@@ -142,8 +142,9 @@ class Transfer:
         self._peaks, self._scale = about["peaks"], Scale(**about["scale"])
         self.dtypes = tuple(about["dtypes"])
         self._wide = low, high = tuple(map(float, about["wide_interval"]))
-        numbers = [*self._scale.compute.values(), *self._scale[1:4], low, high]
-        numbers += [self._peaks["bytes_per_us"], *self._peaks["flops_per_us"].values()]
+        numbers = [*self._scale[1:4], low, high, self._peaks["bytes_per_us"]]
+        for by_dtype in self._scale.compute, self._peaks["flops_per_us"]:
+            numbers += [by_dtype[name] for name in DTYPES]
         if not all(0 < number < 1e12 for number in (*numbers, self._scale.overhead_us + 1)):
             raise ValueError("its factors are not positive numbers")
         self._familiar = Region(about["familiar"])

@@ -11,7 +11,7 @@ from seer.problem import DTYPES
 
 EFFICIENCY = 1.3
 """Earlier cards reach so many times the share of their published arithmetic that Hopper does."""
-WIDE_INTERVAL = (0.6, 3.6)
+WIDE_INTERVAL = (0.61, 3.59)
 """The middle 90% of measured over estimated times.
 
 Both are fitted to NeuSight's timings of the A100, V100 and P100 (github.com/sitar-lab/NeuSight),

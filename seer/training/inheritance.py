@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from seer.candidates import engine_of, level_of
 from seer.errors import InputError
-from seer.kernel_names import family_of
+from seer.kernel_names import family_of, plain_name
 from seer.model import algorithms
 from seer.model.bundle import Model, Stored
 from seer.model.catalog import Catalog, Variant
@@ -27,6 +27,8 @@ _NEAR, _FAR = descent.Pace(0.0007, 0), descent.Pace(0.005, 0)
 """Where the kernels are the base's, and where they may not be."""
 _NEAR_CHOOSER = descent.Pace(0.00005, 0)
 """With the same kernels, a few minutes' rows teach the chooser less than they make it forget."""
+_KNOWN = 0.9
+"""Another cuDNN counts as having the base's kernels from this share of calls on."""
 
 
 def _likeness(new: Variant, old: Variant) -> tuple[object, ...]:
@@ -45,22 +47,37 @@ def _likeness(new: Variant, old: Variant) -> tuple[object, ...]:
 
 
 class Base:
-    def __init__(self, stored: Stored, card: Mapping[str, Any]) -> None:
-        """`card` is the new one's provenance."""
+    def __init__(
+        self, stored: Stored, card: Mapping[str, Any], launched: pd.DataFrame | None = None
+    ) -> None:
+        """`card` is the new one's provenance. `launched` has its rows with `variant` and `kernel`,
+        which show whether another cuDNN has kept the base's engines."""
         self.about, self.arrays = stored
         self.model = model = Model(*stored)
         if model.view is None or "transfer" in self.about or tuple(self.about["features"]) != NAMES:
             raise InputError("that model cannot be a base: take one that `seer train` has made")
         self._view = model.view
         self._sm_count = int(card["sm_count"])
-        self.same_kernels = all(
-            self.about[key] == card[key] for key in ("capability", "cudnn_version")
+        self._same_cudnn = self.about["cudnn_version"] == card["cudnn_version"]
+        self.same_kernels: bool = self.about["capability"] == card["capability"] and (
+            self._same_cudnn or (launched is not None and self._known(launched) >= _KNOWN)
         )
         """Whether engines' names, and what can run with what workspace, are the base's."""
         self.heads: list[Head] = [
             (head["pass_"], head["candidate"]) for head in self.about["algorithms"]["heads"]
         ]
         self._pace = _NEAR if self.same_kernels else _FAR
+
+    def _known(self, rows: pd.DataFrame) -> float:
+        """The share of engines' calls that ran a kernel of the family that the base expects."""
+        calls = rows[(rows["level"] == "engine") & rows["kernel"].notna()]
+        counts = calls.groupby(["cudnn_pass", "variant", "kernel"]).size()
+        known = {(v.pass_, v.name, family_of(v.kernel)) for v in self._view.catalog.variants}
+        hits = [
+            (pass_, name, family_of(plain_name(kernel))) in known
+            for pass_, name, kernel in counts.index
+        ]
+        return float(counts[hits].sum() / max(counts.sum(), 1))
 
     @property
     def kept(self) -> list[Variant]:
@@ -159,4 +176,5 @@ class Base:
         weights["output"] = (
             np.take_along_axis(weights["output"], places[:, None], 2) * found[:, None]
         )
-        return descent.Prior(weights, _NEAR_CHOOSER if self.same_kernels else _FAR)
+        unchanged = self.same_kernels and self._same_cudnn
+        return descent.Prior(weights, _NEAR_CHOOSER if unchanged else self._pace)
