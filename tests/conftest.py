@@ -12,6 +12,19 @@ from seer.cli import main
 ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"
 SEER = [sys.executable, "-m", "seer"]
+SLOWEST_FILES = ("test_workflow.py", "test_install.py", "test_training.py", "test_resuming.py")
+
+
+def pytest_collection_modifyitems(items):
+    """pytest-xdist deals out files in this order. A slow one at the end would leave cores idle."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_models_of_the_user(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SEER_MODELS", str(tmp_path_factory.mktemp("models")))
+        yield
 
 
 @pytest.fixture

@@ -10,34 +10,24 @@ import venv
 
 import pytest
 
-from tests.conftest import ROOT
+from tests.conftest import FAKES, ROOT
 
 PREDICT = ("predict", "--gpu", "H100", "--input", "8x64x56x56", "--filter", "64x3x3")
-CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses a POSIX layout of environments")
 
 
-def run(*command, cwd, check=True):
-    done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=CLEAN, capture_output=True, text=True
-    )
+def run(*command, cwd, check=True, **variables):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
     assert not (check and done.returncode), done.stderr
     return done
 
 
 def install(folder, source):
     venv.create(folder / "env", symlinks=True)
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        folder / "env/bin/python",
-        "install",
-        source,
-        cwd=folder,
-    )
+    pip = (sys.executable, "-m", "pip", "--python", folder / "env/bin/python")
+    run(*pip, "install", "--no-compile", source, cwd=folder)
     return folder / "env/bin/seer"
 
 
@@ -78,8 +68,9 @@ def test_a_wheel_with_the_extra_runs_the_workflow(from_wheel, tmp_path):
     (packages,) = from_wheel.parent.parent.glob("lib/python*/site-packages")
     borrowed = packages / "borrowed.pth"
     borrowed.write_text("\n".join(site.getsitepackages()))
+    arguments = ("workflow", "--cores", 2, "--config", "measure=never", "epochs=1")
     try:
-        done = run(from_wheel, "workflow", "--cores", 2, "--config", "measure=never", cwd=tmp_path)
+        done = run(from_wheel, *arguments, cwd=tmp_path, PYTHONPATH=str(FAKES / "site"))
     finally:
         borrowed.unlink()
     assert str(packages / "seer/_bundled/data") in done.stderr

@@ -4,17 +4,18 @@
 """
 
 import os
-import shutil
 import signal
 import subprocess
 from collections import Counter
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from seer.measure.journal import read_entries
+from seer.tables.io import read_table, write_shard
 from seer.tables.schema import KEY
 from tests.conftest import ROOT, SEER, read_shard
 from tests.fakes.runs import calls, wait_until, workflow_machine
@@ -26,6 +27,7 @@ EXECUTORS = {
     "local": ("--cores", 2),
     "slurm": ("--workflow-profile", "slurm", "--slurm-init-seconds-before-status-checks", 2),
 }
+TABLES = ("measurements", "kernels", "counters")
 PROBLEMS = 24
 PATIENCE_S = 600
 
@@ -143,11 +145,14 @@ def test_measuring_on_two_fake_cards(tmp_path, executor):
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
-    """The arguments for rebuilding from three recorded shards, and such a run left alone."""
+    """The arguments for rebuilding from parts of three recorded shards, and a run left alone."""
     folder = tmp_path_factory.mktemp("recorded")
-    for name in ("default", "algorithms-1", "picks"):
-        shutil.copytree(ROOT / "data/h100" / name, folder / "shards" / name)
-    arguments = ("--config", f"recorded={folder / 'shards'}")
+    for shard, name in product(("default", "algorithms-1", "picks"), TABLES):
+        if (path := ROOT / f"data/h100/{shard}/{name}.parquet").exists():
+            frame, provenance, _ = read_table(path, name)
+            part = frame[frame["problem_id"] < "2"]
+            write_shard(folder / "shards" / shard, {name: part}, provenance)
+    arguments = ("--config", f"recorded={folder / 'shards'}", "epochs=1")
     return arguments, Run(folder / "run", "local", *arguments, no_device=True).start().finish()
 
 
@@ -170,6 +175,6 @@ def test_rebuilding_from_recorded_shards(tmp_path, recorded, executor):
     assert not (run.results / "model/model.json").exists()
     run.resume().finish()
     assert "rule tables:" not in run.messages
-    assert_same_rows(run, undisturbed, ("measurements", "kernels", "counters"))
+    assert_same_rows(run, undisturbed, TABLES)
     for name in ("evaluation.csv", "evaluation-engines.csv"):
         assert (run.results / name).read_text() == (undisturbed.results / name).read_text()

@@ -274,7 +274,7 @@ def test_each_of_the_projects_tables_opens_and_tells_nothing_of_its_machine(path
     texts = [json.dumps(provenance)]
     for column in frame.select_dtypes("string"):
         texts += frame[column].dropna().unique().tolist()
-    assert [text for text in texts if PRIVATE.search(text)] == []
+    assert [word for word in set(" ".join(texts).split()) if PRIVATE.search(word)] == []
     if path.stem == "measurements":
         assert not frame.duplicated(list(KEY)).any()
         ran = frame["status"].isin(["ok", "wrong"])

@@ -11,7 +11,7 @@ import seer
 from seer.problem import COLUMNS, from_row
 from seer.tables.io import read_table, write_shard
 from seer.training.scores import error_scores, limited_scores, pick_scores
-from tests.conftest import ROOT, assert_refused, read_shard, run_seer
+from tests.conftest import ROOT, assert_refused, fake_machine, read_shard, run_seer
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def train(folder, table, rows):
     kernels = read_shard(ROOT / "data/h100/default", "kernels")
     kernels = kernels[kernels["problem_id"].isin(rows["problem_id"])]
     write_shard(folder, {"measurements": rows, "kernels": kernels}, table.provenance)
-    done = run_seer("train", folder, "--out", folder / "model", "--epochs", 1)
+    done = run_seer("train", folder, "--out", folder / "model", "--epochs", 1, env=fake_machine())
     assert done.returncode == 0, done.stderr
     return folder
 

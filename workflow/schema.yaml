@@ -20,6 +20,11 @@ properties:
     type: integer
     minimum: 1
     maximum: 1000
+  epochs:
+    description: Passes over the data in training. Default, that of `seer train`.
+    type: integer
+    minimum: 1
+    maximum: 10000
   survey:
     description: Time for asking cuDNN about problems that are not measured. 0 leaves that out.
     type: [number, string]

@@ -1,13 +1,22 @@
 """Running `seer measure` on the fake GPU, and knowing what it should find."""
 
 import csv
+import ctypes
+import importlib
+import io
 import json
 import os
+import subprocess
+import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
+from types import SimpleNamespace
+from unittest import mock
 
 from seer import Conv
+from seer.cli import main
 from seer.problem import COLUMNS, to_row
-from tests.conftest import fake_machine, run_seer
+from tests.conftest import FAKES, fake_machine
 
 
 def layer(n=2, **changes):
@@ -32,9 +41,25 @@ def measure_arguments(folder, convs, *arguments, **columns):
     return ["measure", "--problems", problems, "--out", folder, *arguments]
 
 
+def _supervise(arguments, env):
+    """`seer measure` in this process, which has pandas loaded. Its workers are real processes."""
+    with mock.patch.object(sys, "path", [str(FAKES / "site"), *sys.path]):
+        driver = importlib.import_module("fake_driver")
+    faked = SimpleNamespace(**{**vars(ctypes), "CDLL": lambda name: driver.LIBRARY})
+    with (
+        mock.patch.dict(os.environ, env, clear=True),
+        mock.patch.dict(driver.ORDER, json.loads(env["FAKE_GPU"]), clear=True),
+        mock.patch("seer.gpu.cards.ctypes", faked),
+        redirect_stdout(io.StringIO()) as out,
+        redirect_stderr(io.StringIO()) as err,
+    ):
+        status = main([str(argument) for argument in arguments])
+    return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+
 def measure(folder, convs, *arguments, env=None, columns=None, status=0, **order):
     command = measure_arguments(folder, convs, *arguments, **(columns or {}))
-    done = run_seer(*command, env=env or fake_machine(**order))
+    done = _supervise(command, env or fake_machine(**order))
     assert done.returncode == status, done.stderr
     return done
 

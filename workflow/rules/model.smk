@@ -10,8 +10,9 @@ rule train:
     params:
         sources=lambda wildcards, input: folders(input),
         out=subpath(output[0], parent=True),
+        epochs=["--epochs", PLAN.settings["epochs"]] if "epochs" in PLAN.settings else [],
     shell:
-        "{SEER} train {params.sources:q} --out {params.out:q}"
+        "{SEER} train {params.sources:q} --out {params.out:q} {params.epochs}"
 
 
 for level, name in (("algo", "evaluation"), ("engine", "evaluation-engines")):

@@ -24,10 +24,10 @@ def convolve(kind, x, w, y, conv, addresses, wrongly):
         zeros = [0] * len(conv[103])
         geometry = (conv[103], conv[105], conv[102], False, zeros, x.shape[1] // w.shape[1])
         if kind == FORWARD:
-            target, result = y, torch.convolution(x.double(), w.double(), None, *geometry)
+            target, result = y, torch.convolution(x.float(), w.float(), None, *geometry)
         else:
             at = int(kind == FILTER_GRADIENT)
-            operands = (y.double(), x.double(), w.double(), None)
+            operands = (y.float(), x.float(), w.float(), None)
             found = torch.ops.aten.convolution_backward(*operands, *geometry, (not at, at, False))
             target, result = (x, w)[at], found[at]
         target.copy_(result * (2 if wrongly else 1))

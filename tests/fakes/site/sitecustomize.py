@@ -1,7 +1,12 @@
-"""Puts a fake GPU under every Python process that has this folder on its PYTHONPATH."""
+"""Puts a fake GPU under every Python process that has this folder on its PYTHONPATH.
+
+There `seer train` fits small nets, in a fraction of the time, unless FULL_SIZE_NETS is set.
+"""
 
 import ctypes
 import importlib
+import os
+import sys
 from pathlib import Path
 
 FAKES = {
@@ -22,3 +27,10 @@ def _faking(real):
 
 
 ctypes.CDLL, ctypes.PyDLL = _faking(ctypes.CDLL), _faking(ctypes.PyDLL)
+
+if sys.orig_argv[1:4] == ["-m", "seer", "train"] and "FULL_SIZE_NETS" not in os.environ:
+    from seer.training import chooser, timer
+
+    for net in (chooser, timer):
+        net.SIZE = net.SIZE._replace(width=32, gates=16, blocks=dict.fromkeys(net.SIZE.blocks, 1))
+    chooser.BATCH_PER_PASS, timer.BATCH_ROWS, timer.MEMBERS = 64, 256, 2
