@@ -71,16 +71,18 @@ def measured(tmp_path_factory):
         "algorithms": {"count": 6, "profiler": "nsys", "counters": 1},
     }
     folder = checkout(tmp_path_factory.mktemp("a checkout"), sets=sets, repeats=2, survey=6)
-    messages = run(folder, *SNAKEMAKE, log=str(folder / "log"), engines=4)
+    # On busy cores, four processes could spend a survey's seconds on starting.
+    command = (*SNAKEMAKE, "--set-threads", "survey=1")
+    messages = run(folder, *command, log=str(folder / "log"), engines=4)
     return folder, messages
 
 
 def test_a_bare_run_ends_in_tables_a_model_and_an_evaluation(measured):
     folder, messages = measured
     assert "seer: measuring on the NVIDIA Fake GPU" in messages
-    rows = read_shard(folder / "results" / "tables")
+    rows, origins, _ = read_table(folder / "results/tables/measurements.parquet", "measurements")
     assert rows.groupby("profiler")["problem_id"].nunique().to_dict() == {"cupti": 44, "nsys": 6}
-    assert rows["repeats"].max() == 2
+    assert {origin["method"]["repeats"] for origin in origins} == {2}
     counted = set(read_shard(folder / "results" / "tables", "counters")["problem_id"])
     assert set() < counted <= set(rows.query("profiler == 'nsys'")["problem_id"])
     assert_finished(folder / "results")
