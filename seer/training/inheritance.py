@@ -27,8 +27,8 @@ _NEAR, _FAR = descent.Pace(0.0007, 0), descent.Pace(0.005, 0)
 """Where the kernels are the base's, and where they may not be."""
 _NEAR_CHOOSER = descent.Pace(0.00005, 0)
 """With the same kernels, a few minutes' rows teach the chooser less than they make it forget."""
-_KNOWN = 0.9
-"""Another cuDNN counts as having the base's kernels from this share of calls on."""
+_KNOWN = 0.8
+"""Another cuDNN has the base's kernels from this share of calls on. The same one gives 0.92."""
 
 
 def _likeness(new: Variant, old: Variant) -> tuple[object, ...]:
