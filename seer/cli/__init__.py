@@ -15,6 +15,7 @@ from seer.version import __version__
 COMMANDS = {
     "predict": "rank cuDNN's algorithms or engines for a convolution, without a GPU",
     "tune": "time each problem's best engines on this GPU, and save the winners",
+    "shapes": "list the convolutions in a network, a trace or a log, as a table of problems",
     "calibrate": "make a model for your GPU, in minutes or from your timings",
     "gpus": "list the GPUs that seer can predict for, or add one",
     "doctor": "say what is missing on this machine, and how to get it",
@@ -22,7 +23,7 @@ COMMANDS = {
     "generate": "make a seeded set of problems",
     "measure": "time a table of problems on this machine's GPU",
     "survey": "ask cuDNN what it would pick and what can run, without timing",
-    "parse": "turn a trace from nsys, ncu or nvprof into a table of launches",
+    "parse": "turn any profiler's output into a table of launches",
     "tables": "merge measured shards into one set of tables",
     "train": "fit a model to measurements",
     "evaluate": "score a model beside cuDNN's heuristic and a roofline",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from seer.launch import Launch
-from seer.traces.ncu_readings import Reading, measured
+from seer.traces.ncu_readings import Reading, Run, measured
 from seer.traces.text import Header, Lines, TextFormat
 from seer.traces.values import LocalNumbers, sizes, whole
 
@@ -14,6 +14,7 @@ _AFTER_NAME = re.compile(
 )
 _STREAM = re.compile(r", Stream (\d+)(?:,|\s*$)")
 _CALLS = re.compile(r", (?:Invocations (\d+)|(\d+) invocations)")
+_PROCESS = re.compile(r"\[\d+\] .*@")
 _RULE = re.compile(r"\s*+-{3,}(?:\s+-{3,}){2,}\s*")
 _UNIT = re.compile(r"%|[a-z]+|[KMGT](?:byte|hz|inst|cycle|sector)|\w+/\w+")
 
@@ -21,6 +22,7 @@ _UNIT = re.compile(r"%|[a-z]+|[KMGT](?:byte|hz|inst|cycle|sector)|\w+/\w+")
 def _read(header: Header, lines: Lines) -> Iterator[Launch]:
     launch = _heading(header.line.strip())
     readings: list[Reading] = []
+    run = lines.memory.setdefault("ncu run", Run())
     rule, inside, titled = "", False, False
     for line in lines.rest():
         text = line.strip()
@@ -28,14 +30,17 @@ def _read(header: Header, lines: Lines) -> Iterator[Launch]:
             # Newer versions put titles between two rules, and older ones have none.
             rule, inside, titled = line.rstrip(), titled or not inside, False
         elif text.startswith("Metric Name "):
-            titled = True
+            titled = "Unit" in text  # A rule's advice has tables too, without units.
         elif not (text or lines.unended) or text.startswith("Section: "):
             inside = False
         elif inside:
             reading = _reading(line.rstrip(), rule)
             readings += [reading] if reading else []
+        elif _PROCESS.match(text):
+            lines.memory["ncu run"] = Run()
     if inside or titled or not rule:
         raise ValueError("the launch's metrics do not end; is the file cut off?")
+    run.check(readings, lines)
     yield measured(launch, readings, lines.memory.setdefault("ncu numbers", LocalNumbers()))
 
 
@@ -77,6 +82,6 @@ def _reading(line: str, rule: str) -> Reading | None:
 
 TEXT = TextFormat(
     r".*, (?:Context [^,]{1,99}, Stream \S"
-    r"|Device \d+, (?:CC [\d.]+, Invocations \d|\d+ invocations))",
+    r"|Device \d+, (?:CC [\d.]+, Invocations \d|\d+ invocations)|(?<=\), )Invocations \d)",
     _read,
 )

@@ -28,7 +28,7 @@ def per_launch(ranges: Mapping[int, str] | None = None) -> CsvFormat:
             header.require("Correlation_ID")
         keys, names = header.keys, distinct(header.names)
         measured = [place for place, key in enumerate(keys) if key not in _NOT_METRICS]
-        units = [""] * len(keys)
+        units, numeric = [""] * len(keys), dict[str, bool]()
 
         def launch_of(fields: list[str]) -> Launch:
             row = dict(zip(keys, fields, strict=True))
@@ -37,7 +37,7 @@ def per_launch(ranges: Mapping[int, str] | None = None) -> CsvFormat:
                 without_correlation(row["kernel"]),
                 stream=stream_number(row["stream"]),
                 range=ranges.get(whole(row["correlation_id"])) if ranges else None,
-                metrics=metrics((names[at], fields[at], units[at]) for at in measured),
+                metrics=metrics(((names[at], fields[at], units[at]) for at in measured), numeric),
             )
 
         empty = True
@@ -63,7 +63,8 @@ def _read_launches_text(header: Header, lines: Lines) -> Iterator[Launch]:
         if row is None:
             raise ValueError("this is not a row of nvprof's metrics")
         readings = zip(names, values, strict=True)
-        measured = metrics((n, value, "") for n, value in readings if n.lower() not in _NOT_METRICS)
+        own = ((name, value, "") for name, value in readings if name.lower() not in _NOT_METRICS)
+        measured = metrics(own, dict.fromkeys(names, True))
         return Launch("kernel", without_correlation(row[2]), stream=whole(row[1]), metrics=measured)
 
     return lines.each(launch_of, lines.body(_LAUNCH_START.search))
@@ -93,8 +94,8 @@ class _Mean(NamedTuple):
 def _read_summary(header: Header, lines: Lines) -> Iterator[Launch]:
     """A run's metrics follow its events in a table of their own, for the same kernels."""
     launches = _summarise(header, lines)
-    if _of_events(header) and lines.upcoming and lines.upcoming[1] is _read_summary:
-        following = lines.upcoming[0]
+    if _of_events(header) and (table := lines.peek_table()) and table[1] is _read_summary:
+        following = table[0]
         if not _of_events(following) and not any("Profiling" in n for n in following.notes):
             lines.next_table()
             with lines.noting():
@@ -122,14 +123,22 @@ def _summarise(header: Header, lines: Lines) -> dict[tuple[str, str, int], Launc
         values[name] = row.value
         # A metric that could not be collected on every call counts fewer of them.
         kernels[key] = max(calls, row.calls), values
+    last = [list(values) for _, values in list(kernels.values())[-3:]]
     if lines.cut and key:
         del kernels[key]
+    elif lines.exhausted and len(last) == 3 and _is_cut_short(*last):
+        lines.findings.fault("the last kernel lacks metrics; is the file cut off?", lines.number)
+        kernels.popitem()
     return {
         key: Launch(
             "kernel", key[1], calls=calls, metrics={n: v for n, v in found.items() if v is not None}
         )
         for key, (calls, found) in kernels.items()
     }
+
+
+def _is_cut_short(first: list[str], second: list[str], third: list[str]) -> bool:
+    return first == second != third and third == second[: len(third)]
 
 
 def _csv_means(header: Header, lines: Lines) -> Iterator[_Mean]:
