@@ -12,6 +12,7 @@ import functools
 import sys
 import time
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -21,7 +22,6 @@ from step_cases import ADVISED, USUAL, scored
 from seer import network
 from seer.operators import tables
 from seer.operators.cases import Case
-from seer.operators.fit_times import is_tuning
 from seer.tabular.output import write_rows
 
 PARTS = ("steps", "advice", "speed", "tuning")
@@ -134,7 +134,7 @@ def check_speed(where: dict[str, Any]) -> None:
         for _ in range(6):
             network.predict(trace, **where)
             marks.append(time.process_time())
-        tracing, first, *later = (b - a for a, b in zip(marks, marks[1:], strict=False))  # noqa: RUF007
+        tracing, first, *later = (b - a for a, b in pairwise(marks))
         rows.append([train, *(f"{own:.3f}" for own in (tracing, first, median(later)))])
     _table(("resnet152: train", "tracing_cpu_s", "first_prediction", "later"), rows)
 
@@ -163,7 +163,7 @@ def main() -> None:
                 **{key: row[key] for key in ("dtype", "layout", "train")}
             )
             for row in rows
-            if is_tuning(row["source"])
+            if tables.is_tuning(row["source"])
         ]
         score(cases, measured, where)
 

@@ -35,7 +35,7 @@ def trace(
 
     The arguments are those of `seer.shapes`. This is the slow part, and it holds for every GPU.
     """
-    return open_network(source, checked_step(input, dtype, layout, train))
+    return open_network(source, checked_step(input, dtype, layout, bool(train)))
 
 
 def predict(

@@ -243,14 +243,14 @@ def _engines(
     card: Card, tasks: Sequence[Task], in_torch: bool
 ) -> tuple[_Idea, float, float] | None:
     timed = card.time(task.piece for task in tasks)
-    if not (picks := picking.gaining(tasks, timed, in_torch)):
+    if not (picks := picking.gaining(card, tasks, timed, in_torch)):
         return None
     saving_us = 0.0
     doubts: dict[Conv | None, float] = defaultdict(float)
     for at, pick in picks.items():
-        task, choices = tasks[at], timed[at].choices
-        assert choices
-        default = picking.default_of(task, choices)
+        task, choice = tasks[at], timed[at].choice
+        assert choice
+        default = picking.default_of(task, choice)
         factor = task.calls * (timed[at].in_step if task.measured_us is None else 1)
         saving_us += factor * (gain_us := default.time_us - pick.time_us)
         doubts[task.piece.conv] += factor * (gain_us - picking.sure_gain_us(default, pick))
@@ -259,11 +259,7 @@ def _engines(
     message = f"run {_count(len(doubts), 'problem')} on other engines: seer.torch.optimize(model)"
     message = message if value == "picks" or in_torch else f"run it on the engine {value}"
     noise_us = math.hypot(*doubts.values()) / picking.DOUBT
-    return (
-        _Idea("engine", value, "nothing", message, tasks),
-        saving_us,
-        min(noise_us, sum(doubts.values())),
-    )
+    return _Idea("engine", value, "nothing", message, tasks), saving_us, noise_us
 
 
 def measured_over_predicted(subject: Subject, card: Card) -> float:
@@ -277,7 +273,7 @@ def advise(subject: Subject, card: Card) -> list[Advice]:
     """The best of each kind, where its saving is beyond the noise."""
     tasks = _as_they_ran(card, subject.tasks)
     timed = card.time(task.piece for task in tasks)
-    # A call that took less than predicted has that much less to gain from any change.
+    # A change is taken to alter a measured time by the same factor as the predicted one.
     factors = [
         1.0 if task.measured_us is None else task.measured_us / item.time_us
         for task, item in zip(tasks, timed, strict=True)

@@ -14,7 +14,7 @@ from seer.lookup import choose_model
 from seer.model import registry
 from seer.model.features import Machine
 from seer.operators import defaults, heuristic, store, times
-from seer.operators.defaults import Choices
+from seer.operators.defaults import Choice
 from seer.operators.features import feature_matrix
 from seer.operators.heuristic import Heuristic
 from seer.operators.kinds import kind_of_name
@@ -36,13 +36,13 @@ class Timed(NamedTuple):
     error: float
     """Of one call, as a share of its time."""
     modelled: bool = True
-    choices: Choices | None = None
+    choice: Choice | None = None
     """Of a pass that cuDNN runs."""
 
     @property
     def in_step(self) -> float:
         """The factor on the time that an engine takes alone."""
-        return self.time_us / self.choices.default.time_us if self.choices else 1
+        return self.time_us / self.choice.default.time_us if self.choice else 1
 
 
 @functools.lru_cache(maxsize=8)
@@ -84,11 +84,11 @@ class Card:
             raise InputError(f"there is no operator model in {folders[-1]}")
         self.times = found
         self.is_measured = found.gpu == self.gpu
-        self._heuristic = heuristic_of(self.gpu, model)
+        self._heuristic = _first(folders, heuristic.FILE)
         self.knows_default = defaults.knows_engines(self.model, self._heuristic)
         self.spec = registry.find_spec(self.gpu)
         self._peaks = None if self.is_measured else (_peaks(found.gpu), _peaks(self.gpu))
-        self._choices: dict[Conv, Choices] = {}
+        self._choices: dict[Conv, Choice] = {}
         self._timed: dict[Piece, Timed] = {}
 
     def caveats(self) -> list[str]:

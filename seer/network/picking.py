@@ -1,9 +1,10 @@
 """seer's picks for the convolutions of a step: those that surely gain, or that fit a limit."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from seer.errors import InputError
 from seer.model.estimates import Estimate
 from seer.network.card import Card, Timed
 from seer.network.tasks import Task
-from seer.operators.defaults import Choices, runs_as
+from seer.operators.defaults import Choice, ranked, runs_as
+from seer.problem import Conv, tensor_bytes
 from seer.selection import Demands, forecasts
 from seer.units import format_bytes
 
@@ -36,37 +38,55 @@ def sure_gain_us(default: Estimate, other: Estimate) -> float:
     return default.time_us - other.time_us - DOUBT * doubt
 
 
-def default_of(task: Task, choices: Choices) -> Estimate:
+def default_of(task: Task, choice: Choice) -> Estimate:
     """A time from a trace takes the place of the predicted one."""
     if task.measured_us is None:
-        return choices.default
+        return choice.default
     time_us = task.measured_us
-    return choices.default._replace(time_us=time_us, low_us=0.95 * time_us, high_us=1.05 * time_us)
+    return choice.default._replace(time_us=time_us, low_us=0.95 * time_us, high_us=1.05 * time_us)
 
 
 def gaining(
-    tasks: Sequence[Task], timed: Sequence[Timed], pays_host: bool = True
+    card: Card, tasks: Sequence[Task], timed: Sequence[Timed], pays_host: bool = True
 ) -> dict[int, Estimate]:
     """By the task's place, the engines that surely gain.
 
     With `pays_host`, they are those that `seer.torch.optimize` is expected to take.
     """
-    layers = defaultdict(list)
+    layers: dict[Any, dict[int, tuple[Conv, Estimate]]] = defaultdict(dict)
     for at, (task, item) in enumerate(zip(tasks, timed, strict=True)):
-        if item.choices and (conv := task.piece.conv):
-            layers[task.layer, conv.input_size, conv.c, conv.k, conv.filter_size].append(at)
+        conv, choice = task.piece.conv, item.choice
+        is_known = choice and (choice.chance or task.measured_us is not None)
+        if conv and choice and is_known and not choice.extrapolated:
+            key = task.layer, conv.input_size, conv.c, conv.k, conv.filter_size
+            layers[key][at] = conv, default_of(task, choice)
+
+    def pays(gains: Mapping[int, float]) -> bool:
+        by_pass = {tasks[at].piece.role: max(0, gain) for at, gain in gains.items()}
+        return sum(by_pass.values()) > pays_host * HOST_US[any(tasks[at].backward for at in gains)]
+
+    @functools.cache
+    def most_gain_us(conv: Conv, default: Estimate) -> float:
+        dtype = runs_as(conv, card.model).dtype
+        least_us = card.model.machine.roofline_us(dtype, conv.flops, tensor_bytes(conv))
+        return sure_gain_us(default, default._replace(time_us=least_us, high_us=least_us))
+
+    # Proposing engines takes most of a prediction's time, so a roofline rules layers out first.
+    hopeful = [
+        passes
+        for passes in layers.values()
+        if card.model.engines and pays({at: most_gain_us(*own) for at, own in passes.items()})
+    ]
+    problems = list(dict.fromkeys(own for passes in hopeful for own in passes.values()))
+    best = {
+        own: next((item for item in found.estimates if sure_gain_us(own[1], item) > 0), None)
+        for own, found in zip(problems, ranked(card.model, [c for c, _ in problems]), strict=True)
+    }
     picks: dict[int, Estimate] = {}
-    for places in layers.values():
-        offers, gains = {}, {}
-        for at in places:
-            choices = timed[at].choices
-            is_known = choices and (choices.chance or tasks[at].measured_us is not None)
-            if choices and is_known and not choices.extrapolated:
-                default = default_of(tasks[at], choices)
-                best = next((e for e in choices.others if sure_gain_us(default, e) > 0), None)
-                if best:
-                    offers[at], gains[tasks[at].piece.role] = best, sure_gain_us(default, best)
-        if sum(gains.values()) > pays_host * HOST_US[any(tasks[at].backward for at in places)]:
+    for passes in hopeful:
+        offers = {at: pick for at, own in passes.items() if (pick := best[own])}
+        gains = {at: sure_gain_us(passes[at][1], pick) for at, pick in offers.items()}
+        if pays(dict.fromkeys(passes, 0.0) | gains):
             picks |= offers
     return picks
 
@@ -116,7 +136,7 @@ def fitting(
     convs = {
         at: runs_as(conv, model)
         for at, task in enumerate(tasks)
-        if timed[at].choices and (conv := task.piece.conv)
+        if timed[at].choice and (conv := task.piece.conv)
     }
     distinct = list(dict.fromkeys(convs.values()))
     demands = Demands("engine" if model.engines else "algo", _EVERY, math.inf)
@@ -125,9 +145,9 @@ def fitting(
     most = min(limit for limit in (*limits, math.inf) if limit is not None)
     fronts = {}
     for at, conv in convs.items():
-        choices = timed[at].choices
-        assert choices
-        front = _front([*every[conv], choices.default])
+        choice = timed[at].choice
+        assert choice
+        front = _front([*every[conv], choice.default])
         fronts[at] = [item for item in front if item.workspace_bytes <= most]
         if not fronts[at]:
             raise InputError(

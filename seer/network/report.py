@@ -86,10 +86,10 @@ def _layers(
         key = (*names, direction, piece.conv, pick and pick.candidate)
         if (row := rows.get(key)) is None:
             row = rows[key] = Layer(*names, direction, modelled=item.modelled, problem=piece.conv)
-            if item.choices:
-                row.default = item.choices.default.candidate if item.choices.chance else None
+            if item.choice:
+                row.default = item.choice.default.candidate if item.choice.chance else None
                 row.pick = pick and pick.candidate
-                row.workspace_bytes = (pick or item.choices.default).workspace_bytes
+                row.workspace_bytes = (pick or item.choice.default).workspace_bytes
             elif piece.call.name.startswith(DEPTHWISE):
                 row.default = _OWN_KERNEL
         row.calls += 1
@@ -120,7 +120,7 @@ def totals(layers: Sequence[Layer], by: str, whole_us: float) -> list[Total]:
 
 def _peak_bytes(trace: Trace, timed: Sequence[Timed]) -> int:
     live = (
-        task.live_bytes + (item.choices.default.workspace_bytes if item.choices else 0)
+        task.live_bytes + (item.choice.default.workspace_bytes if item.choice else 0)
         for task, item in zip(trace.tasks, timed, strict=True)
     )
     threads = {task.backward for task in trace.tasks if kind_of(task.piece) == MATMUL}
@@ -153,7 +153,7 @@ def _warnings(report: Report, card: Card, timed: Sequence[Timed]) -> list[str]:
             f"{share:.1%} of the time is a roofline's, which is too low as a rule, for operators "
             f"without a model: {names}{', ...' * (len(report.unmodelled) > 6)}"
         )
-    outside = sum(item.time_us for item in timed if item.choices and item.choices.extrapolated)
+    outside = sum(item.time_us for item in timed if item.choice and item.choice.extrapolated)
     if outside > 0.01 * report.device_us:
         told.append(
             f"{outside / report.device_us:.0%} of the time is of convolutions outside the range "
@@ -167,7 +167,9 @@ def report_of(trace: Trace, card: Card, limits: Limits) -> Report:
     timed = card.time(task.piece for task in tasks)
     is_limited = limits != Limits()
     picks = (
-        picking.fitting(card, tasks, timed, limits) if is_limited else picking.gaining(tasks, timed)
+        picking.fitting(card, tasks, timed, limits)
+        if is_limited
+        else picking.gaining(card, tasks, timed)
     )
     layers = _layers(tasks, timed, picks)
 

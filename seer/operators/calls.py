@@ -1,7 +1,8 @@
 """A call of one of PyTorch's operators, by the sizes and strides of its tensors alone."""
 
+import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
@@ -45,7 +46,8 @@ class Tensor(NamedTuple):
         return packed(self.dtype, self.sizes, last)
 
 
-def packed(dtype: str, sizes: Sequence[int], last: bool = False) -> Tensor:
+@functools.lru_cache(maxsize=4096)
+def packed(dtype: str, sizes: tuple[int, ...], last: bool = False) -> Tensor:
     order = list(range(len(sizes)))
     if last and len(sizes) > 2:
         order.append(order.pop(1))

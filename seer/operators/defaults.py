@@ -5,24 +5,21 @@ from typing import NamedTuple
 
 from seer.errors import InputError
 from seer.model.bundle import Model
-from seer.model.estimates import Estimate
+from seer.model.estimates import Estimate, Forecast
 from seer.operators.heuristic import Guess, Heuristic
 from seer.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
 from seer.selection import Demands, forecasts
 
 
-class Choices(NamedTuple):
+class Choice(NamedTuple):
     default: Estimate
     """The likeliest engine, with a time and an interval that allow for the other likely ones."""
-    others: Sequence[Estimate]
-    """Fastest first. Empty on a card whose engines are unknown."""
     chance: float
     """That PyTorch takes this engine. 0 where the fastest candidate stands in for its choice."""
     extrapolated: bool
 
 
 def runs_as(conv: Conv, model: Model) -> Conv:
-    """PyTorch runs a layer in NCHW unless it has two or three axes."""
     return as_cudnn_runs_it(with_resolved_dtype(conv, model.has_tf32))
 
 
@@ -52,26 +49,29 @@ def knows_engines(model: Model, heuristic: Heuristic | None) -> bool:
     )
 
 
-def choices(model: Model, heuristic: Heuristic | None, layers: Sequence[Conv]) -> list[Choices]:
-    if not layers:
-        return []
+def ranked(model: Model, layers: Sequence[Conv]) -> list[Forecast]:
+    """seer's own proposals: engines, or algorithms on a card whose engines are unknown."""
     convs = [runs_as(layer, model) for layer in layers]
     demands = Demands("engine" if model.engines else "algo")
-    ranked = forecasts(model, demands, convs, [()] * len(convs))
-    blends: list[tuple[Estimate, float] | None] = [None] * len(convs)
-    if heuristic and knows_engines(model, heuristic):
+    return forecasts(model, demands, convs, [()] * len(convs)) if convs else []
+
+
+def choices(model: Model, heuristic: Heuristic | None, layers: Sequence[Conv]) -> list[Choice]:
+    found: dict[Conv, Choice] = {}
+    if layers and heuristic and knows_engines(model, heuristic):
+        convs = [runs_as(layer, model) for layer in layers]
         guesses = heuristic.guesses(convs)
         names = [[guess.engine for guess in own] for own in guesses]
-        timed = [forecast.estimates for forecast in forecasts(model, demands, convs, names)]
-        blends = list(map(_blend, guesses, timed))
-    found = []
-    for conv, forecast, blend in zip(convs, ranked, blends, strict=True):
-        if not blend and not forecast.estimates:
+        timed = forecasts(model, Demands("engine"), convs, names)
+        for layer, own, forecast in zip(layers, guesses, timed, strict=True):
+            if blend := _blend(own, forecast.estimates):
+                found[layer] = Choice(*blend, forecast.extrapolated)
+    rest = [layer for layer in layers if layer not in found]
+    for layer, forecast in zip(rest, ranked(model, rest), strict=True):
+        if not forecast.estimates:
             raise InputError(
-                f"the model of the {model.gpu} has no way to run a convolution of {conv.c} to "
-                f"{conv.k} channels in {conv.dtype}"
+                f"the model of the {model.gpu} has no way to run a convolution of {layer.c} to "
+                f"{layer.k} channels in {layer.dtype}"
             )
-        default, chance = blend or (forecast.estimates[0], 0)
-        others = forecast.estimates if model.engines else ()
-        found.append(Choices(default, others, chance, forecast.extrapolated))
-    return found
+        found[layer] = Choice(forecast.estimates[0], 0, forecast.extrapolated)
+    return [found[layer] for layer in layers]

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from seer import zoo
 from seer.errors import InputError, require
 from seer.model.bundle import Model
 from seer.model.forest import pack
@@ -19,15 +18,12 @@ from seer.operators.features import NAMES, feature_matrix
 from seer.operators.heuristic import Heuristic
 from seer.operators.kinds import kind_of_name, operator_of
 from seer.operators.pieces import CONVOLUTION, DEPTHWISE, Piece, layer_of, pass_piece
-from seer.operators.tables import BOTH_GRADIENTS, Tables
+from seer.operators.tables import BOTH_GRADIENTS, Tables, is_tuning
 from seer.sampling.splits import split_of
 from seer.sources.operands import changed
 from seer.training import descent
 from seer.training.descent import jnp, optax
 from seer.training.trees import Examples, fit_boosted
-
-TUNING_FAMILIES = ("inception", "mnasnet", "vovnet", "darknet", "dpn", "mambaout", "inception3d")
-"""Networks that are not learnt from. They stop the trees, and show what a change is worth."""
 
 _SIZE = descent.Size(width=64, gates=64, blocks={"trunk": 3})
 _NETS = 3
@@ -41,11 +37,6 @@ _CHECKED_PROGRAMS = 12
 _TREES = {"objective": "reg:pseudohubererror", "huber_slope": 0.3, "max_depth": 5, "eta": 0.05}
 _TREES |= {"min_child_weight": 8, "subsample": 0.7, "colsample_bytree": 0.6}
 _HOST_COUNTS = ("operators", "pieces", "passes")
-
-
-def is_tuning(source: str) -> bool:
-    network = zoo.networks().get(source.rpartition(":")[2])
-    return network is not None and network.family in TUNING_FAMILIES
 
 
 def _piece(name: str, operands: str, cold: float, dtype: str) -> Piece:
@@ -118,7 +109,7 @@ def _fit_net(rows: pd.DataFrame, model: Model, epochs: int) -> tuple[list[str], 
     return labels, arrays
 
 
-def _alone(rows: pd.DataFrame, model: Model, heuristic: Heuristic | None) -> list[defaults.Choices]:
+def _alone(rows: pd.DataFrame, model: Model, heuristic: Heuristic | None) -> list[defaults.Choice]:
     layers = list(dict.fromkeys(piece.conv for piece in rows["piece"]))
     found = dict(zip(layers, defaults.choices(model, heuristic, layers), strict=True))
     return [found[piece.conv] for piece in rows["piece"]]
@@ -126,7 +117,7 @@ def _alone(rows: pd.DataFrame, model: Model, heuristic: Heuristic | None) -> lis
 
 def _by_pass(
     rows: pd.DataFrame, model: Model, heuristic: Heuristic | None
-) -> tuple[pd.DataFrame, list[defaults.Choices]]:
+) -> tuple[pd.DataFrame, list[defaults.Choice]]:
     """A row of both gradients becomes two, which share its time as their predictions do."""
     both = rows[rows["operator"] == BOTH_GRADIENTS]
     parts = [rows.drop(both.index)]
@@ -140,7 +131,7 @@ def _by_pass(
     return rows.assign(time_us=rows["time_us"].to_numpy() * shares), choices
 
 
-def _fit_trees(rows: pd.DataFrame, choices: Sequence[defaults.Choices]) -> store.Arrays:
+def _fit_trees(rows: pd.DataFrame, choices: Sequence[defaults.Choice]) -> store.Arrays:
     matrix = times.context_matrix(list(rows["piece"]), choices)
     ratios = rows["time_us"].to_numpy(float) / [item.default.time_us for item in choices]
     checked = rows["checked"].to_numpy(bool)

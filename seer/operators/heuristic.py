@@ -60,7 +60,7 @@ class Heuristic:
     def guesses(self, convs: Sequence[Conv]) -> list[list[Guess]]:
         """For problems as cuDNN runs them, the likely engines, the likeliest first."""
         inputs = self._encoding.inputs(feature_matrix(convs, self._machine))
-        states = nets.trunk(self._weights, inputs, np)
+        states = nets.trunk(self._weights, inputs.astype(np.float32), np)
         found: list[list[Guess]] = [[] for _ in convs]
         for pass_, variants in self._variants.items():
             rows = [at for at, conv in enumerate(convs) if conv.pass_ == pass_ and variants]

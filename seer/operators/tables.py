@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from seer import zoo
 from seer.errors import InputError
 from seer.operators import crew
 from seer.operators.attribution import Launch, busy_us
@@ -25,6 +26,9 @@ from seer.tables.schema import COLUMNS
 BOTH_GRADIENTS = "convolution_both"
 """The operator of a row whose kernels cannot be told into those of `dgrad` and `wgrad`."""
 
+TUNING_FAMILIES = ("inception", "mnasnet", "vovnet", "darknet", "dpn", "mambaout", "inception3d")
+"""Networks that are not learnt from. They stop the trees, and show what a change is worth."""
+
 Measured = tuple[Piece, list[Launch]]
 
 _SMALLEST_FILES = 19
@@ -36,6 +40,11 @@ class Tables(NamedTuple):
     operators: pd.DataFrame
     steps: pd.DataFrame
     provenance: list[Provenance]
+
+
+def is_tuning(source: str) -> bool:
+    network = zoo.networks().get(source.rpartition(":")[2])
+    return network is not None and network.family in TUNING_FAMILIES
 
 
 def _role(launch: Launch) -> str:

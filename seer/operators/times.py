@@ -10,7 +10,7 @@ from seer.model import nets
 from seer.model.features import Machine
 from seer.model.forest import Forest
 from seer.model.weights import arrays_of
-from seer.operators.defaults import Choices
+from seer.operators.defaults import Choice
 from seer.operators.features import COLUMN, NAMES, feature_matrix
 from seer.operators.kinds import kind_of_name, operator_of
 from seer.operators.pieces import Piece
@@ -62,7 +62,7 @@ def labels_of(names: Sequence[str], labels: Sequence[str]) -> NDArray[np.intp]:
     return np.array(rows, dtype=np.intp).reshape(-1, 2)
 
 
-def context_matrix(pieces: Sequence[Piece], choices: Sequence[Choices]) -> NDArray[np.float32]:
+def context_matrix(pieces: Sequence[Piece], choices: Sequence[Choice]) -> NDArray[np.float32]:
     """A row for each pass that cuDNN runs, in the order of `CONTEXT`."""
     matrix = feature_matrix(pieces)
     more = [
@@ -71,7 +71,7 @@ def context_matrix(pieces: Sequence[Piece], choices: Sequence[Choices]) -> NDArr
             *(default.time_us, default.launches, chance, default.high_us / default.time_us),
             default.workspace_bytes / size,
         )
-        for piece, (default, _, chance, _), size in zip(
+        for piece, (default, chance, _), size in zip(
             pieces, choices, matrix[:, COLUMN["bytes"]], strict=True
         )
     ]
@@ -108,7 +108,7 @@ class Times:
         logs = [log_time(weights, inputs, labels, terms, np) for weights in self._nets]
         return np.exp(np.mean(logs, axis=0))  # type: ignore[no-any-return]
 
-    def in_step(self, pieces: Sequence[Piece], choices: Sequence[Choices]) -> Numbers:
+    def in_step(self, pieces: Sequence[Piece], choices: Sequence[Choice]) -> Numbers:
         """A convolution's kernels in a step, added up, over its time alone with warm caches."""
         rows = list(range(len(pieces)))
         return np.exp(self._forest.sums(context_matrix(pieces, choices), rows, [0] * len(rows)))

@@ -45,8 +45,8 @@ def test_a_step_adds_up_by_layer_kind_and_direction(training):
 def test_tensors_are_held_only_as_long_as_pytorch_holds_them():
     chain = torch.nn.Sequential(torch.nn.PReLU(), *(torch.nn.Sigmoid() for _ in range(8)))
     peaks = [network.predict(chain, LARGE, "H100", train=train).peak_bytes for train in (0, 1)]
-    # The input and two results; or the input, eight results, and the first two gradients.
-    assert [round(peak / TENSOR_BYTES, 2) for peak in peaks] == [3, 11]
+    # The input and two results; or the input, eight results, and three gradients.
+    assert [round(peak / TENSOR_BYTES, 2) for peak in peaks] == [3, 12]
 
 
 def test_alexnet_takes_about_what_the_h100_took():

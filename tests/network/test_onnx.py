@@ -23,12 +23,13 @@ def predict(tmp_path):
 @pytest.mark.parametrize("settings", [{}, {"train": True, "layout": "nhwc", "dtype": "bf16"}])
 def test_a_file_takes_as_long_as_the_module_that_it_stands_for(predict, settings):
     body = f"""{STEM} b = Relu (a) c = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (b)
-        d = GlobalAveragePool (c) e = Flatten (d) y = Gemm <transB = 1> (e, v, u)"""
+        d = AveragePool <kernel_shape = [28, 6]> (c)
+        e = Flatten (d) y = Gemm <transB = 1> (e, v, u)"""
     found = predict(body, {"w": (16, 8, 3, 3), "v": (10, 16), "u": (10,)}, **settings)
     nn = torch.nn
     module = nn.Sequential(
         *(nn.Conv2d(8, 16, 3, padding=1, bias=False), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)),
+        *(nn.AvgPool2d((28, 6), 1), nn.Flatten(), nn.Linear(16, 10)),
     )
     wanted = network.predict(module.half(), SIZES, "H100", **settings)
     assert [row.operator for row in found.layers] == [row.operator for row in wanted.layers]
