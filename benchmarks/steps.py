@@ -51,7 +51,6 @@ def score(cases: Sequence[Case], measured: Measured, where: dict[str, Any]) -> N
     rows, errors, agreed = [], {}, []
     for case in cases:
         if not (truth := measured.get(case.name)):
-            print(f"{case.name} was not measured")
             continue
         report = network.predict(_trace(case), **where)
         names = ("device_us", "peak_bytes", "host_us")
@@ -64,6 +63,7 @@ def score(cases: Sequence[Case], measured: Measured, where: dict[str, Any]) -> N
                 *(f"{own[1]:+.1f}", f"{truth['wall_us'] / 1e3:.1f}", report.host_bound),
             ]
         )
+    print(f"\n{len(errors)} of {len(cases)} steps were measured")
     columns = ("case", "ms", "predicted", "%", "peak_mib", "predicted", "%", "wall_ms", "warned")
     _table(columns, rows)
     groups = {
@@ -103,7 +103,9 @@ def carried_out(case: Case, advice: network.Advice) -> Case:
 
 
 def check_advice(measured: Measured, where: dict[str, Any]) -> None:
-    rows, kept = [], {True: [0, 0], False: [0, 0]}
+    """Kernels that run side by side count in full in `device_us`, and once in `busy_us`."""
+    rows: list[list[Any]] = []
+    ratios: dict[str, list[list[float]]] = {"first": [], "later": []}
     for case in ADVISED:
         found = network.advise(_trace(case), **where)
         rows += [[case.name, "", "none", "", "", ""]] * (not found)
@@ -111,18 +113,22 @@ def check_advice(measured: Measured, where: dict[str, Any]) -> None:
             new = carried_out(case, advice)
             row = [case.name, rank, f"{advice.kind} {advice.value}", f"{advice.saving_us:.0f}"]
             if case.name not in measured or new.name not in measured:
-                rows.append([*row, "", "not measured"])
+                rows.append([*row, "not measured", ""])
                 continue
-            after_us = measured[new.name]["device_us"] * case.input[0] / new.input[0]
-            saved_us = measured[case.name]["device_us"] - after_us
-            rows.append([*row, f"{saved_us:.0f}", f"{saved_us / advice.saving_us:.2f}"])
-            kept[rank == 1][0] += saved_us >= advice.saving_us / 2
-            kept[rank == 1][1] += 1
-    _table(("case", "rank", "advice", "promised_us", "saved_us", "ratio"), rows)
-    print(
-        "\nAt least half the promise: {} of {} first pieces of advice".format(*kept[True]), end=""
-    )
-    print(", and {} of {} later ones".format(*kept[False]))
+            before, after = measured[case.name], measured[new.name]
+            own = [
+                (before[key] - after[key] * case.input[0] / new.input[0]) / advice.saving_us
+                for key in ("device_us", "busy_us")
+            ]
+            ratios["first" if rank == 1 else "later"].append(own)
+            rows.append([*row, *(f"{ratio:.2f}" for ratio in own)])
+    _table(("case", "rank", "advice", "promised_us", "kept", "kept_in_busy_time"), rows)
+    print()
+    for name, pairs in ratios.items():
+        summed, busy = (sum(pair[at] >= 0.5 for pair in pairs) for at in (0, 1))
+        print(
+            f"Of {len(pairs)} {name} pieces, {summed} kept half the promise ({busy} in busy time)"
+        )
 
 
 def check_speed(where: dict[str, Any]) -> None:

@@ -38,7 +38,7 @@ class Advice:
     `size`."""
     value: str
     saving_us: float
-    """For another batch or size: in the time that the same samples or pixels take."""
+    """For another batch or a smaller size: in the time that as many samples or pixels take."""
     share: float
     noise_us: float
     changes: str
@@ -193,7 +193,8 @@ def _sizes(subject: Subject) -> Iterator[_Idea]:
         if new != old and all(abs(a - b) <= _NEAR_SIZE * b for a, b in zip(new, old, strict=True)):
             value, before = ("x".join(map(str, sizes)) for sizes in (new, old))
             words = (value, "numerics", f"use inputs of {value}, not {before}")
-            work = math.prod(new) / math.prod(old)
+            # Fewer pixels must save more than their share, and more pixels must take less time.
+            work = min(1, math.prod(new) / math.prod(old))
             yield from _retraced(subject, Change(size=new), "size", *words, work=work)
 
 

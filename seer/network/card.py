@@ -148,10 +148,13 @@ class Card:
 
     def time(self, pieces: Iterable[Piece]) -> list[Timed]:
         pieces = list(pieces)
-        new = [piece for piece in dict.fromkeys(pieces) if piece not in self._timed]
+        # A piece is slow to hash, and a step has most of them many times.
+        distinct = {id(piece): piece for piece in pieces}
+        new = [piece for piece in dict.fromkeys(distinct.values()) if piece not in self._timed]
         by_cudnn = [
             piece for piece in new if piece.conv and piece.call.name.startswith(CONVOLUTION)
         ]
         self._time_convolutions(by_cudnn)
         self._time_operators([piece for piece in new if piece not in self._timed])
-        return [self._timed[piece] for piece in pieces]
+        found = {key: self._timed[piece] for key, piece in distinct.items()}
+        return [found[id(piece)] for piece in pieces]

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from seer.network.tasks import Task, Traced
 from seer.operators.calls import packed
-from seer.operators.pieces import Splitter
+from seer.operators.pieces import Piece, Splitter
 from seer.operators.recording import Notes, tensors_in
 from seer.sources.module_runs import Operator, layout_of, run
 from seer.sources.modules import Network
@@ -77,6 +77,7 @@ class _Tracer:
         self._live = 0
         self._layers: dict[int, str] = {}
         self._own: set[int] = set()
+        self._pieces: dict[Piece, Piece] = {}
 
     def _free(self, size: int) -> None:
         self._live -= size
@@ -105,6 +106,7 @@ class _Tracer:
         self.calls += 1
         layer, backward = self._layer(operator)
         pieces = self._splitter.pieces(self._notes.calls.pop())
+        pieces = [self._pieces.setdefault(piece, piece) for piece in pieces]
         live = self._live + sum(
             item.call.results[0].bytes for item in pieces if item.role == "copy"
         )

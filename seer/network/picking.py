@@ -78,13 +78,14 @@ def gaining(
         if card.model.engines and pays({at: most_gain_us(*own) for at, own in passes.items()})
     ]
     problems = list(dict.fromkeys(own for passes in hopeful for own in passes.values()))
+    problems = [own for own in problems if most_gain_us(*own) > 0]
     best = {
         own: next((item for item in found.estimates if sure_gain_us(own[1], item) > 0), None)
         for own, found in zip(problems, ranked(card.model, [c for c, _ in problems]), strict=True)
     }
     picks: dict[int, Estimate] = {}
     for passes in hopeful:
-        offers = {at: pick for at, own in passes.items() if (pick := best[own])}
+        offers = {at: pick for at, own in passes.items() if (pick := best.get(own))}
         gains = {at: sure_gain_us(passes[at][1], pick) for at, pick in offers.items()}
         if pays(dict.fromkeys(passes, 0.0) | gains):
             picks |= offers

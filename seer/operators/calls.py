@@ -29,6 +29,8 @@ class Tensor(NamedTuple):
     @property
     def bytes(self) -> int:
         """An axis that only repeats its values does not count."""
+        if all(self.strides):
+            return self.width * prod(self.sizes)
         pairs = zip(self.sizes, self.strides, strict=True)
         return self.width * prod(size for size, stride in pairs if stride or not size)
 
@@ -39,6 +41,8 @@ class Tensor(NamedTuple):
 
     def is_packed(self, last: bool = False) -> bool:
         wanted = packed(self.dtype, self.sizes, last).strides
+        if self.strides == wanted:
+            return True
         axes = zip(self.sizes, self.strides, wanted, strict=True)
         return all(size == 1 or stride == other for size, stride, other in axes)
 
