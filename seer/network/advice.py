@@ -208,11 +208,13 @@ def _as_they_ran(card: Card, tasks: Sequence[Task]) -> list[Task]:
         if model.engines or level_of(task.ran) == "algo"
     }
     convs, names = [conv for conv, _ in named.values()], [[name] for _, name in named.values()]
+    card.time(tasks[at].piece for at in named)  # All at once, which is quicker.
     for at, found in zip(
         named, forecasts(model, Demands(), convs, names) if named else (), strict=True
     ):
         if found.estimates:
-            tasks[at] = tasks[at]._replace(measured_us=found.estimates[0].time_us)
+            (timed,) = card.time([tasks[at].piece])
+            tasks[at] = tasks[at]._replace(measured_us=found.estimates[0].time_us * timed.in_step)
     return tasks
 
 
@@ -249,15 +251,14 @@ def _engines(
     saving_us = 0.0
     doubts: dict[Conv | None, float] = defaultdict(float)
     for at, pick in picks.items():
-        task, choice = tasks[at], timed[at].choice
-        assert choice
-        default = picking.default_of(task, choice)
-        factor = task.calls * (timed[at].in_step if task.measured_us is None else 1)
+        task = tasks[at]
+        default, factor = picking.default_of(task, timed[at]), task.calls * timed[at].in_step
         saving_us += factor * (gain_us := default.time_us - pick.time_us)
         doubts[task.piece.conv] += factor * (gain_us - picking.sure_gain_us(default, pick))
     names = {pick.candidate for pick in picks.values()}
     value = names.pop() if len(doubts) == len(names) == 1 else "picks"
-    message = f"run {_count(len(doubts), 'problem')} on other engines: seer.torch.optimize(model)"
+    how = "seer.torch.optimize(model)" if in_torch else "`seer predict --level engine` names them"
+    message = f"run {_count(len(doubts), 'problem')} on other engines: {how}"
     message = message if value == "picks" or in_torch else f"run it on the engine {value}"
     noise_us = math.hypot(*doubts.values()) / picking.DOUBT
     return _Idea("engine", value, "nothing", message, tasks), saving_us, noise_us

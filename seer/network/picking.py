@@ -12,7 +12,7 @@ from seer.errors import InputError
 from seer.model.estimates import Estimate
 from seer.network.card import Card, Timed
 from seer.network.tasks import Task
-from seer.operators.defaults import Choice, ranked, runs_as
+from seer.operators.defaults import ranked, runs_as
 from seer.problem import Conv, tensor_bytes
 from seer.selection import Demands, forecasts
 from seer.units import format_bytes
@@ -38,11 +38,13 @@ def sure_gain_us(default: Estimate, other: Estimate) -> float:
     return default.time_us - other.time_us - DOUBT * doubt
 
 
-def default_of(task: Task, choice: Choice) -> Estimate:
-    """A time from a trace takes the place of the predicted one."""
+def default_of(task: Task, timed: Timed) -> Estimate:
+    """As it would run alone. A time from a trace takes the place of the predicted one."""
+    choice = timed.choice
+    assert choice
     if task.measured_us is None:
         return choice.default
-    time_us = task.measured_us
+    time_us = task.measured_us / timed.in_step
     return choice.default._replace(time_us=time_us, low_us=0.95 * time_us, high_us=1.05 * time_us)
 
 
@@ -59,7 +61,7 @@ def gaining(
         is_known = choice and (choice.chance or task.measured_us is not None)
         if conv and choice and is_known and not choice.extrapolated:
             key = task.layer, conv.input_size, conv.c, conv.k, conv.filter_size
-            layers[key][at] = conv, default_of(task, choice)
+            layers[key][at] = conv, default_of(task, item)
 
     def pays(gains: Mapping[int, float]) -> bool:
         by_pass = {tasks[at].piece.role: max(0, gain) for at, gain in gains.items()}

@@ -44,7 +44,8 @@ def _piece(name: str, operands: str, cold: float, dtype: str) -> Piece:
     family, _, pass_ = name.partition("_")
     if family not in (CONVOLUTION, DEPTHWISE):
         return Piece(call, cold)
-    layer = layer_of(*call.args[:2], call.args[3:], "fp32" if dtype == "fp32" else "float32")
+    x, w, _, *geometry = call.args
+    layer = layer_of(x, w, geometry, "fp32" if dtype == "fp32" else "float32")
     pass_ = "dgrad" if name == BOTH_GRADIENTS else pass_
     return Piece(call, cold, changed(layer, {"pass": pass_}), pass_)
 
@@ -65,7 +66,8 @@ def learnable(tables: Tables) -> pd.DataFrame:
     )
     # Networks share layers, and those of the held-out ones are in the test split.
     tested = np.array([bool(item.conv and split_of(item.conv) == "test") for item in pieces], bool)
-    return rows[~tested & ~rows["held_out"].to_numpy(bool) & (rows["time_us"] > 0)]
+    kept: pd.DataFrame = rows[~tested & ~rows["held_out"].to_numpy(bool) & (rows["time_us"] > 0)]
+    return kept
 
 
 def _batches(parts: Sequence[Any], chances: Any, draw: np.random.Generator) -> Iterator[Any]:

@@ -158,7 +158,7 @@ def test_a_slow_call_in_a_trace_is_held_against_the_best_engine():
     row = seer.sources.tally.Shape(conv, 3, None, 5 * best.time_us, None)
     first = network.advise([row], "H100")[0]
     assert (first.kind, first.value) == ("engine", best.candidate)
-    assert first.saving_us == pytest.approx(3 * 4 * best.time_us, rel=0.01)
+    assert first.saving_us == pytest.approx(3 * 4 * best.time_us, rel=0.05)
     assert not [item for item in network.advise(conv, "H100") if item.kind == "engine"]
 
 

@@ -61,8 +61,8 @@ rule operators:
         f"{RESULTS}/model/operators/times.npz",
         errors=f"{RESULTS}/evaluation-operators.csv",
     params:
-        tables=subpath(input.tables[0], parent=True),
-        model=subpath(input.model, parent=True),
+        tables=lambda wildcards, input: folders(input.tables),
+        model=f"{RESULTS}/model",
     shell:
         "{SEER} operators train {params.tables:q} --model {params.model:q} --out {params.model:q}"
         " --format csv > {output.errors:q}"
