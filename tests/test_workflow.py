@@ -166,6 +166,7 @@ def test_the_gpu_limit_and_the_cards_lock_each_keep_shards_apart(tmp_path, limit
     arguments = ["--until", "measure", "--set-threads", "measure=1"]
     arguments += [] if limit else ["--resources", "gpu=2"]
     order = {"log": str(tmp_path / "log"), "unlockable": not lock, "sleep": 0.005}
+    order["meet"] = not limit and not lock and str(tmp_path / "met")
     messages = run(tmp_path, *SNAKEMAKE, *arguments, **order)
     assert overlaps(tmp_path / "log", workers=2) == (not limit and not lock)
     assert ("waiting for another run" in messages) == lock

@@ -89,11 +89,20 @@ def launch(kind, name, duration, overlap=0):
         state.records.append((event, state.external))
 
 
+def meet_another_process(folder):
+    folder.mkdir(exist_ok=True)
+    (folder / str(os.getpid())).touch()
+    while len(list(folder.iterdir())) < 2:
+        time.sleep(0.01)
+
+
 def run_candidate(name, flops):
     """A memset and two overlapping kernels, whose span is `span_ns`."""
     if "log" in ORDER:
         where = {"pid": os.getpid(), "card": current_card(), "at": time.time()}
         note(ORDER["log"], {**where, "name": name, "flops": flops})
+    if folder := ORDER.get("meet"):
+        meet_another_process(Path(folder))
     time.sleep(ORDER.get("sleep", 0))
     troubled = name if ORDER.get("only_flops", flops) == flops else ""
     if ORDER.get("crash") == troubled:
