@@ -52,7 +52,7 @@ class Card(NamedTuple):
 
 
 def start(spec: Spec) -> Stored:
-    return unmeasured.from_spec(BASE, find_spec(REFERENCE), spec)
+    return unmeasured.from_spec(BASE, spec)
 
 
 def read_card(path: str) -> Card:

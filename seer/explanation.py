@@ -49,7 +49,7 @@ def explain(model: Model, conv: Conv, estimates: Sequence[Estimate]) -> list[Exp
         raise InputError("this model knows no kernels, so it cannot explain: train it anew")
     if model.transfer and not model.engines:
         raise InputError(
-            f"the kernels of the {model.gpu} are unknown, so nothing can be explained: run "
+            f"this model knows no kernels of the {model.gpu}, so it cannot explain: run "
             "`seer calibrate` on that card"
         )
     if not estimates:

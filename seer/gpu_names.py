@@ -21,6 +21,12 @@ def name_key(name: str) -> str:
     return sxm[1] or sxm[5] if sxm else key
 
 
+def chip_of(name: str) -> str:
+    """What a chip's PCIe, SXM and laptop variants have in common, such as `a100`."""
+    number = re.search(r"[a-z]?[0-9]+[a-z]?(?![a-z0-9])", name.lower().replace("rtx", " "))
+    return number[0] if number else name_key(name)
+
+
 def checked_name(name: str) -> str:
     """A name that a user gives a card."""
     if not (name_key(name) and name.isprintable() and len(name) <= _LONGEST):

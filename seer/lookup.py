@@ -9,6 +9,7 @@ from seer.gpu.cards import visible_cards
 from seer.model import own, registry
 from seer.model.bundle import Model, load_model, read_model
 from seer.model.registry import FILE, find_spec, is_model_of, known_gpus
+from seer.model.specs import Spec
 from seer.model.unmeasured import from_spec
 
 
@@ -18,8 +19,8 @@ def choose_model(
     level: str = "algo",
     cudnn_version: str | None = None,
 ) -> Model:
-    """Of a card's several models, one that has the level is preferred, and then one of the cuDNN
-    version, which defaults to this machine's."""
+    """The first of a card's models that has the level. Engines of another cuDNN are passed over
+    where a model has those of `cudnn_version`, which defaults to this machine's."""
     if gpu is not None and not isinstance(gpu, str):
         raise InputError(f"gpu must be a name, not {quoted(gpu)}; known GPUs: {known_gpus()}")
     if folder is None:
@@ -54,16 +55,26 @@ def _model_of(gpu: str | None, level: str, cudnn_version: str | None, _stamp: ob
             raise InputError(f"this machine has no GPU, so name one; known GPUs: {known_gpus()}")
         gpu = cards[0].name
     if found := registry.models_of(gpu):
-        ranking = {at: about for at, about in found.items() if registry.has_engines(about)}
-        found = ranking if ranking and level == "engine" else found
-        versions = {at: about.get("cudnn_version") for at, about in found.items()}
+        versions = {
+            at: about.get("cudnn_version")
+            for at, about in found.items()
+            if registry.has_engines(about)
+        }
         if len(set(versions.values())) > 1:
             cudnn_version = cudnn_version or _local_cudnn(gpu, gpu)
-        return _model_in(min(found, key=lambda at: versions[at] != cudnn_version))
+        passed_over = set()
+        if cudnn_version in versions.values():
+            passed_over = {at for at, version in versions.items() if version != cudnn_version}
+        able = versions if versions and level == "engine" else found
+        return _model_in(next(at for at in able if at not in passed_over))
     if spec := find_spec(gpu):
-        base = read_model(registry.find_model(registry.REFERENCE))
-        return Model(*from_spec(base, find_spec(registry.REFERENCE), spec))
+        return _estimated(spec)
     raise registry.unknown_gpu(gpu)
+
+
+@functools.lru_cache(maxsize=8)
+def _estimated(spec: Spec) -> Model:
+    return Model(*from_spec(read_model(registry.find_model(registry.REFERENCE)), spec))
 
 
 @functools.lru_cache(maxsize=8)

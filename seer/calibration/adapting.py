@@ -56,7 +56,7 @@ def as_timings(dataset: Dataset) -> Timings:
     firsts = (rows["cudnn_rank"] == 1).fillna(False)
     convs = [dataset.convs[number] for number in rows["problem"]]
     timings = list(map(Timing, convs, rows["candidate"], rows["time_us"], firsts))
-    return Timings(timings, card["device_name"], card["cudnn_version"])
+    return Timings(timings, *(card[key] for key in Timings._fields[1:]))
 
 
 def adapt(base: Stored, sources: Sequence[Path], dataset: Dataset, progress: Progress) -> Stored:

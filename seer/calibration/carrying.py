@@ -16,7 +16,6 @@ from seer.model import transfer
 from seer.model.bundle import Model, Stored
 from seer.model.features import COLUMN, feature_matrix
 from seer.model.forest import Forest, pack
-from seer.model.registry import find_spec
 from seer.model.specs import Spec
 from seer.model.transfer import Calls, Scale, kind_of
 from seer.model.unmeasured import from_spec
@@ -161,7 +160,9 @@ def carry_over(
         raise InputError("that model cannot be a base: take one that `seer train` has made")
     if not timings.rows:
         raise InputError("the table has no row with a time")
-    start = from_spec(base, find_spec(base.about["device_name"]), spec)
+    known = {key: getattr(timings, key) for key in ("capability", "memory_bytes")}
+    card = {key: value for key, value in known.items() if value} | {"gpu": gpu}
+    start = from_spec(base._replace(about=base.about | card), spec)
     rows, calls = _usable(base, start, timings, warn)
     learnt = _learnt(rows, warn)
     own = [row for row, taken in zip(rows, learnt, strict=True) if taken]

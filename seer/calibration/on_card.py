@@ -103,7 +103,7 @@ class Bench:
             drawn = _mixed(math.ceil(seconds * processes * _ANSWERS_PER_S), _SURVEY_SEED)
             convs = [item.conv for item in drawn if self._card.has(item.conv.dtype)]
             variants = listed_variants(load_dataset(shards))
-            answers = survey(convs, variants, processes, seconds, self._warn)
+            answers = survey(convs, variants, processes, seconds, self._warn, self._card.ordinal)
             write_answers(folder, answers, provenance(self._card, variants))
         return folder
 

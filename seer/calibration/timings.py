@@ -1,15 +1,15 @@
 """Timings that a user already has: a table of problems with a time, or one of NeuSight's."""
 
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from seer.calibration.time_cells import decimal_mark, microseconds
 from seer.candidates import BEST
 from seer.errors import InputError, quoted
-from seer.gpu_names import name_key
+from seer.gpu_names import chip_of, name_key
 from seer.problem import Conv
-from seer.records import Flag, Status
+from seer.records import Flag
 from seer.tabular.problems import ProblemTable, open_records
 from seer.tabular.source import Record, Records
 
@@ -17,9 +17,10 @@ MAX_ROWS = 200_000
 
 _TIME = re.compile(r"(measured|time|latency|duration)(?:in)?(ns|[uµμ]s|ms|s)")
 _MICROSECONDS = {"ns": 1e-3, "ms": 1e3, "s": 1e6}
-_SHORTEST_US, _LONGEST_US = 0.1, 1e9
 _NO_TIME = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
-_GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
+_SUCCEEDED = {"", "ok", "success", "cudnnstatussuccess", "pass", "passed", "done", "0"}
+_CANDIDATES = ("candidate", "ran", "engine", "algorithm", "algo")
+_ORDINAL = re.compile(r"(?i:cuda|gpu)?[: ]?[0-9]{0,2}")
 _NEUSIGHT = {
     **{"b": "n", "inputchannel": "c", "outputchannel": "k", "inputsize": "w"},
     **{"kernelszie": "kernel_size", "stride": "stride", "padding": "pad", "latency": "time_ms"},
@@ -40,6 +41,8 @@ class Timings(NamedTuple):
     rows: list[Timing]
     device_name: str | None
     cudnn_version: str | None
+    capability: Sequence[int] | None = None
+    memory_bytes: int | None = None
 
 
 def _key(name: str) -> str:
@@ -81,49 +84,39 @@ def _time_column(place: str, names: Sequence[str]) -> tuple[int, float]:
     return at, _MICROSECONDS.get(match[2], 1)
 
 
-def _decimal_mark(texts: Sequence[str], thousands_mark: str) -> str | None:
-    """The one that a column uses, or None where `1,234` is all that it shows."""
-    for text in texts:
-        if "," in text and "." in text:
-            return max(",.", key=text.rfind)
-        if text.count(",") == 1 and not _GROUPED.fullmatch(text):
-            return ","
-    if any("." in text for text in texts):
-        return "."
-    return "," if thousands_mark == "." else None
-
-
-def _microseconds(text: str, mark: str | None, unit: float) -> float:
-    if mark is None and _GROUPED.fullmatch(text):
-        raise InputError(f"{quoted(text)} is ambiguous, as ',' can mark thousands or decimals")
-    plain, other = re.sub(r"[\s'\u2019]", "", text), "." if mark == "," else ","
-    if other in plain and not re.match(rf"\d{{1,3}}(\{other}\d{{3}})+(?![\d{other}])", plain):
-        raise InputError(f"{quoted(text)} has another decimal mark than the rest of its column")
-    plain = plain.replace(other, "")
-    try:
-        time = float(plain.replace(",", ".")) * unit
-    except ValueError:
-        time = math.nan
-    if not _SHORTEST_US <= time <= _LONGEST_US:
-        raise InputError(
-            f"{quoted(text)} is not a time from 0.1 us to 1000 s; leave a failed call's time empty"
-        )
-    return time
-
-
 def _version(text: str) -> str:
     """As `8.9.2`, also from the number that `cudnnGetVersion` gives."""
-    if not re.fullmatch(
-        r"[0-9]{4,6}", text := text.removesuffix(".0") if text.count(".") == 1 else text
-    ):
-        return text
-    major, rest = divmod(int(text), 1000 if len(text) == 4 else 10_000)
-    return f"{major}.{rest // 100}.{rest % 100}"
+    if number := re.fullmatch(r"([0-9]{4,6})([.,]0+)?", text):
+        major, rest = divmod(int(number[1]), 1000 if len(number[1]) == 4 else 10_000)
+        return f"{major}.{rest // 100}.{rest % 100}"
+    if parts := re.fullmatch(r"[vV]?([0-9]+)[.,]([0-9]+)(?:\.([0-9]+)[.0-9]*)?", text):
+        return ".".join(parts.groups("0"))
+    return text
+
+
+def _with_candidate(records: Records) -> Records:
+    """Where there is no such column, another name for it will do."""
+    keys = list(map(_key, records.names))
+    name = next((records.names[keys.index(key)] for key in _CANDIDATES if key in keys), None)
+    if name is None:
+        return records
+
+    def renamed(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple("candidate" if own == name else own for own in names)
+
+    rows = (row._replace(names=renamed(row.names)) for row in records.rows)
+    return records._replace(names=renamed(records.names), rows=rows)
+
+
+def _device(cells: dict[str, str]) -> str:
+    """A name. `cuda:0` is none."""
+    texts = (cells.get(key, "") for key in ("devicename", "device", "gpuname", "gpu"))
+    return next((text for text in texts if not _ORDINAL.fullmatch(text)), "")
 
 
 def _is_usable(cells: dict[str, str]) -> bool:
     disturbed = Flag.CLOCK_DROP in cells.get("flags", "") or Flag.BUSY_GPU in cells.get("flags", "")
-    failed = cells.get("status", "").lower() in set(Status) - {Status.OK}
+    failed = _key(cells.get("status", "")) not in _SUCCEEDED
     return not (disturbed or failed or cells.get("cache", "").lower() == "cold")
 
 
@@ -136,7 +129,7 @@ def _read(source: str, warn: Callable[[str], None]) -> Iterator[tuple[_Card, Tim
     with open_records(source) as records:
         if {"kernelszie", "latency"} <= set(map(_key, records.names)):
             records = _from_neusight(records)
-        table = ProblemTable(records)
+        table = ProblemTable(_with_candidate(records))
         names = table.extra_columns
         (column, unit), keys = _time_column(records.place, names), list(map(_key, names))
         for count, row in enumerate(table, 1):
@@ -146,16 +139,15 @@ def _read(source: str, warn: Callable[[str], None]) -> Iterator[tuple[_Card, Tim
             if (text := _text(row.extras[column])).lower() in _NO_TIME or not _is_usable(cells):
                 untimed += 1
                 continue
-            device = cells.get("devicename") or cells.get("gpu", "")
-            card = device, _version(cells.get("cudnnversion", ""))
-            first = cells.get("cudnnrank") in ("1", "1.0")
+            card = _device(cells), _version(cells.get("cudnnversion", ""))
+            first = cells.get("cudnnrank") in ("1", "1.0", "1,0")
             kept.append((row._replace(extras=()), text, card, first))
     if untimed:
         warn(f"{source}: leaving out {untimed} rows that have no clean time")
-    mark = _decimal_mark([text for _, text, _, _ in kept], records.thousands_mark)
+    mark = decimal_mark([text for _, text, _, _ in kept], records.thousands_mark)
     for row, text, card, first in kept:
         try:
-            time = _microseconds(text, mark, unit)
+            time = microseconds(text, mark, unit)
         except InputError as error:
             raise InputError(f"{row.place}, column {quoted(names[column])}: {error}") from None
         yield card, Timing(row.conv, row.candidate or BEST, time, first)
@@ -170,6 +162,19 @@ def _one(values: set[str], what: str, cure: str) -> str | None:
     return next(iter(values), None)
 
 
+def _rows_of(gpu: str, rows: list[tuple[_Card, Timing]]) -> list[tuple[_Card, Timing]]:
+    """Those of the card so named, else of its chip. All of them, where they are of one card."""
+    devices = {card[0] for card, _ in rows}
+    if len({name_key(device) for device in devices - {""}}) < 2:
+        return rows
+    if "" in devices:
+        raise InputError("the timings are of several cards, and some rows do not say of which")
+    for key in name_key, chip_of:
+        if own := {device for device in devices if key(device) == key(gpu)}:
+            return [row for row in rows if row[0][0] in own]
+    return rows
+
+
 def read_timings(sources: Sequence[str], gpu: str | None, warn: Callable[[str], None]) -> Timings:
     """Where the tables hold several cards, `gpu` says whose rows to take."""
     rows: list[tuple[_Card, Timing]] = []
@@ -177,10 +182,8 @@ def read_timings(sources: Sequence[str], gpu: str | None, warn: Callable[[str], 
         rows += _read(source, warn)
         if len(rows) > MAX_ROWS:
             raise InputError(f"{source}: over {MAX_ROWS} rows in all; a sample of them will do")
-    devices = {name_key(device): device for device in {card[0] for card, _ in rows}}
-    if gpu and name_key(gpu) in devices:
-        devices = {name_key(gpu): devices[name_key(gpu)]}
-        rows = [row for row in rows if not row[0][0] or name_key(row[0][0]) in devices]
+    rows = _rows_of(gpu, rows) if gpu else rows
+    devices = {name_key(device): device for device in sorted({card[0] for card, _ in rows})}
     return Timings(
         [timing for _, timing in rows],
         _one(set(devices.values()), "cards", "name one with --gpu"),

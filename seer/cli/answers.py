@@ -50,39 +50,48 @@ def _batches(groups: Iterator[list[ProblemRow]]) -> Iterator[list[list[ProblemRo
 class Answers:
     """Predicts in batches, so that a table of any length takes the same memory."""
 
-    def __init__(self, model: Model, demands: Demands, explained: bool) -> None:
+    def __init__(self, model: Model, of_engines: Model, demands: Demands, explained: bool) -> None:
+        """`of_engines` answers the problems that name an engine."""
         self._model = model
+        self._of_engines = of_engines
         self._demands = demands
         self._explained = explained
         self._warned: set[str] = set()
         self._numbers = count()
 
+    def _model_for(self, group: list[ProblemRow]) -> Model:
+        named = any(level_of(row.candidate or "") == "engine" for row in group)
+        return self._of_engines if named else self._model
+
     def to(self, rows: Iterable[ProblemRow]) -> Iterator[Answer]:
-        for batch in _batches(_groups(rows)):
-            convs = [with_resolved_dtype(group[0].conv, self._model.has_tf32) for group in batch]
-            runs_as = [as_cudnn_runs_it(conv) for conv in convs]
-            names = [[row.candidate for row in group if row.candidate] for group in batch]
-            found = forecasts(self._model, self._demands, runs_as, names)
-            for group, conv, cudnn, forecast in zip(batch, convs, runs_as, found, strict=True):
-                answers = list(self._rank(group, conv, cudnn.pass_, forecast))
-                if self._explained:
-                    answers = self._explain(
-                        answers, cudnn, forecast, named=bool(group[0].candidate)
-                    )
-                yield from answers
+        for model, groups in groupby(_groups(rows), self._model_for):
+            for batch in _batches(groups):
+                yield from self._answer(model, batch)
+
+    def _answer(self, model: Model, batch: list[list[ProblemRow]]) -> Iterator[Answer]:
+        convs = [with_resolved_dtype(group[0].conv, model.has_tf32) for group in batch]
+        runs_as = [as_cudnn_runs_it(conv) for conv in convs]
+        names = [[row.candidate for row in group if row.candidate] for group in batch]
+        found = forecasts(model, self._demands, runs_as, names)
+        for group, conv, cudnn, forecast in zip(batch, convs, runs_as, found, strict=True):
+            answers = list(self._rank(model, group, conv, cudnn.pass_, forecast))
+            if self._explained:
+                answers = self._explain(model, answers, cudnn, forecast, bool(group[0].candidate))
+            yield from answers
 
     def best_engine(self, conv: Conv) -> Prediction | None:
         """What the table for people names below the algorithms."""
-        if self._model.engines is None or other_cudnn(self._model):
+        model = self._of_engines
+        if model.engines is None or other_cudnn(model):
             return None
         demands = replace(self._demands, level="engine", top=1)
-        (forecast,) = forecasts(self._model, demands, [as_cudnn_runs_it(conv)], [()])
-        return next(iter(rank_all(self._model, forecast, demands)), None)
+        (forecast,) = forecasts(model, demands, [as_cudnn_runs_it(conv)], [()])
+        return next(iter(rank_all(model, forecast, demands)), None)
 
     def _rank(
-        self, group: list[ProblemRow], conv: Conv, cudnn_pass: str, forecast: Forecast
+        self, model: Model, group: list[ProblemRow], conv: Conv, cudnn_pass: str, forecast: Forecast
     ) -> Iterator[Answer]:
-        model, first, number = self._model, group[0], next(self._numbers)
+        first, number = group[0], next(self._numbers)
         if first.candidate is None:
             predictions = rank_all(model, forecast, self._demands)
             if self._demands.level == "engine":
@@ -111,16 +120,16 @@ class Answers:
             yield Answer(number, group[position].extras, conv, prediction)
 
     def _check_engines(self, row: ProblemRow) -> None:
-        if self._model.engines is None:
+        if self._of_engines.engines is None:
             self._warn_once(row, "this model has no engines, so these have no time")
-        elif warning := other_cudnn(self._model):
+        elif warning := other_cudnn(self._of_engines):
             self._warn_once(row, warning)
 
     def _explain(
-        self, answers: list[Answer], conv: Conv, forecast: Forecast, named: bool
+        self, model: Model, answers: list[Answer], conv: Conv, forecast: Forecast, named: bool
     ) -> list[Answer]:
         """Unless candidates were named, adds a row for each algorithm that has no time."""
-        model, demands = self._model, self._demands
+        demands = self._demands
         estimates = {item.candidate: item for item in forecast.estimates}
         allowed = [item for item in forecast.estimates if demands.met_by(item)]
         names = [item.candidate for item in allowed]

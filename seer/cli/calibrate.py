@@ -19,7 +19,7 @@ from typing import Any
 from seer.cli import options
 from seer.errors import InputError, quoted, require
 from seer.gpu.cards import Card, find_card, visible_cards
-from seer.gpu_names import checked_name, name_key, short_name
+from seer.gpu_names import checked_name, chip_of, name_key, short_name
 from seer.model import own, registry
 from seer.model.bundle import Model, Stored, read_checked, save_model
 from seer.tabular.output import write_rows
@@ -52,11 +52,25 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_format(parser)
 
 
-def _folder(args: argparse.Namespace, gpu: str, cudnn_version: str) -> Path:
+def _folder(args: argparse.Namespace, about: dict[str, Any]) -> Path:
     """Made at once, so that a place which cannot be written costs no waiting."""
-    folder: Path = args.out or Path(own.home()) / own.name_for(gpu, cudnn_version)
+    folder: Path = args.out or Path(own.home()) / own.name_for(about)
+    if args.base and folder.resolve() == args.base.resolve():
+        raise InputError(f"{folder} holds the base, which would be lost: choose another --out")
+    if (folder / registry.FILE).exists():
+        there = str(registry.read_about(folder).get("gpu"))
+        if name_key(there) != name_key(about["gpu"]):
+            raise InputError(f"{folder} holds a model of the {there}: choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def _name(args: argparse.Namespace, device_name: str) -> str:
+    """A name of your own will do, or that of a variant of the chip, but not another card's."""
+    known = args.gpu and registry.find_spec(args.gpu)
+    if known and chip_of(known.device_name) != chip_of(device_name):
+        raise InputError(f"the card is the {device_name}, not {quoted(args.gpu)}")
+    return str(args.gpu or short_name(checked_name(device_name)))
 
 
 def _base(args: argparse.Namespace, card: dict[str, Any]) -> Stored:
@@ -78,21 +92,17 @@ def _keep(folder: Path, model: Stored) -> None:
     except OSError as error:
         options.warn(f"{own.home()}: {error.strerror}; use the model with --model {folder}")
         return
-    if registry.is_best_only(about) and registry.shipped_model(about["gpu"]):
-        options.say(f"it ranks nothing, so the shipped model stays in use; try --model {folder}")
-    else:
+    if next(iter(registry.models_of(about["gpu"]))) == folder.resolve():
         options.say("predictions for that card use it now; `seer gpus --forget` undoes that")
+    else:
+        options.say(f"it ranks nothing, so another model stays in use; try --model {folder}")
 
 
 def _local_card(args: argparse.Namespace) -> Card:
-    named = [c for c in visible_cards() if args.gpu and name_key(c.name) == name_key(args.gpu)]
-    if not visible_cards():
+    if not (cards := visible_cards()):
         raise InputError("this machine has no GPU to measure: give your timings with --from")
-    card = named[0] if named and args.device is None else find_card(args.device or 0)
-    other = args.gpu and card not in named and registry.find_spec(args.gpu)
-    if other and name_key(other.device_name) != name_key(card.name):
-        raise InputError(f"device {card.ordinal} is the {card.name}, not {quoted(args.gpu)}")
-    return card
+    named = [card for card in cards if args.gpu and chip_of(card.name) == chip_of(args.gpu)]
+    return named[0] if named and args.device is None else find_card(args.device or 0)
 
 
 def _on_card(args: argparse.Namespace) -> Report:
@@ -100,6 +110,7 @@ def _on_card(args: argparse.Namespace) -> Report:
     if budget_s < _LEAST_BUDGET_S:
         raise InputError(f"--budget must be at least {_LEAST_BUDGET_S}s")
     card = _local_card(args)
+    gpu = _name(args, card.name)
     from seer.calibration import adapting, report
     from seer.calibration.on_card import Bench
     from seer.gpu import cudnn
@@ -107,14 +118,14 @@ def _on_card(args: argparse.Namespace) -> Report:
     from seer.training.inheritance import Base
 
     cudnn.check_supports(card)
-    gpu, version = args.gpu or short_name(card.name), cudnn.library().version
+    version = cudnn.library().version
     about = {"device_name": card.name, "capability": list(card.capability)}
-    about |= {"cudnn_version": version}
+    about |= {"gpu": gpu, "cudnn_version": version}
     base = _base(args, about)
     guide = Base(base, {**about, "sm_count": card.sm_count})
     guide.model.need_engines()
-    folder = _folder(args, gpu, version)
-    place = folder / "measurements" / own.name_for(card.name, version)
+    folder = _folder(args, about)
+    place = folder / "measurements" / own.name_for(about | {"gpu": card.name})
     bench = Bench(card, place, budget_s, options.warn)
     sources = bench.rounds(guide.model, guide.same_kernels, options.say)
     options.say("asking cuDNN what it would pick")
@@ -140,11 +151,11 @@ def _from_tables(args: argparse.Namespace) -> Report:
         dataset = load_dataset(sources)
         card = dataset.provenance[0]
         if adapting.is_enough(dataset):
-            base = _base(args, card)
-            folder = _folder(args, args.gpu or card["gpu"], card["cudnn_version"])
+            base, gpu = _base(args, card), _name(args, card["device_name"])
+            folder = _folder(args, card | {"gpu": gpu})
             options.say(f"fitting to the tables of {len(dataset.convs)} problems")
             stored = adapting.adapt(base, sources, dataset, options.Progress().show)
-            stored.about["gpu"] = args.gpu or card["gpu"]
+            stored.about["gpu"] = gpu
             _keep(folder, stored)
             tested = (dataset.rows["timed"] & (dataset.rows["split"] == "test")).any()
             split = "test" if tested else "validation"
@@ -155,11 +166,11 @@ def _from_tables(args: argparse.Namespace) -> Report:
         timings = read_timings(args.tables, args.gpu, options.warn)
     if not (name := timings.device_name or args.gpu):
         raise InputError("the table does not say which GPU it is of: name it with --gpu")
-    gpu = args.gpu or short_name(checked_name(name))
+    gpu = _name(args, name)
     spec = registry.find_spec(name) or registry.find_spec(gpu)
     base = _base(args, {"device_name": name})
     stored, held_out = carrying.carry_over(base, gpu, spec, timings, options.warn)
-    _keep(_folder(args, gpu, stored.about["cudnn_version"]), stored)
+    _keep(_folder(args, stored.about), stored)
     options.say("scoring by cross-validation")
     return list(report.of_timings(held_out))
 

@@ -29,10 +29,10 @@ _RATES = ("fp32", "tf32", "fp16")
 def _rows() -> Iterator[tuple[object, ...]]:
     listed = set()
     for about in (registry.shipped_models() | registry.own_models()).values():
-        listed |= {name_key(about["gpu"]), name_key(about["device_name"])}
-        yield (*(about[key] for key in _KEYS), about["trained_on"]["problems"])
+        listed |= {name_key(str(about.get(key))) for key in ("gpu", "device_name")}
+        yield (*map(about.get, _KEYS), about.get("trained_on", {}).get("problems"))
     for spec in registry.specs():
-        if name_key(spec.gpu) not in listed:
+        if not {name_key(spec.gpu), name_key(spec.device_name)} & listed:
             listed.add(name_key(spec.gpu))
             yield spec.gpu, spec.device_name, None, "spec", 0
 

@@ -67,17 +67,18 @@ def _one_problem(args: argparse.Namespace) -> ProblemRow:
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     _add_arguments(parser)
     args = parser.parse_args(argv)
-    demands = Demands(args.level, args.top, args.workspace, args.deterministic)
+    top = 1 if str(args.candidate).lower() == BEST else args.top
+    demands = Demands(args.level, top, args.workspace, args.deterministic)
 
     def show(rows: Iterable[ProblemRow], extra_columns: Sequence[str]) -> None:
-        level = "engine" if str(args.candidate).lower().startswith("eng") else args.level
-        model = choose_model(args.gpu, args.model, level)
-        if model.basis == "spec" and level == "algo":
+        model = choose_model(args.gpu, args.model, args.level)
+        if model.basis == "spec" and args.level == "algo":
             options.warn(
                 f"the {model.gpu} was never measured, so these are rough estimates: "
                 "`seer calibrate` on that card makes a model of it in minutes"
             )
-        answers = Answers(model, demands, args.explain)
+        of_engines = model if model.engines else choose_model(args.gpu, args.model, "engine")
+        answers = Answers(model, of_engines, demands, args.explain)
         if args.format == "table":
             print_for_people(answers.to(rows), extra_columns, answers.best_engine)
         else:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ def _read(path: Path) -> Entry:
 
 def entries() -> Iterator[Entry]:
     """The newest first."""
-    paths = sorted(Path(home()).glob("*.seer.json"), key=lambda path: -path.lstat().st_mtime_ns)
+    paths = sorted(Path(home()).glob("[!.]*.seer.json"), key=lambda path: -path.lstat().st_mtime_ns)
     return map(_read, paths)
 
 
@@ -63,16 +63,20 @@ def _write(name: str, fields: dict[str, Any]) -> None:
     write_text(Path(home()) / f"{name}.seer.json", text + "\n")
 
 
-def name_for(gpu: str, cudnn_version: str) -> str:
-    return f"{name_key(gpu)}-cudnn-{'.'.join(map(name_key, cudnn_version.split('.')))}"
+def name_for(about: Mapping[str, Any]) -> str:
+    """By card, cuDNN and what the model ranks, so that a lesser one replaces no better one."""
+    version = ".".join(map(name_key, about["cudnn_version"].split(".")))
+    name = f"{name_key(about['gpu'])}-cudnn-{version[:40]}"
+    if transfer := about.get("transfer"):
+        kind = "engine" if transfer["engines"] else "best" if transfer["best_only"] else "algo"
+        return f"{name}-{kind}-timings"
+    return name
 
 
 def add_model(folder: Path, about: dict[str, Any]) -> None:
-    """It takes the place of an earlier one for the same card and cuDNN."""
+    """It takes the place of an earlier one of the same name."""
     names = {key: about[key] for key in ("gpu", "device_name")}
-    _write(
-        name_for(about["gpu"], about["cudnn_version"]), {**names, "model": str(folder.resolve())}
-    )
+    _write(name_for(about), {**names, "model": str(folder.resolve())})
 
 
 def add_spec(spec: Spec) -> None:

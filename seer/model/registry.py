@@ -1,7 +1,7 @@
 """Which models there are, and which one a GPU's name means."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,13 +87,15 @@ def specs() -> list[Spec]:
     return [*(entry.spec for entry in own.entries() if entry.spec), *shipped_specs()]
 
 
-def find_spec(gpu: str) -> Spec | None:
-    return next((spec for spec in specs() if is_model_of(gpu, spec.gpu, spec.device_name)), None)
+def find_spec(gpu: str, among: Sequence[Spec] | None = None) -> Spec | None:
+    """By default, the user's comes before the shipped one."""
+    known = specs() if among is None else among
+    return next((spec for spec in known if is_model_of(gpu, spec.gpu, spec.device_name)), None)
 
 
 def known_gpus() -> str:
-    models = [*shipped_models().values(), *own_models().values()]
-    names = [*(about["gpu"] for about in models), *(spec.gpu for spec in specs())]
+    names = [about["gpu"] for about in shipped_models().values()]
+    names += [item.gpu for item in own.entries()] + [spec.gpu for spec in shipped_specs()]
     return ", ".join(dict.fromkeys(names))
 
 

@@ -36,8 +36,10 @@ class Spec(NamedTuple):
         for name in numbers:
             if cells.get(name) in (None, "") and name in ("tf32_tflops", "fp16_tflops"):
                 continue
+            if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text := str(cells.get(name))):
+                raise InputError(f"{name} {text} is ambiguous: ',' can mark thousands or decimals")
             try:
-                numbers[name] = float(str(cells.get(name)).replace(",", "."))
+                numbers[name] = float(text.replace(",", "."))
             except ValueError:
                 numbers[name] = math.nan
             if not 0.01 <= numbers[name] <= 1e5:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from seer.model.bundle import Stored
-from seer.model.registry import FORMAT
-from seer.model.specs import Spec
+from seer.model.registry import FORMAT, find_spec
+from seer.model.specs import Spec, shipped_specs
 from seer.model.transfer import Scale
 from seer.problem import DTYPES
 
@@ -36,8 +36,10 @@ def _peaks(about: Mapping[str, Any], spec: Spec | None) -> dict[str, Any]:
     return {"flops_per_us": spec.flops_per_us(), "bytes_per_us": spec.bytes_per_us}
 
 
-def from_spec(base: Stored, old: Spec | None, new: Spec | None) -> Stored:
-    """`old` is the base's card. Where either is unknown, the times stay as they are."""
+def from_spec(base: Stored, new: Spec | None) -> Stored:
+    """Where either card's rates are unknown, the times stay as they are."""
+    name = base.about["device_name"]
+    old = find_spec(name, shipped_specs()) or find_spec(name)
     about = {
         **base.about,
         "format": FORMAT,

@@ -10,7 +10,7 @@ from seer.calibration import correction
 from seer.problem import COLUMNS
 from seer.tables.io import write_csv, write_shard
 from tests.calibration.conftest import PROBLEM, rows_of
-from tests.conftest import assert_refused, fake_machine, run_seer
+from tests.conftest import ROOT, assert_refused, fake_machine, run_seer
 
 SLOWER = 3
 """The tests' card takes so many times as long as the H200, which the fit has to find out."""
@@ -120,7 +120,7 @@ def test_a_model_is_found_until_it_is_gone(calibrate, predict, tmp_path, timed):
     assert rows_of(run_seer(*arguments, "--gpu", "A100"))[0]["basis"] == "spec"
 
 
-def test_a_shipped_model_answers_what_the_users_cannot(calibrate, predict, timed):
+def test_a_shipped_model_answers_what_the_users_cannot(calibrate, predict, timed, tmp_path):
     def bases():
         asked = ("--gpu", "H100", *PROBLEM, "--level")
         return [predict(*asked, level)[0]["basis"] for level in ("algo", "engine")]
@@ -129,6 +129,23 @@ def test_a_shipped_model_answers_what_the_users_cannot(calibrate, predict, timed
     assert bases() == ["measured", "measured"]
     calibrate(of_level(timed, "algo")[:30], "--gpu", "H100")
     assert bases() == ["calibrated", "measured"]
+    calibrate(best(timed)[:12], "--gpu", "H100")
+    assert bases() == ["calibrated", "measured"]
+    (tmp_path / "p.csv").write_text("n,c,w,k,s,candidate\n8,8,99,8,3,0\n9,8,99,8,3,eng0\n")
+    named = predict("--gpu", "H100", "--problems", tmp_path / "p.csv")
+    assert [row["basis"] for row in named if row["time_us"]] == ["calibrated", "measured"]
+    arguments = ("predict", *PROBLEM, "--format", "json")
+    done = run_seer(*arguments, env=fake_machine(name="NVIDIA H100 80GB HBM3"))
+    assert rows_of(done)[0]["basis"] == "calibrated"
+
+
+def test_no_other_cards_name_or_folder_is_taken(calibrate, tmp_path, timed):
+    rows, out = best(timed)[:12].assign(gpu="NVIDIA A100 80GB PCIe"), ("--out", tmp_path / "m")
+    assert_refused(calibrate(rows, "--gpu", "V100"), "is the NVIDIA A100 80GB PCIe")
+    assert calibrate(rows, "--gpu", "A100", *out).returncode == 0
+    assert_refused(calibrate(rows, "--gpu", "S1", *out), "holds a model of the A100")
+    base = shutil.copytree(ROOT / "tests/fixtures/formats/model-2", tmp_path / "base")
+    assert_refused(calibrate(rows, "--base", base, "--out", base), "holds the base")
 
 
 def test_a_few_of_seers_own_rows_count_as_timings(cli, predict, tmp_path, recorded):
@@ -137,6 +154,12 @@ def test_a_few_of_seers_own_rows_count_as_timings(cli, predict, tmp_path, record
     done = cli("calibrate", "--from", tmp_path / "few", "--out", tmp_path / "m", "--format", "json")
     assert {row["level"] for row in rows_of(done)} == {"algo", "engine"}
     assert predict("--model", tmp_path / "m", *PROBLEM, "--level", "engine")[0]["gpu"] == "H200"
+
+    turing = {"gpu": "S1", "device_name": "S1", "capability": [7, 5]}
+    tables = {"measurements": rows[rows["dtype"].isin(["fp16", "fp32"])]}
+    write_shard(tmp_path / "few", tables, [entry | turing for entry in recorded.provenance])
+    assert "only each problem's best time" in cli("calibrate", "--from", tmp_path / "few").stderr
+    assert predict("--gpu", "S1", *PROBLEM)[0]["dtype"] == "fp32"
 
 
 @pytest.mark.parametrize(

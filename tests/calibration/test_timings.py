@@ -51,11 +51,18 @@ def test_any_time_comes_back(tmp_path_factory, hundredths, grouped, commas):
 
 
 def test_rows_without_a_clean_time_are_counted_and_left_out(tmp_path):
-    cells = ("1|5|ok||1", "2||unsupported||", "4|5|wrong||", "5|5|ok|busy_gpu|", "best|7|ok||")
+    cells = (
+        "1|5|ok||1",
+        "2||unsupported||",
+        "4|5|wrong||",
+        "5|5|ok|busy_gpu|",
+        "6|5|OOM||",
+        "best|7|ok||",
+    )
     header, warnings = "candidate,time_us,status,flags,cudnn_rank", []
     rows = read(tmp_path, header, *cells, warnings=warnings).rows
     assert rows == [Timing(CONV, "IMPLICIT_PRECOMP_GEMM", 5, True), Timing(CONV, "best", 7)]
-    assert "3 rows" in warnings[0]
+    assert "4 rows" in warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -69,6 +76,7 @@ def test_rows_without_a_clean_time_are_counted_and_left_out(tmp_path):
         ("time_us", ["soon"], "not a time"),
         ("time_us", ['"1,234"'], "ambiguous"),
         ("time_us", ["1.5", '"1,5"'], "line 2.*another decimal mark"),
+        ("time_us,device", ["5|T4", "5|L4"], "several cards"),
         ("time_us,gpu", ["5|T4", "5|L4"], "several cards"),
         ("time_us,cudnn_version", ["5|9.1.0", "5|91900"], r"\('9.1.0', '9.19.0'\)"),
     ],
@@ -76,6 +84,26 @@ def test_rows_without_a_clean_time_are_counted_and_left_out(tmp_path):
 def test_what_cannot_be_used_is_refused(tmp_path, header, cells, words):
     with pytest.raises(InputError, match=words):
         read(tmp_path, header, *cells)
+
+
+def test_dots_in_a_table_of_semicolons_may_mark_thousands(tmp_path):
+    with pytest.raises(InputError, match="ambiguous"):
+        read(tmp_path, "time_us", "1.234", "987", separator=";")
+    for other, time in ("1.234.567", 1234), ("9,5", 1234), ("9.5", 1.234):
+        assert read(tmp_path, "time_us", "1.234", other, separator=";").rows[0].time_us == time
+
+
+@pytest.mark.parametrize("version", ["9.19", "v9.19.0", "9.19.0.56", "91900", "91900.0"])
+def test_other_words_for_the_candidate_the_card_and_the_version(tmp_path, version):
+    found = read(tmp_path, "Algo,time_us,device,cudnn_version", f"4|5|cuda:0|{version}")
+    assert found == Timings([Timing(CONV, "FFT", 5)], None, "9.19.0")
+
+
+def test_a_chips_name_takes_its_rows_and_no_nameless_ones(tmp_path):
+    cells = ("5|NVIDIA A100-SXM4-80GB", "6|NVIDIA A10")
+    assert [row.time_us for row in read(tmp_path, "time_us,gpu", *cells, gpu="A100").rows] == [5]
+    with pytest.raises(InputError, match="do not say of which"):
+        read(tmp_path, "time_us,gpu", *cells, "7|", gpu="A100")
 
 
 def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):

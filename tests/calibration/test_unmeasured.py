@@ -55,6 +55,15 @@ def test_a_card_before_ampere_has_neither_tf32_nor_bf16(cli, predict):
     assert "the T4 has no bf16" in done.stderr
 
 
+def test_a_users_rates_for_the_reference_change_no_other_card(cli):
+    before = fastest(WIDE, "P100")
+    cli("gpus", "--add", "H100", *RATES)
+    cli(
+        "gpus", "--add", "X1", "--capability=6.0", "--memory=16GiB", "--bandwidth=732", "--fp32=9.3"
+    )
+    assert fastest(WIDE, "X1") == before
+
+
 def test_a_user_adds_a_card_and_forgets_it(cli):
     assert cli("gpus", "--add", "NVIDIA My Card", *RATES).returncode == 0
     assert fastest(WIDE, "my card") == fastest(WIDE, "A10")
@@ -70,6 +79,7 @@ def test_a_user_adds_a_card_and_forgets_it(cli):
         (("--add", "X1"), "needs --capability, --memory"),
         (("--add", "X1", *RATES, "--fp16", "-3"), "fp16_tflops must be"),
         (("--add", "X1", *RATES, "--fp32", "nan"), "fp32_tflops must be"),
+        (("--add", "X1", *RATES, "--fp16", "2,250"), "ambiguous"),
         (("--add", "X1", *RATES, "--capability", "86"), "such as 8.6"),
         (("--add", "../..", *RATES), "a GPU's name"),
         (("--fp32", "3"), "goes with --add"),
