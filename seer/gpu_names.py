@@ -23,7 +23,7 @@ def name_key(name: str) -> str:
 
 def chip_of(name: str) -> str:
     """What a chip's PCIe, SXM and laptop variants have in common, such as `a100`."""
-    number = re.search(r"[a-z]?[0-9]+[a-z]?(?![a-z0-9])", name.lower().replace("rtx", " "))
+    number = re.search(r"[a-z]?[0-9]+([a-z](?![a-z0-9]))?", name.lower().replace("rtx", " "))
     return number[0] if number else name_key(name)
 
 

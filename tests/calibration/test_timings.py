@@ -75,7 +75,7 @@ def test_rows_without_a_clean_time_are_counted_and_left_out(tmp_path):
         ("time_us", ["inf"], "not a time"),
         ("time_us", ["soon"], "not a time"),
         ("time_us", ['"1,234"'], "ambiguous"),
-        ("time_us", ["1.5", '"1,5"'], "line 2.*another decimal mark"),
+        ("time_us", ["1.5", '"1,5"'], "line 3.*another decimal mark"),
         ("time_us,device", ["5|T4", "5|L4"], "several cards"),
         ("time_us,gpu", ["5|T4", "5|L4"], "several cards"),
         ("time_us,cudnn_version", ["5|9.1.0", "5|91900"], r"\('9.1.0', '9.19.0'\)"),
