@@ -269,6 +269,8 @@ def test_each_of_the_projects_tables_opens_and_tells_nothing_of_its_machine(path
     recorded = {"driver_version", "cuda_version", "seer_version", *CARD}
     if path.stem == "answers":
         recorded = {"seer_version", "variants", *CARD} - {"method"}
+    if path.stem in ("operators", "steps"):
+        recorded = (recorded | {"torch_version", "profiler"}) - {"driver_version", "method"}
     optional = {"profiler_version", *OCCUPANCY_LIMITS}
     assert {key for entry in provenance for key in entry} - optional == recorded
     texts = [json.dumps(provenance)]
