@@ -9,6 +9,7 @@ include: "workflow/rules/common.smk"
 include: "workflow/rules/measure.smk"
 include: "workflow/rules/survey.smk"
 include: "workflow/rules/model.smk"
+include: "workflow/rules/operators.smk"
 include: "workflow/rules/paper.smk"
 
 

@@ -17,6 +17,8 @@ COMMANDS = {
     "tune": "time each problem's best engines on this GPU, and save the winners",
     "shapes": "list the convolutions in a network, a trace or a log, as a table of problems",
     "calibrate": "make a model for your GPU, in minutes or from your timings",
+    "network": "predict a network's step, find its slow layers, and say what to change",
+    "advise": "say what would make a convolution, a table of them or a trace faster",
     "gpus": "list the GPUs that seer can predict for, or add one",
     "doctor": "say what is missing on this machine, and how to get it",
     "workflow": "run the Snakemake workflow: generate, measure, train, evaluate",
@@ -27,6 +29,7 @@ COMMANDS = {
     "tables": "merge measured shards into one set of tables",
     "train": "fit a model to measurements",
     "evaluate": "score a model beside cuDNN's heuristic and a roofline",
+    "operators": "measure and model PyTorch's other operators, for `seer network`",
     "paper": "the published SEER method: its data sets, its model and their scores",
 }
 
