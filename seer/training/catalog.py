@@ -20,6 +20,11 @@ _PACKED_CHANNELS = (1, 16, 32, 64, 128)
 _STAND_IN = (64, 64, 16)
 _CLUSTER_KNOBS = (27, 28)
 """`CUDNN_KNOB_TYPE_TILE_CGA_M` and `TILE_CGA_N`."""
+_NUMBERS = [
+    *("blocks", "threads", "registers", "shared_bytes", "kernel_calls"),
+    *("parts", "buffers", "cudnn_rank"),
+]
+_OTHERS = ["variant", "level", "kernel", "notes"]
 _SAMPLE = 200
 _EXPLAINED = 0.5
 """A tile that gives this share of the grids exactly is taken to be the kernel's."""
@@ -123,8 +128,11 @@ def fit_catalog(
     timed: pd.DataFrame, matrix: NDArray[np.float32], card: Mapping[str, Any]
 ) -> list[Variant]:
     """A variant for each that was timed. The rows have the columns of `with_launches`."""
+    # Each variant's rows are cut several times, which costs by the column.
+    narrow = timed[_NUMBERS].astype(float).join(timed[_OTHERS].astype(object))
+    narrow = narrow.assign(problem=timed["problem"], deterministic=timed["deterministic"])
     return [
         _variant(pass_, str(name), rows, matrix, card)
         for pass_ in PASSES
-        for name, rows in timed[timed["cudnn_pass"] == pass_].groupby("variant")
+        for name, rows in narrow[timed["cudnn_pass"] == pass_].groupby("variant")
     ]
