@@ -61,6 +61,12 @@ def with_split(variant: str, split: int, buffers: int) -> str:
     )
 
 
+def with_usual_buffers(variant: str, split: int, buffer_share: float) -> str:
+    """`buffer_share` is that of buffers over parts in the engines that cuDNN lists."""
+    buffers = split - 1 if buffer_share > 0.6 else int(split * buffer_share)
+    return with_split(variant, split, max(1, buffers))
+
+
 def parse_engine(name: str) -> Engine:
     match = _ENGINE.fullmatch(name.strip().lower())
     pairs = re.findall(r"k([0-9]+)=(-?[0-9]+)", match[2]) if match else []

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from seer.cli import options, reports
-from seer.cli.predict import add_one_problem, one_problem
+from seer.cli.predict import ONE_PROBLEM, add_one_problem, one_problem
 from seer.errors import InputError, quoted
 from seer.network.advice import advise, measured_over_predicted
 from seer.network.card import Card
@@ -28,10 +28,6 @@ from seer.tabular.row import ProblemRow
 MAX_PROBLEMS = 5000
 _OTHER_CARD = 1.5
 """A trace that is so many times off the prediction may be another card's."""
-_ONE_PROBLEM = (
-    *("input", "filter", "stride", "pad", "dilation", "output_pad", "groups", "transposed"),
-    *("dtype", "layout", "pass_", "candidate"),
-)
 
 
 def _shape(row: ProblemRow, columns: Sequence[str]) -> Shape:
@@ -43,7 +39,7 @@ def _shape(row: ProblemRow, columns: Sequence[str]) -> Shape:
 
 
 def _shapes(args: argparse.Namespace) -> list[Shape]:
-    given = [name for name in _ONE_PROBLEM if getattr(args, name) is not None]
+    given = [name for name in ONE_PROBLEM if getattr(args, name) is not None]
     if (args.source is not None) + (args.problems is not None) + bool(given) != 1:
         raise InputError(
             "give a trace or a log, or --problems, or --input and --filter; `seer network` "

@@ -83,10 +83,7 @@ def _base(args: argparse.Namespace, card: dict[str, Any]) -> Stored:
 def _keep(folder: Path, model: Stored) -> None:
     about = model.about
     save_model(folder, *model)
-    options.say(
-        f"{folder}: a model of the {about['gpu']} with cuDNN {about['cudnn_version']}, from "
-        "{measurements} measurements of {problems} problems".format(**about["trained_on"])
-    )
+    options.say_saved(folder, about)
     try:
         own.add_model(folder, about)
     except OSError as error:

@@ -3,10 +3,10 @@
 import argparse
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from seer.errors import InputError, quoted
 from seer.files import replacing
@@ -25,6 +25,15 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+def say_saved(folder: Path, about: Mapping[str, Any]) -> None:
+    """Of a model that has been fitted."""
+    say(
+        f"{folder}: a model of the {about['gpu']} with cuDNN {about['cudnn_version']}, from "
+        f"{about['trained_on']['measurements']} measurements of "
+        f"{about['trained_on']['problems']} problems"
+    )
 
 
 class Progress:

@@ -20,6 +20,8 @@ from seer.selection import Demands
 from seer.tabular.row import ProblemRow
 
 _SETTINGS = ("stride", "pad", "dilation", "groups", "transposed", "output_pad", "dtype", "layout")
+ONE_PROBLEM = ("input", "filter", *_SETTINGS, "pass_", "candidate")
+"""The options of `add_one_problem`."""
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,7 +93,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     if args.problems is None:
         show([one_problem(args)], ())
         return
-    for name in ("input", "filter", *_SETTINGS, "pass_", "candidate"):
+    for name in ONE_PROBLEM:
         if getattr(args, name) is not None:
             flag = "--" + name.rstrip("_").replace("_", "-")
             raise InputError(f"{flag} describes one problem: with --problems, make it a column")

@@ -33,7 +33,4 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     options.say(f"training on the tables of {len(dataset.convs)} problems")
     about, arrays = fit_model(dataset, kernels, survey, args.epochs, options.Progress().show)
     save_model(args.out, about, arrays)
-    options.say(
-        f"{args.out}: a model of the {about['gpu']} with cuDNN {about['cudnn_version']}, from "
-        "{measurements} measurements of {problems} problems".format(**about["trained_on"])
-    )
+    options.say_saved(args.out, about)

@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.candidates import Engine, engine_of, level_of, parse_engine, with_split
+from seer.candidates import (
+    Engine,
+    engine_of,
+    level_of,
+    parse_engine,
+    with_split,
+    with_usual_buffers,
+)
 from seer.model import nets
 from seer.model.catalog import Variant
 from seer.model.estimates import Estimate, Retimer, unchanged
@@ -33,8 +40,7 @@ _LEAST_STEPS = 2
 def _name(variant: Variant, split: int) -> str:
     if "*" not in variant.name:
         return variant.name
-    buffers = split - 1 if variant.buffer_share > 0.6 else int(split * variant.buffer_share)
-    return with_split(variant.name, split, max(1, buffers))
+    return with_usual_buffers(variant.name, split, variant.buffer_share)
 
 
 def _is_usual_split(engine: Engine, variant: Variant) -> bool:

@@ -17,8 +17,8 @@ from seer.operators import defaults, heuristic, store, times
 from seer.operators.defaults import Choice
 from seer.operators.features import feature_matrix
 from seer.operators.heuristic import Heuristic
-from seer.operators.kinds import kind_of_name
-from seer.operators.pieces import CONVOLUTION, DEPTHWISE, Piece
+from seer.operators.kinds import scored_kind
+from seer.operators.pieces import CONVOLUTION, Piece
 from seer.operators.times import Numbers, Times
 from seer.problem import Conv
 
@@ -127,8 +127,7 @@ class Card:
         for piece, time_us, modelled in zip(
             pieces, self._carried_over(found, matrix).tolist(), known.tolist(), strict=True
         ):
-            name = piece.call.name
-            kind = DEPTHWISE if name.startswith(DEPTHWISE) else kind_of_name(name)
+            kind = scored_kind(piece.call.name)
             error = self.times.errors.get(kind, _USUAL_ERROR) if modelled else _ROOFLINE_ERROR
             error = error if self.is_measured else math.hypot(error, _SCALED_ERROR)
             self._timed[piece] = Timed(time_us, error, modelled)

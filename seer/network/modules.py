@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from seer.network.tasks import Task, Traced
 from seer.operators.calls import packed
 from seer.operators.pieces import Piece, Splitter
-from seer.operators.recording import Notes, tensors_in
-from seer.sources.module_runs import Operator, layout_of, run
+from seer.operators.recording import Notes
+from seer.sources.module_runs import Operator, layout_of, run, tensors_in
 from seer.sources.modules import Network
 from seer.sources.step import Step
 

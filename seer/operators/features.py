@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from seer.operators.calls import Call, Tensor
 from seer.operators.kinds import MATMUL, REDUCTION, kind_of_name, operator_of
-from seer.operators.pieces import Piece
+from seer.operators.pieces import CACHE_BYTES, Piece
 
 NAMES = (
     *("bytes", "read_bytes", "written_bytes", "flops", "cold", "in_place", "inputs", "results"),
@@ -30,7 +30,6 @@ NAMES = (
 COLUMN = {name: at for at, name in enumerate(NAMES)}
 
 _SCALAR = Tensor("float32", (), ())
-_CACHE_BYTES = 40e6
 _WAVE = 132
 """Only a scale for the number of tiles: the net learns where a card's steps are."""
 
@@ -233,7 +232,7 @@ def features(piece: Piece) -> Features:
         "mixed_types": len({item.dtype for item in large}) > 1,
         "mixed_layouts": len({item.is_last for item in large}) > 1,
         "any_unpacked": not all(item.is_packed(item.is_last) for item in large),
-        "cached": 10 * (1 - piece.cold) / (1 + ((read + written) / _CACHE_BYTES) ** 4),
+        "cached": 10 * (1 - piece.cold) / (1 + ((read + written) / CACHE_BYTES) ** 4),
         "large_inputs": min(sum(4 * item.count > x.count for item in inputs), 4),
         "growth": result.count / max(1, inputs[0].count) if inputs else 1,
         **_special(call, x, result),

@@ -16,7 +16,7 @@ from seer.operators import defaults, store, times
 from seer.operators.calls import call_of
 from seer.operators.features import NAMES, feature_matrix
 from seer.operators.heuristic import Heuristic
-from seer.operators.kinds import kind_of_name, operator_of
+from seer.operators.kinds import kind_of_name, operator_of, scored_kind
 from seer.operators.pieces import CONVOLUTION, DEPTHWISE, Piece, layer_of, pass_piece
 from seer.operators.tables import BOTH_GRADIENTS, Tables, is_tuning
 from seer.sampling.splits import split_of
@@ -159,9 +159,7 @@ def _host_us(steps: pd.DataFrame) -> dict[str, float]:
 
 def _scores(rows: pd.DataFrame, predicted: NDArray[Any]) -> pd.DataFrame:
     errors = abs(predicted / rows["time_us"].to_numpy(float) - 1)
-    kinds = [
-        DEPTHWISE if name.startswith(DEPTHWISE) else kind_of_name(name) for name in rows["operator"]
-    ]
+    kinds = list(map(scored_kind, rows["operator"]))
     groups = pd.Series(errors).groupby(np.array(kinds, dtype=object))
     return pd.DataFrame({"rows": groups.size(), "error": groups.mean(), "median": groups.median()})
 

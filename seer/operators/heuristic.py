@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seer.candidates import with_split
+from seer.candidates import with_usual_buffers
 from seer.model import nets
 from seer.model.encoding import Encoding
 from seer.model.features import COLUMN, Machine, feature_matrix
@@ -29,8 +29,7 @@ class Variant(NamedTuple):
 
     def engine(self, log_split: float) -> str:
         split = round(float(np.exp(np.clip(log_split, *np.log(self[1:3])))))
-        buffers = split - 1 if self.buffer_share > 0.6 else int(split * self.buffer_share)
-        return with_split(self.name, split, max(1, buffers))
+        return with_usual_buffers(self.name, split, self.buffer_share)
 
 
 class Guess(NamedTuple):

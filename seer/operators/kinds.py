@@ -3,7 +3,7 @@
 import functools
 import re
 
-from seer.operators.pieces import Piece
+from seer.operators.pieces import DEPTHWISE, Piece
 
 _KINDS = {
     "convolution": r"(other_)?convolution.*|depthwise.*",
@@ -37,6 +37,11 @@ def operator_of(name: str) -> str:
 def kind_of_name(name: str) -> str:
     fits = (kind for kind, names in _KINDS.items() if re.fullmatch(names, operator_of(name)))
     return next(fits, "other")
+
+
+def scored_kind(name: str) -> str:
+    """The kind under which a model keeps an operator's error."""
+    return DEPTHWISE if name.startswith(DEPTHWISE) else kind_of_name(name)
 
 
 def kind_of(piece: Piece) -> str:

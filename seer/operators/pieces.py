@@ -16,7 +16,7 @@ CONVOLUTION, DEPTHWISE = "convolution", "depthwise"
 """The names of a pass that cuDNN runs, and of one that PyTorch has a kernel for."""
 
 _FREE = {"as_strided_", "squeeze_", "unsqueeze_", "transpose_", "t_", "detach_", "resize_", "set_"}
-_CACHE_BYTES = 40e6
+CACHE_BYTES = 40e6
 _COLD_STEPS = 4
 _NORMS = ("cudnn_batch_norm", "native_batch_norm", "_native_batch_norm_legit")
 
@@ -163,7 +163,7 @@ class Splitter:
     def _cold(self, read: list[tuple[int, Tensor]], written: list[tuple[int, Tensor]]) -> float:
         sizes = [(storage, tensor.bytes) for storage, tensor in read]
         cold = sum(
-            size * min(1, (self._moved - self._last_used.get(storage, -1e18)) / _CACHE_BYTES)
+            size * min(1, (self._moved - self._last_used.get(storage, -1e18)) / CACHE_BYTES)
             for storage, size in sizes
         )
         touched = dict(sizes) | {storage: tensor.bytes for storage, tensor in written}

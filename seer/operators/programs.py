@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from seer.operators.cases import Case
-from seer.operators.steps import CHANNELS_LAST, DTYPES
+from seer.operators.steps import DTYPES
 from seer.problem import Conv
 from seer.sampling.sets import generate
+from seer.sources.module_runs import CHANNELS_LAST
 
 Function = Callable[[], Tensor]
 

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 import seer.torch
 from seer.operators import changes
 from seer.operators.cases import Case
-from seer.operators.recording import tensors_in
+from seer.sources.module_runs import CHANNELS_LAST, tensors_in
 from seer.sources.modules import load
 from seer.sources.step import Input
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def changed_network(case: Case) -> tuple[nn.Module, tuple[int, ...]]:

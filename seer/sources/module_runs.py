@@ -19,7 +19,7 @@ from seer.sources.step import Input, Step
 
 DTYPES = {"float32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _MAX_REAL = 1 << 20
 """Tensors that a module makes by itself hold values up to so many elements."""
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -64,7 +64,7 @@ class _Watcher(TorchDispatchMode):
                 )
             # On a GPU the result has the layout that the layer ran in; on a CPU, not always.
             last = layout_of(*args[:2]) == "nhwc"
-            layout = _CHANNELS_LAST[result.dim()] if last else torch.contiguous_format
+            layout = CHANNELS_LAST[result.dim()] if last else torch.contiguous_format
             result = torch.empty_like(result, memory_format=layout)
         if func.namespace != "prim":
             self._see(Operator(func, args, kwargs, result, self.layers[-1] if self.layers else ""))
@@ -85,8 +85,8 @@ def _fake_like(tensor: Tensor, fake: Any, step: Step) -> Tensor:
     dtype, layout = tensor.dtype, torch.preserve_format
     if step.dtype and tensor.is_floating_point():
         dtype = DTYPES.get(step.dtype, torch.float32)
-    if step.layout and tensor.dim() in _CHANNELS_LAST:
-        layout = _CHANNELS_LAST[tensor.dim()] if step.layout == "nhwc" else torch.contiguous_format
+    if step.layout and tensor.dim() in CHANNELS_LAST:
+        layout = CHANNELS_LAST[tensor.dim()] if step.layout == "nhwc" else torch.contiguous_format
     model = torch.empty_like(tensor, dtype=dtype, device="meta", memory_format=layout)
     with fake:
         return torch.empty_strided(model.shape, model.stride(), dtype=dtype, device="cpu")
@@ -115,16 +115,16 @@ def _fake_input(given: Input, dtype: torch.dtype, fake: Any, step: Step) -> Tens
     return _fake_like(torch.empty(given.sizes, dtype=dtype, device="meta"), fake, step)
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping):
-        yield from _tensors(list(value.values()))
+        yield from tensors_in(list(value.values()))
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _tensors(item)
+            yield from tensors_in(item)
     elif is_dataclass(value):
-        yield from _tensors([getattr(value, field.name) for field in fields(value)])
+        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
 
 
 @contextmanager
@@ -161,7 +161,7 @@ def run(network: Network, step: Step, see: Callable[[Operator], None]) -> None:
                     f"tensor ({error.func}), which are not computed"
                 ) from error
             if step.train:
-                outputs = [item for item in _tensors(result) if item.requires_grad]
+                outputs = [item for item in tensors_in(result) if item.requires_grad]
                 if not outputs:
                     raise InputError(f"{network.name}: no output depends on a weight that learns")
                 torch.autograd.backward(outputs, [torch.empty_like(item) for item in outputs])
