@@ -19,7 +19,6 @@ from typing import Any, TextIO
 
 from seer.candidates import LEVELS
 from seer.cli import options
-from seer.lookup import choose_model
 from seer.tabular.output import write_rows
 
 _BLOCKS = {
@@ -57,17 +56,12 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     options.add_format(parser)
     args = parser.parse_args(argv)
     from seer.training.dataset import load_dataset
-    from seer.training.evaluate import COLUMNS, evaluate
+    from seer.training.evaluate import COLUMNS, evaluate, model_for
 
     dataset = load_dataset(args.tables)
-    card = dataset.provenance[0]
-    gpu = args.gpu or (None if args.model else card["device_name"])
-    model = choose_model(gpu, args.model, args.level, card["cudnn_version"])
-    if (model.device_name, model.cudnn_version) != (card["device_name"], card["cudnn_version"]):
-        options.warn(
-            f"the model is of the {model.gpu} with cuDNN {model.cudnn_version}, and the tables "
-            f"are of the {card['gpu']} with cuDNN {card['cudnn_version']}"
-        )
+    model, warning = model_for(dataset, args.gpu, args.model, args.level)
+    if warning:
+        options.warn(warning)
     report = evaluate(model, dataset, args.split, args.level)
     with options.output(args.out) as out:
         if args.format == "table":

@@ -31,15 +31,9 @@ def _batches(text: str) -> list[int]:
     return list(map(options.whole(1, 1 << 20), _names(text)))
 
 
-def _add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_step(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE")
-    add(
-        "--gpu", type=_names, action="extend", metavar="NAME[,NAME]", help="default: this machine's"
-    )
-    add("--model", metavar="DIR", help="your own model, in place of a shipped one")
     add("--input", action="append", metavar="[NAME=]SIZES", help="once for each of the inputs")
-    add("--batch", type=_batches, action="extend", metavar="N[,N]", help="in place of --input's")
     add(
         "--dtype", help="of weights and input: float32, fp32, tf32, fp16 or bf16; default: as it is"
     )
@@ -47,8 +41,19 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--train", action="store_true", help="forward and backward, without the optimizer")
     add("--workspace", type=options.size, metavar="SIZE", help="at most, for each of seer's picks")
     add("--total-workspace", type=options.size, metavar="SIZE", help="at most, for all together")
-    add("--top", type=options.whole(1), default=10, metavar="K", help="layers shown; default: 10")
     add("--no-advice", action="store_true", help="quicker, as advice traces the network again")
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE")
+    add(
+        "--gpu", type=_names, action="extend", metavar="NAME[,NAME]", help="default: this machine's"
+    )
+    add("--model", metavar="DIR", help="your own model, in place of a shipped one")
+    add_step(parser)
+    add("--batch", type=_batches, action="extend", metavar="N[,N]", help="in place of --input's")
+    add("--top", type=options.whole(1), default=10, metavar="K", help="layers shown; default: 10")
     options.add_format(parser)
     options.add_out(parser)
 

@@ -42,6 +42,7 @@ class Model:
         self.device_name = str(about["device_name"])
         self.cudnn_version = str(about["cudnn_version"])
         self.basis = str(about["basis"])
+        self.trained_on: Mapping[str, Any] = about.get("trained_on", {})
         self.capability = tuple(about["capability"])
         self.has_tf32 = self.capability >= (8, 0)
         self.machine = machine = Machine(**about["machine"])

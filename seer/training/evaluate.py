@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from seer.errors import InputError
+from seer.lookup import choose_model
 from seer.model.bundle import Model
 from seer.model.estimates import Estimate
 from seer.model.features import COLUMN, feature_matrix
@@ -28,6 +29,21 @@ _ESTIMATED = ["time_us", "low_us", "high_us", "workspace_bytes"]
 
 Estimator = Callable[[NDArray[np.float32], NDArray[np.intp]], list[list[Estimate]]]
 """From the features and the numbers of some problems to each one's estimates."""
+
+
+def model_for(
+    dataset: Dataset, gpu: str | None, folder: str | None, level: str
+) -> tuple[Model, str | None]:
+    """By default that of the tables' card. With a warning, if it is of another card or cuDNN."""
+    card = dataset.provenance[0]
+    gpu = gpu or (None if folder else card["device_name"])
+    model = choose_model(gpu, folder, level, card["cudnn_version"])
+    if (model.device_name, model.cudnn_version) == (card["device_name"], card["cudnn_version"]):
+        return model, None
+    return model, (
+        f"the model is of the {model.gpu} with cuDNN {model.cudnn_version}, and the tables "
+        f"are of the {card['gpu']} with cuDNN {card['cudnn_version']}"
+    )
 
 
 def _estimates(matrix: NDArray[np.float32], numbers: Any, estimate: Estimator) -> pd.DataFrame:
@@ -63,7 +79,7 @@ def predicted(model: Model, dataset: Dataset, rows: pd.DataFrame) -> pd.DataFram
     return rows.assign(seer_order=places.fillna(rows["place"] + len(proposals)))
 
 
-def _groups(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+def problem_groups(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     yield "all", rows
     for ndim, part in rows.groupby("ndim"):
         yield f"{ndim}D", part
@@ -122,7 +138,7 @@ def evaluate(
         raise InputError("this model gives only the best candidate's time, and ranks nothing")
     rows = predicted(model, dataset, rows)
     report: list[dict[str, Any]] = []
-    for group, part in _groups(rows):
+    for group, part in problem_groups(rows):
         timed = part[part["timed"] & part["seer_time_us"].notna()]
         if timed.empty:
             continue

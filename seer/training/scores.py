@@ -31,19 +31,24 @@ def slowdown_scores(slowdown: "pd.Series[float]") -> dict[str, float]:
     }
 
 
-def pick_scores(rows: pd.DataFrame, order: str) -> dict[str, float]:
-    """Score the pick that comes first by a column, among the rows of one level.
+def in_order(rows: pd.DataFrame, order: str) -> pd.DataFrame:
+    """The rows of one level that can be picked, sorted by a column, each with its `slowdown`.
 
     A pick that does not run, or computes wrongly, gives way to the next in order. With none
     left, it scores as the slowest candidate.
     """
     ran = rows[_comparable(rows) & rows["timed"]]
-    if ran.empty:
+    ran = ran.assign(slowdown=ran["time_us"] / ran.groupby("problem")["time_us"].transform("min"))
+    return ran.sort_values([order, "time_us"], ascending=[True, False], na_position="last")
+
+
+def pick_scores(rows: pd.DataFrame, order: str) -> dict[str, float]:
+    """Score the pick that comes first by a column, among the rows of one level."""
+    ordered = in_order(rows, order)
+    if ordered.empty:
         return {}
-    ordered = ran.sort_values([order, "time_us"], ascending=[True, False], na_position="last")
-    best = ran.groupby("problem")["time_us"].min()
-    slowdown = ordered.groupby("problem")["time_us"].first() / best
-    of_three = ordered.groupby("problem").head(3).groupby("problem")["time_us"].min() / best
+    slowdown = ordered.groupby("problem")["slowdown"].first()
+    of_three = ordered.groupby("problem").head(3).groupby("problem")["slowdown"].min()
     return {**slowdown_scores(slowdown), "slowdown_top_3": slowdown_scores(of_three)["slowdown"]}
 
 

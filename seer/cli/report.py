@@ -1,0 +1,133 @@
+"""Write one HTML page that works offline, about measurements and their model or about a network.
+
+SOURCE is measurements, as `seer evaluate` takes them; or a network, as `seer network` takes it;
+or that command's JSON, with - for standard input. The default is the shipped measurements.
+
+examples:
+  seer report
+  seer report results/tables --model results/model --out mine.html
+  seer report torchvision:resnet50 --gpu H100 --input 96x3x224x224 --dtype fp16 --train
+  seer network unet.onnx --gpu H100,A100 --format json | seer report -
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from seer.cli import options
+from seer.cli.network import add_step
+from seer.errors import InputError
+
+if TYPE_CHECKING:
+    from seer.report.parts import Page
+
+_OF_A_STEP = ("input", "dtype", "layout", "train", "workspace", "total_workspace", "no_advice")
+_QUIET_S = 3
+
+
+def _refuse(args: argparse.Namespace, names: Sequence[str], subject: str) -> None:
+    for name in names:
+        if (value := getattr(args, name)) is not None and value is not False:
+            raise InputError(f"--{name.replace('_', '-')} does not apply to {subject}")
+
+
+def _of_tables(args: argparse.Namespace) -> "Page":
+    _refuse(args, _OF_A_STEP, "measurements")
+    from seer.report.measurements import page_of
+    from seer.report.study import Study, shipped_tables
+
+    tables, start = args.sources or [shipped_tables(args.gpu, args.model)], time.monotonic()
+    if not args.sources:
+        options.say(f"reading the shipped measurements in {tables[0]}")
+
+    def progress(part: str) -> None:
+        if time.monotonic() - start > _QUIET_S:
+            options.say(f"working on {part}")
+
+    return page_of(Study(tables, args.gpu, args.model, args.split or "test"), progress)
+
+
+def _of_json(args: argparse.Namespace) -> "Page":
+    _refuse(args, (*_OF_A_STEP, "gpu", "model", "split"), "the JSON of `seer network`")
+    from seer.report.network import page_of
+    from seer.report.network_json import MAX_BYTES, read_reports
+
+    (source,) = args.sources
+    with sys.stdin.buffer if source == "-" else Path(source).open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    return page_of(*read_reports(content, "standard input" if source == "-" else source))
+
+
+def _of_network(args: argparse.Namespace) -> "Page":
+    _refuse(args, ["split"], "a network")
+    from seer.network.advice import advise
+    from seer.network.card import Card
+    from seer.network.picking import Limits
+    from seer.network.report import report_of
+    from seer.network.subjects import open_network
+    from seer.report.network import page_of
+    from seer.sources.step import checked_step
+
+    step = checked_step(args.input, args.dtype, args.layout, args.train)
+    card = Card(args.gpu, args.model)
+    trace = open_network(args.sources[0], step)
+    report = report_of(trace, card, Limits(args.workspace, args.total_workspace))
+    words = [", ".join(map(str, trace.step.inputs)), trace.step.dtype, trace.step.layout]
+    advice = None if args.no_advice else advise(trace, card)
+    return page_of([report], advice, " ".join(filter(None, words)))
+
+
+def _kind(source: str) -> str:
+    """By a file's first bytes, not by its name."""
+    path = Path(source)
+    with suppress(OSError, ValueError):
+        if source == "-" or path.is_fifo():
+            return "json"
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(4096)
+            if head.startswith(b"\x08"):
+                return "network"
+            is_json = head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"["))
+            return "json" if is_json or path.suffix.lower() == ".json" else "tables"
+        if path.is_dir():
+            return "tables"
+    return "network" if ":" in source else "tables"
+
+
+def _check_out(out: Path, sources: Sequence[str]) -> None:
+    for source in sources:
+        with suppress(OSError, ValueError):
+            if out.is_file() and out.samefile(source):
+                break
+    else:
+        return
+    raise InputError(f"--out {out} would be written over a source")
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    add = parser.add_argument
+    add("sources", nargs="*", metavar="SOURCE")
+    add("--gpu", metavar="NAME", help="default: the tables' card, or for a network this machine's")
+    add("--model", metavar="DIR", help="your own model, in place of a shipped one")
+    add("--split", choices=("test", "validation"), help="the rows that are scored; default: test")
+    add("--out", type=Path, default="report.html", metavar="FILE", help="default: report.html")
+    add_step(parser)
+    args = parser.parse_intermixed_args(argv)
+    kinds = set(map(_kind, args.sources)) or {"tables"}
+    if kinds != {"tables"} and len(args.sources) > 1:
+        raise InputError("a page is about one network, or about measurements")
+    _check_out(args.out, args.sources)
+    from seer.report.page import to_html, why_no_charts
+
+    with options.output(None if str(args.out) == "-" else args.out) as out:
+        page = {"tables": _of_tables, "json": _of_json, "network": _of_network}[kinds.pop()](args)
+        for warning in filter(None, [*page.warnings, why_no_charts()]):
+            options.warn(" ".join(warning.splitlines()))
+        out.write(to_html(page))
+    if str(args.out) != "-":
+        options.say(f"{args.out}: open it in a browser")

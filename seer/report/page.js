@@ -1,0 +1,57 @@
+"use strict";
+
+const collator = new Intl.Collator("en", { numeric: true });
+
+// Numbers fall and texts rise at the first click. Empty cells always come last.
+function sortBy(header) {
+  const isNumber = header.classList.contains("number");
+  const before = header.getAttribute("aria-sort");
+  const rising = before ? before === "descending" : !isNumber;
+  for (const other of header.parentElement.cells) other.removeAttribute("aria-sort");
+  header.setAttribute("aria-sort", rising ? "ascending" : "descending");
+
+  const body = header.closest("table").tBodies[0];
+  const compare = isNumber ? (a, b) => a - b : collator.compare;
+  const keyed = [...body.rows].map((row) => {
+    const cell = row.cells[header.cellIndex];
+    return { row, key: cell.dataset.value ?? cell.textContent };
+  });
+  keyed.sort((a, b) => !a.key - !b.key || compare(a.key, b.key) * (rising ? 1 : -1));
+  body.append(...keyed.map(({ row }) => row));
+}
+
+async function draw(figure) {
+  const item = JSON.parse(figure.querySelector("script").textContent);
+  const [view] = await Bokeh.embed.embed_item(item, figure.querySelector(".plot"));
+  const filters = [...view.model.references()].filter((model) => model.type === "GroupFilter");
+  if (!filters.length) return;
+
+  const lists = [...figure.closest("section").querySelectorAll("select")];
+  function choose() {
+    const choice = lists.map((list) => list.value).join("|");
+    for (const filter of filters) filter.group = choice;
+    for (const key of figure.querySelectorAll(".legend li")) {
+      key.hidden = !JSON.parse(key.dataset.choices).includes(choice);
+    }
+  }
+  for (const list of lists) list.addEventListener("change", choose);
+  choose();
+}
+
+async function start() {
+  for (const header of document.querySelectorAll("th")) {
+    header.addEventListener("click", () => sortBy(header));
+  }
+  if (window.frameElement) {
+    const fit = () => (window.frameElement.style.height = `${document.body.offsetHeight}px`);
+    new ResizeObserver(fit).observe(document.body);
+  }
+  for (const figure of document.querySelectorAll("figure")) {
+    await draw(figure);
+    // The page can be read and scrolled while the later charts are drawn.
+    await new Promise((resume) => setTimeout(resume));
+  }
+  document.body.dataset.drawn = "true";
+}
+
+start();
