@@ -1,4 +1,4 @@
-"""generate -> measure -> tables -> survey -> train -> evaluate. See docs/workflow.md."""
+"""generate -> measure -> tables -> survey -> train -> evaluate -> report. See docs/workflow.md."""
 
 from snakemake.utils import min_version
 
@@ -9,8 +9,10 @@ include: "workflow/rules/common.smk"
 include: "workflow/rules/measure.smk"
 include: "workflow/rules/survey.smk"
 include: "workflow/rules/model.smk"
+include: "workflow/rules/report.smk"
 include: "workflow/rules/operators.smk"
 include: "workflow/rules/paper.smk"
+include: "workflow/rules/notebooks.smk"
 
 
 rule all:
@@ -18,4 +20,5 @@ rule all:
     input:
         rules.evaluate.output,
         rules.evaluate_engines.output,
+        rules.report.output,
         [paper_table("summary", CUT)] if PLAN.shards and PLAN.settings["datasets_cut"] else [],

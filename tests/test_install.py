@@ -47,6 +47,7 @@ def test_a_wheel_predicts_with_numpy_alone(from_wheel, tmp_path):
         ["workflow"],
         ["train", ".", "--out", "m"],
         ["evaluate", "."],
+        ["report"],
         ["tables", ".", "--out", "t"],
     ):
         done = run(from_wheel, *command, cwd=tmp_path, check=False)

@@ -58,6 +58,7 @@ def state_of(results):
 
 def assert_finished(results):
     assert (results / "model" / "model.json").is_file()
+    assert "seer&#39;s wrong picks" in (results / "report.html").read_text("utf-8")
     for name in ("evaluation.csv", "evaluation-engines.csv"):
         with (results / name).open() as file:
             assert "seer" in {row["method"] for row in csv.DictReader(file)}

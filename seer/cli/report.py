@@ -48,11 +48,11 @@ def _of_tables(args: argparse.Namespace) -> "Page":
         if time.monotonic() - start > _QUIET_S:
             options.say(f"working on {part}")
 
-    return page_of(Study(tables, args.gpu, args.model, args.split or "test"), progress)
+    return page_of(Study(tables, args.gpu, args.model, args.split or "test"), args.refit, progress)
 
 
 def _of_json(args: argparse.Namespace) -> "Page":
-    _refuse(args, (*_OF_A_STEP, "gpu", "model", "split"), "the JSON of `seer network`")
+    _refuse(args, (*_OF_A_STEP, "gpu", "model", "split", "refit"), "the JSON of `seer network`")
     from seer.report.network import page_of
     from seer.report.network_json import MAX_BYTES, read_reports
 
@@ -63,7 +63,7 @@ def _of_json(args: argparse.Namespace) -> "Page":
 
 
 def _of_network(args: argparse.Namespace) -> "Page":
-    _refuse(args, ["split"], "a network")
+    _refuse(args, ["split", "refit"], "a network")
     from seer.network.advice import advise
     from seer.network.card import Card
     from seer.network.picking import Limits
@@ -115,6 +115,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add("--gpu", metavar="NAME", help="default: the tables' card, or for a network this machine's")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
     add("--split", choices=("test", "validation"), help="the rows that are scored; default: test")
+    add("--refit", action="store_true", help="train the model anew for error against data: minutes")
     add("--out", type=Path, default="report.html", metavar="FILE", help="default: report.html")
     add_step(parser)
     args = parser.parse_intermixed_args(argv)

@@ -1,7 +1,7 @@
 """Run the Snakemake workflow from any folder. Every argument goes to Snakemake.
 
 With a GPU it measures for about five minutes; without one it uses recorded measurements. Either
-way it leaves tables, a model and an evaluation in results/.
+way it leaves tables, a model, an evaluation and report.html in results/.
 
 examples:
   seer workflow --cores 4 --config budget=10m

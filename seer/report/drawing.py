@@ -1,7 +1,8 @@
 """Charts as Bokeh draws them. No other module knows the library."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,6 @@ from seer.report.parts import (
     clipped,
 )
 
-bokeh = require("bokeh", "workflow")
 models, plotting, embed = (
     require(f"bokeh.{name}", "workflow") for name in ("models", "plotting", "embed")
 )
@@ -32,10 +32,13 @@ _SHAPES = {"circle": "●", "triangle": "▲", "square": "■", "diamond": "◆"
 _DARK = (BLUE, VERMILION, GREEN, BLACK)
 _INK, _RULE = "#3c4650", "#e6e9ed"
 _NUMBER = "0,0[.][0000]"
-_HEIGHT, _BAR_HEIGHT, _TILE_HEIGHT, _AXIS_HEIGHT = 340, 22, 26, 60
+_HEIGHT, _BAR_HEIGHT, _TILE_HEIGHT, _AXIS_HEIGHT = 400, 22, 28, 60
 _LABEL, _TOOLTIP = 34, 120
 """Characters, at most."""
 _FEW_POINTS = 200
+
+
+Columns = dict[str, list[Any]]
 
 
 class Key(NamedTuple):
@@ -51,6 +54,8 @@ class Key(NamedTuple):
 class Drawing(NamedTuple):
     item: dict[str, Any]
     """For `Bokeh.embed.embed_item`."""
+    data: dict[str, Columns]
+    """By the names of the item's sources, which are empty: page.js fills in the reader's choice."""
     legend: list[Key]
     height: int
 
@@ -68,11 +73,13 @@ def _choices(rows: pd.DataFrame, choose: Sequence[str]) -> list[str]:
 
 
 def _cells(column: "pd.Series[Any]") -> list[Any]:
-    if is_float_dtype(column):
-        return [float(f"{value:.4g}") for value in column.astype(float)]
-    if is_numeric_dtype(column):
-        return column.astype(float).tolist()
-    return [clipped(cell, _TOOLTIP) if pd.notna(cell) else "" for cell in column]
+    if not is_numeric_dtype(column):
+        texts = column.astype(object).where(column.notna(), "").tolist()
+        shown = {text: clipped(text, _TOOLTIP) for text in set(texts)}
+        return [shown[text] for text in texts]
+    digits = 4 if is_float_dtype(column) else 15
+    values = column.astype(float).tolist()
+    return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in values]
 
 
 class _Canvas:
@@ -93,6 +100,7 @@ class _Canvas:
             "colour": self.series.map(self.colours).tolist(),
             "choice": _choices(self.rows, self.choose),
         }
+        self.sources: dict[str, Columns] = {}
         self.signs = dict.fromkeys(self.colours, "■")
 
     def figure(self, height: int, tools: str = "", **settings: Any) -> Any:
@@ -119,13 +127,10 @@ class _Canvas:
                 axis.formatter = models.NumeralTickFormatter(format=_NUMBER)
         return figure
 
-    def source(self, data: Mapping[str, list[Any]]) -> dict[str, Any]:
-        """The arguments of a glyph that shows the rows of the reader's choice."""
-        arguments = {"source": models.ColumnDataSource(dict(data))}
-        if self.choose:
-            only = models.GroupFilter(column_name="choice", group=self.data["choice"][0])
-            arguments["view"] = models.CDSView(filter=only)
-        return arguments
+    def source(self, data: Columns) -> Any:
+        name = str(len(self.sources))
+        self.sources[name] = data
+        return models.ColumnDataSource({column: [] for column in data}, name=name)
 
     def finish(self, figure: Any, renderer: Any) -> Drawing:
         tooltips = [
@@ -142,7 +147,7 @@ class _Canvas:
             for name, colour in self.colours.items()
             if self.chart.by
         ]
-        return Drawing(embed.json_item(figure), legend, figure.height)
+        return Drawing(embed.json_item(figure), self.sources, legend, figure.height)
 
 
 def _range(values: "pd.Series[Any]", log: bool) -> tuple[float, float]:
@@ -163,9 +168,10 @@ def _points(chart: Points, canvas: _Canvas) -> Drawing:
     shapes = dict(zip(canvas.colours, cycle(_SHAPES), strict=False))
     canvas.signs = {name: _SHAPES[shape] for name, shape in shapes.items()}
     if chart.joined:
-        lines = pd.DataFrame(canvas.data).groupby(["choice", "colour", canvas.series])[[x, y]]
-        joined = canvas.source(lines.agg(list).droplevel(2).reset_index().to_dict("list"))  # type: ignore[arg-type]
-        figure.multi_line(x, y, color="colour", line_width=2, **joined)
+        keyed = pd.DataFrame(canvas.data).assign(series=canvas.series)
+        lines = keyed.groupby(["choice", "colour", "series"], as_index=False)[[x, y]].agg(list)
+        joined = canvas.source({name: lines[name].tolist() for name in lines.columns})
+        figure.multi_line(x, y, color="colour", line_width=2, source=joined)
     is_few = len(canvas.rows) <= _FEW_POINTS
     renderer = figure.scatter(
         *(x, y),
@@ -174,12 +180,12 @@ def _points(chart: Points, canvas: _Canvas) -> Drawing:
         fill_color="colour",
         fill_alpha=1 if is_few else 0.55,
         line_color=None,
-        **canvas.source(canvas.data | {"shape": canvas.series.map(shapes).tolist()}),
+        source=canvas.source(canvas.data | {"shape": canvas.series.map(shapes).tolist()}),
     )
     if (guides := chart.guides) is not None:
         data = {name: guides[name].tolist() for name in "xy"}
         source = canvas.source(data | {"choice": _choices(guides, canvas.choose)})
-        figure.multi_line("x", "y", color=_INK, line_dash="dashed", **source)
+        figure.multi_line("x", "y", color=_INK, line_dash="dashed", source=source)
     return canvas.finish(figure, renderer)
 
 
@@ -209,14 +215,14 @@ def _bars(chart: Bars, canvas: _Canvas) -> Drawing:
         "end": ends.tolist(),
     }
     figure = canvas.figure(
-        _AXIS_HEIGHT + len(labels) * (_BAR_HEIGHT + 12 * (len(labels) < 8)),
+        _AXIS_HEIGHT + len(labels) * (_BAR_HEIGHT + 8 * (len(labels) < 12)),
         x_range=(0, 1.02 * float(ends.max()) or 1),
         y_range=list(labels.values())[::-1],
     )
     figure.ygrid.visible = False
     source = canvas.source(canvas.data | data)
     renderer = figure.hbar(
-        "bar", thickness, "end", "start", fill_color="colour", line_color="white", **source
+        "bar", thickness, "end", "start", fill_color="colour", line_color=None, source=source
     )
     return canvas.finish(figure, renderer)
 
@@ -231,13 +237,15 @@ def _tiles(chart: Tiles, canvas: _Canvas) -> Drawing:
         "ink": ["white" if colour in _DARK else "black" for colour in canvas.data["colour"]],
     }
     figure = canvas.figure(
-        _AXIS_HEIGHT + _TILE_HEIGHT * max(len(up), 8), x_range=across, y_range=up
+        _AXIS_HEIGHT + _TILE_HEIGHT * max(len(up), 9), x_range=across, y_range=up
     )
     figure.grid.visible = False
     source = canvas.source(canvas.data | data)
-    renderer = figure.rect("across", "up", 1, 1, fill_color="colour", line_color="white", **source)
+    renderer = figure.rect(
+        "across", "up", 1, 1, fill_color="colour", line_color="white", source=source
+    )
     middle = {"text_align": "center", "text_baseline": "middle", "text_font_size": "10px"}
-    figure.text("across", "up", "mark", text_color="ink", **middle, **source)
+    figure.text("across", "up", "mark", text_color="ink", **middle, source=source)
     return canvas.finish(figure, renderer)
 
 

@@ -91,7 +91,7 @@ def _broken(rows: pd.DataFrame) -> Table:
         "error of the result (%)": 100 * listed["output_error"],
     }
     title = f"Wrong results and failures: {len(listed):,} of {len(broken):,}"
-    return Table(title, pd.DataFrame(columns))
+    return Table(title, pd.DataFrame(columns), folded=True)
 
 
 def _origins(study: Study) -> pd.DataFrame:
@@ -117,12 +117,12 @@ def section(study: Study) -> Section:
     rows = study.rows
     text = (
         f"All {len(rows):,} warm-cache rows, of every split. A call's spread is its slowest repeat "
-        "less its fastest, over the median: no prediction can be checked more finely than that."
+        "less its fastest, over the median."
     )
     tables = [
         Table("Outcomes and flags", _outcomes(rows)),
         Table("The card's worst readings during each problem", _sensors(rows)),
         _broken(rows),
-        Table("Measured with", _origins(study)),
+        Table("Measured with", _origins(study), folded=True),
     ]
     return Section("Health of the measurements", text, [*_noise(rows), *tables])

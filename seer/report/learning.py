@@ -1,94 +1,98 @@
-"""Error against the amount of data, from real fits of a learner that takes a moment."""
+"""Error against the amount of data, from real fits to nested parts of the training split."""
+
+from collections.abc import Callable, Iterator
+from itertools import compress
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from seer.model.features import COLUMN, feature_matrix
-from seer.report.parts import BLUE, ORANGE, Points, Section, Table
+from seer.model.bundle import Model
+from seer.report.parts import BLUE, GREEN, ORANGE, Points, Section, Table
+from seer.report.quick_fit import QuickFit
 from seer.report.study import Study
+from seer.training.dataset import Survey, load_survey
+from seer.training.evaluate import predicted
 from seer.training.scores import error_scores
 
-_QUICK, _OWN = "a quick learner, refitted", "the model of this report"
+_QUICK, _REFITTED, _OWN = "a quick learner", "seer's model, refitted", "the model of this report"
+_COLOURS = {_QUICK: ORANGE, _REFITTED: GREEN, _OWN: BLUE}
 _PROBLEMS, _MEAN, _MEDIAN = "training data (problems)", "mean error (%)", "median error (%)"
-_FEWEST, _MOST, _GROWTH = 30, 30_000, 2
-_UNITS, _PENALTY = 128, 1.0
+_FEWEST, _FEWEST_FOR_NETS, _MOST_FOR_QUICK = 30, 150, 30_000
+_EPOCHS = 30
+_HOW = {
+    _QUICK: (
+        "seer's own nets take minutes to fit, so the curve is that of a quick and far weaker "
+        "learner: a ridge regression for each algorithm on seer's features, fitted to random parts "
+        "of these tables' training split. `seer report --refit` draws it for seer's own model."
+    ),
+    _REFITTED: (
+        f"seer's model is trained anew, for {_EPOCHS} epochs, on random parts of these tables' "
+        "training split, with the same share of their surveys."
+    ),
+}
 
-Numbers = NDArray[np.float64]
-
-
-def _expanded(matrix: NDArray[np.float32], learned: NDArray[np.intp]) -> Numbers:
-    """The features' logarithms, scaled on the learned problems, and random hinges of them."""
-    logs = np.arcsinh(100 * matrix.astype(float))
-    logs = (logs - logs[learned].mean(axis=0)) / (logs[learned].std(axis=0) + 0.1)
-    weights = np.random.default_rng(0).normal(size=(logs.shape[1], _UNITS)) / logs.shape[1] ** 0.5
-    return np.hstack([logs / 4, np.maximum(logs @ weights, 0)])
-
-
-def _ridge(inputs: Numbers, target: Numbers, asked: Numbers) -> Numbers:
-    middle, level = inputs.mean(axis=0), target.mean()
-    inputs = inputs - middle
-    gram = inputs.T @ inputs + _PENALTY * np.eye(inputs.shape[1])
-    answers = (asked - middle) @ np.linalg.solve(gram, inputs.T @ (target - level)) + level
-    return np.asarray(np.clip(answers, target.min(), target.max()))
+Fits = Iterator[tuple[str, int, "pd.Series[float]"]]
+"""A learner, its number of problems, and its times for the held-out rows."""
 
 
-def _fitted(train: pd.DataFrame, test: pd.DataFrame, inputs: Numbers) -> "pd.Series[float]":
-    """The test rows' log times over their rooflines, from a regression for each algorithm."""
-    found = pd.Series(train["target"].median(), test.index)
-    learned = dict(iter(train.groupby(["cudnn_pass", "candidate"])))
-    for key, rows in test.groupby(["cudnn_pass", "candidate"]):
-        if (own := learned.get(key)) is not None:
-            target = own["target"].to_numpy()
-            found[rows.index] = _ridge(inputs[own["place"]], target, inputs[rows["place"]])
-    return found
+def _counts(most: int, least: int, factor: int) -> list[int]:
+    return [*_counts(most // factor, least, factor), most] if most >= least else []
 
 
-def _point(learner: str, problems: int, times: "pd.Series[float]", test: pd.DataFrame) -> object:
-    scores = error_scores(times, test["time_us"])
-    return learner, problems, 100 * scores["error"], 100 * scores["median_error"]
+def _quick(study: Study, model: Model, order: NDArray[np.intp], held: pd.DataFrame) -> Fits:
+    order = order[:_MOST_FOR_QUICK]
+    if counts := _counts(len(order), _FEWEST, 2):
+        learner = QuickFit(study.dataset, model.machine, order, held)
+        yield from ((_QUICK, count, learner.times_us(count)) for count in counts)
 
 
-def section(study: Study) -> Section:
-    title, rows = "Error against amount of data", study.rows
-    if not study.model or "algo" not in study.times:
+def _refitted(
+    study: Study, order: NDArray[np.intp], held: pd.DataFrame, progress: Callable[[str], None]
+) -> Fits:
+    from seer.training.fit import fit_model
+
+    rows, survey = study.rows, load_survey(study.tables, study.dataset)
+    chances = np.random.default_rng(0).random(len(survey.convs))
+    for count in _counts(len(order), _FEWEST_FOR_NETS, 4):
+        progress(f"a fit to {count:,} of {len(order):,} problems")
+        kept = rows[(rows["split"] == "validation") | rows["problem"].isin(order[:count])]
+        asked = chances < count / len(order)
+        part = Survey(survey.rows[asked], list(compress(survey.convs, asked)))
+        dataset = study.dataset._replace(rows=kept)
+        model = Model(*fit_model(dataset, study.kernels, part, _EPOCHS, lambda *_: None))
+        times = predicted(model, dataset, held[rows.columns])["seer_time_us"]
+        yield _REFITTED, count, times.set_axis(held.index)
+
+
+def section(
+    study: Study, refit: bool = False, progress: Callable[[str], None] = lambda _: None
+) -> Section:
+    title, rows, model = "Error against amount of data", study.rows, study.model
+    if not model or "algo" not in study.times:
         return Section(title, study.why_unscored)
+    held = study.times["algo"]
     train = rows[(rows["split"] == "train") & (rows["level"] == "algo") & rows["timed"]]
-    order = np.random.default_rng(0).permutation(train["problem"].unique())[:_MOST]
-    if len(order) < _GROWTH * _FEWEST:
+    order = np.random.default_rng(0).permutation(train["problem"].unique())
+    fits = list(
+        _refitted(study, order, held, progress) if refit else _quick(study, model, order, held)
+    )
+    if not fits:
         return Section(title, f"{len(order)} training problems are too few for a curve.")
-    test = study.times["algo"]
-    numbers = pd.Index([*order, *test["problem"].unique()])
-    matrix = feature_matrix([study.dataset.convs[at] for at in numbers], study.model.machine)
-    inputs = _expanded(matrix, np.arange(len(order)))
-    train, test = (
-        part.assign(place=numbers.get_indexer(pd.Index(part["problem"])))
-        for part in (train[train["problem"].isin(order)], test)
-    )
-    rooflines = matrix[train["place"], COLUMN["roofline_us"]]
-    train = train[["cudnn_pass", "candidate", "place"]].assign(
-        target=np.log(train["time_us"] / rooflines)
-    )
-    points, count = [], len(order)
-    while count >= _FEWEST:
-        logs = _fitted(train[train["place"] < count], test, inputs)
-        points.insert(0, _point(_QUICK, count, test["roofline_time_us"] * np.exp(logs), test))
-        count //= _GROWTH
-    if study.model.basis == "measured" and isinstance(
-        own := study.model.trained_on.get("problems"), int
-    ):
-        points.append(_point(_OWN, own, test["seer_time_us"], test))
+    if model.basis == "measured" and isinstance(own := model.trained_on.get("problems"), int):
+        fits.append((_OWN, own, held["seer_time_us"]))
+    known = pd.concat([times for _, _, times in fits], axis=1).notna().all(axis=1)
+    points = []
+    for learner, count, times in fits:
+        scores = error_scores(times[known], held["time_us"][known])
+        points.append((learner, count, 100 * scores["error"], 100 * scores["median_error"]))
     curve = pd.DataFrame(points, columns=["learner", _PROBLEMS, _MEAN, _MEDIAN])
-    colours = {_QUICK: ORANGE, _OWN: BLUE}
     charts = [
-        Points(name, curve, _PROBLEMS, y, "learner", colours, log="x", joined=True)
-        for name, y in (("Mean", _MEAN), ("Median", _MEDIAN))
+        Points(name, curve, _PROBLEMS, y, "learner", _COLOURS, log="x", joined=True)
+        for name, y in (("Mean error of algorithms' times", _MEAN), ("Median error", _MEDIAN))
     ]
     text = (
-        "seer's own nets take minutes to fit, so the curve is that of a quick learner: a ridge "
-        "regression for each algorithm on seer's features, fitted anew to random parts of these "
-        "tables' training split. It shows how much more data helps, not what seer's model would "
-        f"reach. Every point is scored on the same {len(test):,} times of algorithms. "
-        f"{study.held_out}"
+        f"{_HOW[fits[0][0]]} Every point is scored on the same {known.sum():,} times of "
+        f"algorithms. {study.held_out}"
     )
-    return Section(title, text, [*charts, Table("The fits", curve)])
+    return Section(title, text, [*charts, Table("The fits", curve, folded=True)])

@@ -1,10 +1,13 @@
 """The page about measurements and their model."""
 
 from collections.abc import Callable
+from functools import partial
 
 from seer.report import health, learning, picks, roofline, times, winners
 from seer.report.parts import Page, Section
 from seer.report.study import Study
+
+_BASES = {"measured": "trained", "calibrated": "calibrated", "spec": "data-sheet"}
 
 
 def worst_cases(study: Study) -> Section:
@@ -13,30 +16,33 @@ def worst_cases(study: Study) -> Section:
     return Section("Worst cases", text if tables else study.why_unscored, tables)
 
 
-_SECTIONS = {
-    "the picks": picks.section,
-    "the times": times.section,
-    "the worst cases": worst_cases,
-    "the maps": winners.section,
-    "the roofline": roofline.section,
-    "error against data": learning.section,
-    "the health": health.section,
-}
-
-
-def page_of(study: Study, progress: Callable[[str], None] = lambda _: None) -> Page:
+def page_of(
+    study: Study, refit: bool = False, progress: Callable[[str], None] = lambda _: None
+) -> Page:
+    makers: dict[str, Callable[[Study], Section]] = {
+        "the picks": picks.section,
+        "the times": times.section,
+        "the maps": winners.section,
+        "the worst cases": worst_cases,
+        "the roofline": roofline.section,
+        "error against data": partial(learning.section, refit=refit, progress=progress),
+        "the health": health.section,
+    }
     sections = []
-    for name, make in _SECTIONS.items():
+    for name, make in makers.items():
         progress(name)
         sections.append(make(study))
     card, rows = study.card, study.rows
     held_out = rows["problem"][rows["split"] == study.split].nunique()
     text = (
         f"{rows['timed'].sum():,} times of {len(study.dataset.convs):,} problems, measured with "
-        f"cuDNN {card['cudnn_version']}, of which {held_out:,} are in the {study.split} split."
+        f"cuDNN {card['cudnn_version']}."
     )
-    if model := study.model:
-        text += f" The model is of the {model.gpu}, and its basis is '{model.basis}'."
+    if study.model and study.levels:
+        text += (
+            f" A {_BASES.get(study.model.basis, 'given')} model of the {study.model.gpu} is "
+            f"scored on the {held_out:,} problems of the {study.split} split."
+        )
     figures = [*picks.figures(study), *times.figures(study), *health.figures(study)]
     title = f"Convolutions on the {card['device_name']}"
     return Page(title, text, figures, study.warnings, sections)

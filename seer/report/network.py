@@ -13,6 +13,10 @@ from seer.units import format_bytes
 _BARS, _LISTED = 20, 200
 _TOP_LEVEL = "(top level)"
 _TIME = "time (µs)"
+_BASES = {
+    "calibrated": "by a model that was calibrated on that card",
+    "spec": "from the card's data sheet alone, which can be far off",
+}
 
 
 def _ms(time_us: float) -> str:
@@ -89,7 +93,9 @@ def picks_section(report: Report) -> Section:
         f"Passes for which seer picks another engine than the default: {len(picked):,}. "
         "`seer.torch.optimize(model)` makes a network use its picks."
     )
-    return Section(title, text, [chart, Table(f"The first {len(table)} by their change", table)])
+    return Section(
+        title, text, [chart, Table(f"{len(table)} passes, the largest change first", table)]
+    )
 
 
 def advice_section(advice: Sequence[Advice] | None) -> Section:
@@ -108,7 +114,10 @@ def advice_section(advice: Sequence[Advice] | None) -> Section:
         for item in advice[:_LISTED]
     ]
     columns = ["advice", "saves (µs)", "give or take (µs)", "of the step (%)", "it changes"]
-    text = "Each change is predicted alone, so the savings do not add up."
+    text = (
+        "Each change is predicted alone, so the savings do not add up. For another batch or a "
+        "smaller size, the saving is in the time that as many samples or pixels take."
+    )
     table = Table("What to change, the largest saving first", pd.DataFrame(rows, columns=columns))
     return Section("Advice", text, [table])
 
@@ -136,7 +145,7 @@ def page_of(reports: Sequence[Report], advice: Sequence[Advice] | None, step: st
     """Of the first report, beside the others. `step` names the input, where that is known."""
     report = reports[0]
     whole = report.device_us
-    parts = f"{_ms(report.forward_us)} forward, {_ms(report.backward_us)} backward"
+    parts = f"{report.backward_us / whole:.0%} of it backward"
     figures = [
         Figure(_ms(whole), "device time", parts if report.backward_us else "forward only"),
         Figure(_ms(report.conv_us), "convolutions", f"{report.conv_us / whole:.0%} of the step"),
@@ -150,9 +159,8 @@ def page_of(reports: Sequence[Report], advice: Sequence[Advice] | None, step: st
     ]
     text = (
         f"A step of {'training' if report.backward_us else 'inference'} on "
-        f"{step or f'a batch of {report.batch}'}, predicted and not measured. The basis of the "
-        f"convolutions' times is '{report.basis}', and the other operators were measured on the "
-        f"{report.operators_from}."
+        f"{step or f'a batch of {report.batch}'}. Every figure is predicted, "
+        f"{_BASES.get(report.basis, 'by a model of that card')}."
     )
     sections = [comparison_section(reports)] if len(reports) > 1 else []
     sections += [advice_section(advice), layers_section(report), picks_section(report)]

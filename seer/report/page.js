@@ -20,22 +20,27 @@ function sortBy(header) {
   body.append(...keyed.map(({ row }) => row));
 }
 
-async function draw(figure) {
-  const item = JSON.parse(figure.querySelector("script").textContent);
-  const [view] = await Bokeh.embed.embed_item(item, figure.querySelector(".plot"));
-  const filters = [...view.model.references()].filter((model) => model.type === "GroupFilter");
-  if (!filters.length) return;
+function chosen(columns, choice) {
+  const kept = (_, row) => ["", choice].includes(columns.choice[row]);
+  return Object.fromEntries(Object.entries(columns).map(([name, all]) => [name, all.filter(kept)]));
+}
 
+async function draw(figure) {
+  const { item, data } = JSON.parse(figure.querySelector("script").textContent);
+  const [view] = await Bokeh.embed.embed_item(item, figure.querySelector(".plot"));
   const lists = [...figure.closest("section").querySelectorAll("select")];
-  function choose() {
+
+  function fill() {
     const choice = lists.map((list) => list.value).join("|");
-    for (const filter of filters) filter.group = choice;
+    for (const [name, columns] of Object.entries(data)) {
+      view.model.document.get_model_by_name(name).data = chosen(columns, choice);
+    }
     for (const key of figure.querySelectorAll(".legend li")) {
-      key.hidden = !JSON.parse(key.dataset.choices).includes(choice);
+      key.hidden = !JSON.parse(key.dataset.choices).some((own) => ["", choice].includes(own));
     }
   }
-  for (const list of lists) list.addEventListener("change", choose);
-  choose();
+  for (const list of lists) list.addEventListener("change", fill);
+  fill();
 }
 
 async function start() {

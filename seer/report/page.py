@@ -47,7 +47,7 @@ def _number(value: float, decimals: int | None) -> str:
 def _column(name: str, cells: "pd.Series[Any]") -> dict[str, Any]:
     """Each cell as its text, and as the number that it is sorted by."""
     if is_numeric_dtype(cells) and not is_bool_dtype(cells):
-        fixed = 1 if "%" in name else 3 if "slowdown" in name else None
+        fixed = 1 if "%" in name else 3 if name.endswith("slowdown") else None
         decimals = fixed if is_float_dtype(cells) else 0
         shown = [
             (_number(cell, decimals), f"{cell:.12g}") if pd.notna(cell) else ("", "")
@@ -64,7 +64,8 @@ def _table(table: Table) -> dict[str, Any]:
     rows, title = table.rows.head(MAX_TABLE_ROWS), table.title
     if len(rows) < len(table.rows):
         title += f" (the first {len(rows):,} of {len(table.rows):,})"
-    return {"title": title, "count": len(rows), "columns": [_column(c, rows[c]) for c in rows]}
+    columns = [_column(name, rows[name]) for name in rows.columns]
+    return {"title": title, "folded": table.folded, "count": len(rows), "columns": columns}
 
 
 def _section(section: Section, drawn: bool) -> dict[str, Any]:

@@ -28,6 +28,8 @@ class Chart:
     """The column that gives the colour."""
     colours: Mapping[str, str] | None = None
     """By value, in the legend's order. Default: the palette, in the order of the rows."""
+    wide: bool = field(default=False, kw_only=True)
+    """Whether it takes a row of the page for itself."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Tiles(Chart):
 class Table(NamedTuple):
     title: str
     rows: pd.DataFrame
+    folded: bool = False
+    """Whether the reader has to open it."""
 
 
 class Figure(NamedTuple):
@@ -95,4 +99,6 @@ def clipped(text: object, most: int) -> str:
     text = str(text)
     if len(text) > most:
         text = f"{text[: most // 3]}…{text[most // 3 + 1 - most :]}"
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else " " for char in text)

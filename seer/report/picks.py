@@ -27,7 +27,7 @@ from seer.training.scores import WRONG_ABOVE, slowdown_scores
 BANDS = {
     "within 10% of the best": (WRONG_ABOVE, BLUE),
     "10 to 50% slower": (1.5, ORANGE),
-    "1.5 to 3 times": (3, VERMILION),
+    "1.5 to 3 times as long": (3, VERMILION),
     "over 3 times": (math.inf, BLACK),
 }
 """Each one's greatest slowdown, and its colour."""
@@ -67,7 +67,9 @@ def _bands(study: Study) -> Chart:
     ]
     frame = pd.DataFrame(rows, columns=["pick", "time", SHARE])
     colours = {band: colour for band, (_, colour) in BANDS.items()}
-    return Bars("How far each pick is from the best", frame, SHARE, "pick", "time", colours)
+    return Bars(
+        "How far each pick is from the best", frame, SHARE, "pick", "time", colours, wide=True
+    )
 
 
 def _by_group(scores: pd.DataFrame, level: str) -> Chart:
@@ -86,7 +88,7 @@ def _gains(picks: pd.DataFrame, level: str) -> Chart:
     rows = pd.DataFrame(
         {"problem": described(shown), x: shown["cuDNN_us"], y: gain, "verdict": verdict}
     )
-    title = f"{LEVEL_NAMES[level].capitalize()}: {counted(len(shown), len(picks), 'problems')}"
+    title = f"Picks of {LEVEL_NAMES[level]} in {counted(len(shown), len(picks), 'problems')}"
     return Points(title, rows, x, y, "verdict", colours)
 
 
@@ -94,12 +96,13 @@ def _unmeasured(study: Study) -> str:
     if "engine" not in study.picks:
         return ""
     rows = study.scored("engine")
-    share = ((rows["seer_order"] == 1) & (rows["status"] != Status.SKIPPED)).sum()
-    if (share := share / rows["problem"].nunique()) >= _ENOUGH_MEASURED:
+    firsts = (rows["seer_order"] == 1) & (rows["status"] != Status.SKIPPED)
+    if (share := firsts.sum() / rows["problem"].nunique()) >= _ENOUGH_MEASURED:
         return ""
     return (
         f" The tables lack {1 - share:.0%} of seer's first engines, which give way to its next "
-        "ones, so its figures are too high; `seer generate test --guide` names the rows to add."
+        "ones, so its slowdowns here are too high as a rule; `seer generate test --guide` names "
+        "the rows to add."
     )
 
 
@@ -107,8 +110,8 @@ def figures(study: Study) -> list[Figure]:
     found = []
     for level, picks in study.picks.items():
         seer, cudnn = (slowdown_scores(picks[f"{name}_slowdown"])["wrong"] for name in METHODS)
-        label = f"wrong picks of {LEVEL_NAMES[level]}"
-        found.append(Figure(f"{seer:.1%}", label, f"cuDNN's heuristic: {cudnn:.1%}"))
+        label = f"seer's wrong picks of {LEVEL_NAMES[level]}"
+        found.append(Figure(f"{seer:.1%}", label, f"cuDNN's own: {cudnn:.1%}"))
     return found
 
 
@@ -123,8 +126,11 @@ def section(study: Study) -> Section:
         f"and a pick that did not run gives way to the next. {study.held_out}{_unmeasured(study)}"
     )
     finest = next(iter(study.picks))
-    charts = [_by_group(scores[finest], finest), _gains(study.picks[finest], finest), _bands(study)]
-    tables = [Table(f"Picks of {LEVEL_NAMES[level]}", rows) for level, rows in scores.items()]
+    charts = [_bands(study), _by_group(scores[finest], finest), _gains(study.picks[finest], finest)]
+    tables = [
+        Table(f"Picks of {LEVEL_NAMES[level]}, by kind of problem", rows, folded=True)
+        for level, rows in scores.items()
+    ]
     return Section(title, text, [*charts, *tables])
 
 
@@ -137,7 +143,7 @@ def worst(study: Study, method: str) -> list[Table]:
         rows = rows.nlargest(_WORST, f"{method}_slowdown")
         columns = {
             "problem": described(rows),
-            "slowdown": rows[f"{method}_slowdown"],
+            "slowdown (times)": rows[f"{method}_slowdown"],
             f"{method}'s pick": rows[method],
             f"{method} (µs)": rows[f"{method}_us"],
             f"{other} (µs)": rows[f"{other}_us"],
@@ -145,5 +151,5 @@ def worst(study: Study, method: str) -> list[Table]:
             "the best": rows["candidate"],
         }
         title = f"{method}'s worst picks of {LEVEL_NAMES[level]}"
-        tables.append(Table(title, pd.DataFrame(columns)))
+        tables.append(Table(title, pd.DataFrame(columns), folded=bool(tables) or method == "seer"))
     return tables

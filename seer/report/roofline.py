@@ -20,7 +20,7 @@ _CLASSES |= {"under-utilised": parts.GREY}
 _SIGNS = {
     "FFT or Winograd": r"fft|cf32|cgemm|complex|region_transform|winograd",
     "direct": r"direct|depthwise|_c1_k1|grad2d_shmem",
-    "GEMM on tensor cores": r"^(?!.*(ffma|simt)).*(xmma|tensorop|ImplicitGemm|nvjet|[sh]\d?[68]8\d)",
+    "GEMM on tensor cores": r"^(?!.*(ffma|simt)).*(mma|tensorop|ImplicitGemm|nvjet|[sh]1?[68]8\d)",
     "GEMM on CUDA cores": r"gemm|gemv|convolve|_engine|_alg\d|scudnn",
 }
 _MOVING, _OTHER = "moving data", "other"
@@ -109,11 +109,11 @@ def section(study: Study) -> Section:
     ]
     peaks = ", ".join(f"{rate / 1e6:,.3g} in {name}" for name, rate in machine.flops_per_us.items())
     text = (
-        f"The fastest candidate of {counted(len(shown), len(best), 'problems')}. The roof is the "
-        f"best rate in {origin}: {machine.bytes_per_us / 1e3:,.0f} GB/s, and TFLOP/s of {peaks}. A "
-        "call that reaches half of its roof is compute-bound or memory-bound, and any other is "
-        "under-utilised. FLOPs are the direct method's and caches are warm, so a transform or a "
-        "small tensor can pass the roof."
+        f"The fastest candidate of {counted(len(shown), len(best), 'problems')}. The roof is what "
+        f"the best 1% of the problems reach in {origin}: {machine.bytes_per_us / 1e3:,.0f} GB/s, "
+        f"and TFLOP/s of {peaks}. A call that reaches half of its roof is compute-bound or "
+        "memory-bound, and any other is under-utilised. FLOPs are the direct method's, and caches "
+        "are warm."
     )
     table = Table("Classes by kind of kernel, over all problems", _summary(best))
     return Section(title, text, [*charts, table], ["dtype"])

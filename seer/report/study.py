@@ -51,8 +51,8 @@ class Study:
         model: str | None = None,
         split: str = "test",
     ) -> None:
-        self._tables, self.split = list(map(Path, tables)), split
-        self.dataset = load_dataset(self._tables)
+        self.tables, self.split = list(map(Path, tables)), split
+        self.dataset = load_dataset(self.tables)
         self.rows, self.card = self.dataset.rows, self.dataset.provenance[0]
         self.model: Model | None = None
         try:
@@ -68,7 +68,7 @@ class Study:
 
     @cached_property
     def kernels(self) -> pd.DataFrame:
-        return load_kernels(self._tables)
+        return load_kernels(self.tables)
 
     @cached_property
     def levels(self) -> Sequence[str]:

@@ -40,15 +40,14 @@ def _scores(rows: pd.DataFrame) -> pd.DataFrame:
     for group, part in problem_groups(rows):
         if len(part):
             own = error_scores(part["seer_time_us"], part["time_us"])
+            roofline = error_scores(part["roofline_time_us"], part["time_us"])
             shares = {
                 "error (%)": own["error"],
                 "median (%)": own["median_error"],
                 "RMSPE (%)": own["rmspe"],
                 "within 10% (%)": own["within_10"],
                 "in the 90% interval (%)": inside[part.index].mean(),
-                "a roofline's error (%)": error_scores(part["roofline_time_us"], part["time_us"])[
-                    "error"
-                ],
+                "a roofline's error (%)": roofline["error"],
             }
             percent = {name: 100 * share for name, share in shares.items()}
             found.append({"problems": group, "times": len(part), **percent})
@@ -60,7 +59,7 @@ def figures(study: Study) -> list[Figure]:
     return [
         Figure(
             f"{own['error']:.1%}",
-            f"error of {LEVEL_NAMES[level]}' times",
+            f"mean error of {LEVEL_NAMES[level]}' times",
             f"median {own['median_error']:.1%}; {own['within_10']:.0%} within 10%",
         )
         for level, own in scores.items()
@@ -76,7 +75,10 @@ def section(study: Study) -> Section:
         f"line. Error is the mean absolute percentage error, over all rows. {study.held_out}"
     )
     charts = [_chart(rows, level) for level, rows in study.times.items()]
-    tables = [Table(f"Times of {LEVEL_NAMES[k]}", _scores(v)) for k, v in study.times.items()]
+    tables = [
+        Table(f"Errors of {LEVEL_NAMES[level]}, by kind of problem", _scores(rows), folded=True)
+        for level, rows in study.times.items()
+    ]
     return Section(title, text, [*charts, *tables])
 
 
@@ -87,5 +89,7 @@ def worst(study: Study) -> list[Table]:
         rows = rows.assign(off=np.exp(np.abs(np.log(rows["seer_time_us"] / rows["time_us"]))))
         rows = rows.nlargest(_WORST, "off")
         named = _named(rows).assign(**{"off by (times)": rows["off"]})
-        tables.append(Table(f"The worst errors of {LEVEL_NAMES[level]}' times", named))
+        tables.append(
+            Table(f"The worst errors of {LEVEL_NAMES[level]}' times", named, bool(tables))
+        )
     return tables

@@ -25,7 +25,11 @@ _STYLES = {
 """Two algorithms share a colour only if no pass has both."""
 FASTEST = "fastest"
 
-_CHANNELS, _SIZE, _FILTER = "input channels", "input side (pixels)", "filter side (taps)"
+_CHANNELS, _SIZE, _FILTER = (
+    "input channels (per group)",
+    "input side (pixels)",
+    "filter side (taps)",
+)
 _STEPS = {
     _CHANNELS: (1, 4, 16, 32, 64, 128, 256, 512, 1024),
     _SIZE: (4, 7, 14, 28, 56, 112, 224, 448),
@@ -67,7 +71,7 @@ def section(study: Study) -> Section:
         return Section(title, "No problem in the tables was timed with all its algorithms.")
     convs = [study.dataset.convs[number] for number in best["problem"]]
     sizes = {
-        _CHANNELS: [conv.c for conv in convs],
+        _CHANNELS: [conv.c // conv.groups for conv in convs],
         _SIZE: [np.prod(conv.input_size, dtype=float) ** 0.5 for conv in convs],
         _FILTER: [max(conv.filter_size) for conv in convs],
     }
@@ -77,14 +81,16 @@ def section(study: Study) -> Section:
         dtype=pd.Categorical(best["dtype"], DTYPES),
     )
     flat = best[best["ndim"] == 2]
-    wins = pd.crosstab([best["pass"], best[FASTEST]], best["dtype"], normalize=False)
+    wins = pd.crosstab([best["pass"], best[FASTEST]], best["dtype"])
     wins = 100 * wins / wins.groupby("pass", observed=True).transform("sum")
     wins = wins[wins.sum(axis=1) > 0].add_suffix(" (%)").reset_index()
     text = (
-        f"Measured, not predicted: each of {len(flat):,} 2D problems goes to the nearest cell, "
-        "which shows the algorithm that was fastest most often there. Batch, layout, stride and "
-        "groups vary within a cell, and an empty one has no problem. A transposed layer counts as "
-        "the pass that cuDNN runs for it."
+        f"Measured, not predicted: each 2D problem ({len(flat):,} in all) goes to the nearest "
+        "cell, which shows the algorithm that was fastest most often there. Batch, layout, stride "
+        "and groups vary within a cell, and an empty one has no problem. A transposed layer counts "
+        "as the pass that cuDNN runs for it."
     )
-    table = Table(f"Each algorithm's share of the wins, in {len(best):,} problems", wins)
+    table = Table(
+        f"Each algorithm's share of the wins, in {len(best):,} problems", wins, folded=True
+    )
     return Section(title, text, [*(_map(flat, x, y) for x, y in _MAPS), table], _CHOOSE)

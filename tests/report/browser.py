@@ -45,7 +45,8 @@ class Browser:
     def _message(self):
         while b"\0" not in self._unread:
             assert select.select([self._process.stdout], [], [], PATIENCE_S)[0], "Chromium hangs"
-            assert (more := self._process.stdout.read(1 << 20)), "Chromium has ended"
+            more = self._process.stdout.read(1 << 20)
+            assert more, "Chromium has ended"
             self._unread += more
         text, self._unread = self._unread.split(b"\0", 1)
         return json.loads(text)

@@ -1,0 +1,211 @@
+"""The page about measurements: its figures, and tables that lack something."""
+
+import re
+
+import pandas as pd
+import pytest
+
+from seer.errors import SeerError
+from seer.report import learning, picks, times, winners
+from seer.report import page as rendering
+from seer.report.measurements import page_of
+from seer.report.parts import MAX_POINTS, Bars, Chart, Points, Table, sampled
+from seer.report.roofline import kind_of
+from seer.report.study import Study, shipped_tables
+from seer.training.evaluate import evaluate
+from tests.conftest import ROOT, assert_refused
+
+
+def part(page, words):
+    (found,) = (p.rows for s in page.sections for p in s.parts if words in p.title)
+    return found
+
+
+def algorithms(rows):
+    return rows[rows["level"] == "algo"]
+
+
+def test_the_scores_are_those_of_seer_evaluate(study, page):
+    chosen = part(page, "Picks of engines, by").set_index("problems")
+    errors = part(page, "Errors of engines").set_index("problems")
+    scores = evaluate(study.model, study.dataset, "test", "engine")
+    assert {row["group"] for row in scores} == set(chosen.index) == set(errors.index)
+    for row in scores:
+        own, timed = chosen.loc[row["group"]], errors.loc[row["group"]]
+        if name := {"seer": "seer", "cudnn": "cuDNN"}.get(row["method"]):
+            found = own["count"], own[f"{name}: wrong (%)"] / 100, own[f"{name}: slowdown"]
+            assert found == pytest.approx(
+                (row["problems"], row["wrong"], row["slowdown"]), abs=1e-4
+            )
+        if name := {"seer": "error (%)", "roofline": "a roofline's error (%)"}.get(row["method"]):
+            found = timed["times"], timed[name] / 100
+            assert found == pytest.approx((row["rows"], row["error"]), abs=1e-4)
+
+
+def test_only_held_out_rows_are_scored_and_only_training_rows_are_learned(shard, study, page):
+    def changed(split):
+        def change(rows):
+            rows.loc[(rows["split"] == split) & (rows["cudnn_rank"] == 1), "time_us"] *= 50
+            return algorithms(rows)
+
+        return Study([shard(change)])
+
+    other = changed("train")
+    assert picks.figures(other) == picks.figures(study)[1:]
+    assert times.figures(other) == times.figures(study)[1:]
+    assert not learning.section(other).parts[-1].rows.equals(part(page, "The fits"))
+    assert learning.section(changed("validation")).parts[-1].rows.equals(part(page, "The fits"))
+
+
+def test_refitting_trains_on_growing_parts_of_the_training_split(study, monkeypatch):
+    from seer.model.bundle import read_model
+    from seer.training import fit
+
+    seen = []
+
+    def fit_model(dataset, *_):
+        seen.append(dataset.rows.groupby("split")["problem"].agg(set))
+        return read_model(ROOT / "seer/models/h100")
+
+    monkeypatch.setattr(fit, "fit_model", fit_model)
+    monkeypatch.setattr(learning, "_FEWEST_FOR_NETS", 20)
+    curve = learning.section(study, refit=True).parts[-1].rows
+    small, large = seen
+    assert set(small.index) == set(large.index) == {"train", "validation"}
+    assert small["train"] < large["train"]
+    assert curve.iloc[:2, 1].tolist() == [len(small["train"]), len(large["train"])]
+    assert curve["mean error (%)"].tolist() == pytest.approx([curve["mean error (%)"][2]] * 3)
+
+
+def test_the_worst_pick_is_the_one_that_was_slowed(shard, study):
+    slowed = study.picks["algo"].query("candidate != cuDNN").iloc[0]
+
+    def change(rows):
+        first = (rows["problem_id"] == slowed["problem_id"]) & (
+            rows["candidate"] == slowed["cuDNN"]
+        )
+        rows.loc[first, "time_us"] = 1000 * slowed["time_us"]
+        return algorithms(rows)
+
+    other = Study([shard(change)])
+    worst = picks.worst(other, "cuDNN")[0].rows.iloc[0]
+    assert worst["slowdown (times)"] == pytest.approx(1000)
+    assert (worst["cuDNN's pick"], worst["the best"]) == (slowed["cuDNN"], slowed["candidate"])
+    assert times.worst(other)[0].rows["problem"].iloc[0] == worst["problem"]
+
+
+def test_the_maps_show_the_algorithm_that_was_fastest(shard):
+    def change(rows):
+        rows.loc[rows["candidate"] == "IMPLICIT_GEMM", "time_us"] = 0.1
+        return algorithms(rows)
+
+    for chart in winners.section(Study([shard(change)])).parts[:3]:
+        forward = chart.rows[chart.rows["pass"] == "fwd"]
+        assert set(forward[winners.FASTEST]) == {"IMPLICIT_GEMM (IG)"}
+
+
+def test_the_roofline_has_each_problems_rate_and_class(study, page):
+    rows = part(page, "By class")
+    assert len(rows) == study.rows.query("timed")["problem"].nunique()
+    machine = study.model.machine
+    slope = rows["arithmetic intensity (FLOP/byte)"] * machine.bytes_per_us
+    peak = rows["dtype"].astype(str).map(machine.flops_per_us)
+    near = 1e6 * rows["rate (TFLOP/s)"] >= slope.clip(upper=peak) / 2
+    assert (rows["class"] == "compute-bound").equals(near & (peak <= slope))
+    assert (rows["class"] == "memory-bound").equals(near & (peak > slope))
+    assert 0 < near.sum() < len(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("sm90_xmma_fprop_implicit_gemm_f16f16_tilesize64x64x64", "GEMM on tensor cores"),
+        ("sm80_xmma_fprop_implicit_gemm_f32f32_tilesize32x32x8_ffma", "GEMM on CUDA cores"),
+        ("_Z23implicit_convolve_sgemmIffLi128ELi5ELi5E", "GEMM on CUDA cores"),
+        ("wgrad2d_grouped_direct_kernel", "direct"),
+        ("fft2d_r2c_32x32", "FFT or Winograd"),
+        ("nchwToNhwcKernel", "moving data"),
+        ("mine", "other"),
+    ],
+)
+def test_kinds_of_kernel(name, kind):
+    assert kind_of(name) == kind
+
+
+def test_every_section_shows_something_and_every_scale_has_a_unit(page):
+    assert len(page.sections) == 7
+    for section in page.sections:
+        assert any(len(item.rows) for item in section.parts), section.title
+        for chart in (item for item in section.parts if isinstance(item, Chart)):
+            for title in [chart.x] if isinstance(chart, Bars) else [chart.x, chart.y]:
+                assert re.search(r" \(.+\)$", title)
+
+
+def test_the_number_of_points_is_bounded(study, monkeypatch):
+    rows = pd.DataFrame({"at": range(4 * MAX_POINTS)})
+    assert len(sampled(rows)) == MAX_POINTS
+    assert sampled(rows)["at"].mean() == pytest.approx(2 * MAX_POINTS, rel=0.05)
+    monkeypatch.setattr(times, "_POINTS", 10)
+    charts = [item for item in times.section(study).parts if isinstance(item, Points)]
+    assert [len(chart.rows) for chart in charts] == [10, 10]
+    assert charts[0].title.startswith("Engines: 10 of ")
+
+
+@pytest.mark.parametrize(
+    ("change", "card", "words"),
+    [
+        (lambda rows: algorithms(rows).query("split == 'train'"), {}, "nothing to score"),
+        (
+            lambda rows: rows.query("level == 'engine'").head(40),
+            {"gpu": "X", "device_name": "X"},
+            "no model",
+        ),
+        (lambda rows: rows.query("status == 'unsupported'"), {}, "The tables have no time"),
+    ],
+)
+def test_a_page_says_what_its_tables_lack(shard, change, card, words):
+    page = page_of(Study([shard(change, **card)]))
+    assert words in " ".join(section.text for section in page.sections)
+    assert not [figure for figure in page.figures if "picks" in figure.label]
+    assert any(isinstance(item, Table) for item in page.sections[-1].parts)
+
+
+def test_without_the_plotting_library_the_page_keeps_its_tables(cli, shard, tmp_path, monkeypatch):
+    def missing():
+        raise SeerError("this needs bokeh")
+
+    monkeypatch.setattr(rendering, "_drawing", missing)
+    monkeypatch.chdir(tmp_path)
+    done = cli("report", shard(algorithms, cudnn_version="9.0.0"), "--split", "validation")
+    text = (tmp_path / "report.html").read_text("utf-8")
+    assert (done.returncode, done.stdout) == (0, "")
+    for words in ("the charts are left out: this needs bokeh", "H100 with cuDNN 9.0.0"):
+        assert words in done.stderr
+        assert words in text
+    assert "Only the validation split counts" in text
+    assert "<table>" in text
+    assert "<figure" not in text
+
+
+def test_the_default_is_the_shipped_tables_of_the_card():
+    assert shipped_tables() == ROOT / "data/h100"
+    assert shipped_tables(model=str(ROOT / "seer/models/h200")) == ROOT / "data/h200"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["nowhere"], "nowhere does not exist"),
+        (["."], "no measurements.parquet"),
+        (["kept.html"], "written over a source"),
+        (["--gpu", "A100"], "ships no measurements of the A100"),
+        ([".", "--workspace", "0"], "--workspace does not apply to measurements"),
+        ([".", "torchvision:resnet18"], "one network, or about measurements"),
+        (["torchvision:resnet18", "--refit"], "--refit does not apply to a network"),
+    ],
+)
+def test_bad_input_leaves_the_earlier_page(cli, tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    (kept := tmp_path / "kept.html").write_text("earlier")
+    assert_refused(cli("report", *arguments, "--out", kept), words)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
