@@ -25,7 +25,7 @@ def plot(path: Path, title: str, bands: pd.DataFrame) -> None:
     figure = require("matplotlib.figure", "dev").Figure((8, 2.4), layout="constrained")
     axes, starts = figure.subplots(), bands.cumsum() - bands
     for band, (_, colour) in BANDS.items():
-        widths = bands.loc[band]
+        widths = bands.T[band].tolist()
         bars = axes.barh(PICKERS.values(), widths, 0.7, starts.loc[band], color=colour, label=band)
         labels = [f"{share:.0f}%" * (share >= LEAST_LABELLED) for share in widths]
         ink = "black" if colour == ORANGE else "white"

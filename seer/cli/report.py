@@ -5,7 +5,8 @@ or that command's JSON, with - for standard input. The default is the shipped me
 
 examples:
   seer report
-  seer report results/tables --model results/model --out mine.html
+  seer report results --out mine.html
+  seer report data/h200 --model my-model
   seer report torchvision:resnet50 --gpu H100 --input 96x3x224x224 --dtype fp16 --train
   seer network unet.onnx --gpu H100,A100 --format json | seer report -
 """
@@ -21,6 +22,7 @@ from typing import TYPE_CHECKING
 from seer.cli import options
 from seer.cli.network import add_step
 from seer.errors import InputError
+from seer.model.registry import FILE
 
 if TYPE_CHECKING:
     from seer.report.parts import Page
@@ -35,11 +37,24 @@ def _refuse(args: argparse.Namespace, names: Sequence[str], subject: str) -> Non
             raise InputError(f"--{name.replace('_', '-')} does not apply to {subject}")
 
 
+def _take_model(args: argparse.Namespace) -> None:
+    """A model among the sources, or in the workflow's results, stands for `--model`."""
+    sources = list(map(Path, args.sources))
+    found = [own for path in sources for own in (path, path / "model") if (own / FILE).is_file()]
+    if found and not (args.model or args.gpu):
+        if len(found) > 1:
+            raise InputError(f"{found[0]} and {found[1]} are both models: choose one with --model")
+        args.model = str(found[0])
+        args.sources = [path for path in sources if path != found[0]]
+        options.say(f"scoring the model in {args.model}")
+
+
 def _of_tables(args: argparse.Namespace) -> "Page":
     _refuse(args, _OF_A_STEP, "measurements")
     from seer.report.measurements import page_of
     from seer.report.study import Study, shipped_tables
 
+    _take_model(args)
     tables, start = args.sources or [shipped_tables(args.gpu, args.model)], time.monotonic()
     if not args.sources:
         options.say(f"reading the shipped measurements in {tables[0]}")

@@ -209,7 +209,7 @@ def _bars(chart: Bars, canvas: _Canvas) -> Drawing:
         order = place.sort_values(kind="stable").index
         ends = lengths[order].groupby([bar, pd.Series(canvas.data["choice"])]).cumsum().sort_index()
     offsets = ((count - 1) / 2 - place * (not chart.stacked)) * thickness
-    data = {
+    data: Columns = {
         "bar": list(zip(bar, offsets, strict=True)),
         "start": (ends - lengths).tolist(),
         "end": ends.tolist(),

@@ -44,7 +44,9 @@ _LISTED = 100
 
 def _outcomes(rows: pd.DataFrame) -> pd.DataFrame:
     counts = rows["status"].value_counts()
-    found = [(name, counts[name], meaning) for name, meaning in _OUTCOMES.items() if name in counts]
+    found = [
+        (str(name), counts[name], meaning) for name, meaning in _OUTCOMES.items() if name in counts
+    ]
     flags = rows["flags"].dropna().str.split("|").explode().value_counts()
     found += [(f"flag {name}", flags.get(name, 0), meaning) for name, meaning in _FLAGS.items()]
     reasons = rows["throttle_reasons"].dropna().str.split("|").explode().value_counts()

@@ -7,7 +7,7 @@ from seer.report import health, learning, picks, roofline, times, winners
 from seer.report.parts import Page, Section
 from seer.report.study import Study
 
-_BASES = {"measured": "trained", "calibrated": "calibrated", "spec": "data-sheet"}
+_BASES = {"calibrated": ", a calibrated one,", "spec": ", from its data sheet alone,"}
 
 
 def worst_cases(study: Study) -> Section:
@@ -39,9 +39,10 @@ def page_of(
         f"cuDNN {card['cudnn_version']}."
     )
     if study.model and study.levels:
+        own = "The given model" if study.is_given else "seer's model"
         text += (
-            f" A {_BASES.get(study.model.basis, 'given')} model of the {study.model.gpu} is "
-            f"scored on the {held_out:,} problems of the {study.split} split."
+            f" {own} of the {study.model.gpu}{_BASES.get(study.model.basis, '')} is scored on the "
+            f"{held_out:,} problems of the {study.split} split."
         )
     figures = [*picks.figures(study), *times.figures(study), *health.figures(study)]
     title = f"Convolutions on the {card['device_name']}"

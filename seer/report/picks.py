@@ -137,7 +137,7 @@ def section(study: Study) -> Section:
 def worst(study: Study, method: str) -> list[Table]:
     """A method's slowest picks, beside the other's."""
     (other,) = set(METHODS) - {method}
-    tables = []
+    tables: list[Table] = []
     for level, picks in study.picks.items():
         rows = picks[picks[f"{method}_slowdown"] > WRONG_ABOVE]
         rows = rows.nlargest(_WORST, f"{method}_slowdown")

@@ -63,6 +63,7 @@ class Study:
             warning = (
                 f"nothing is scored, as there is no model of the {self.card['gpu']}: see --model"
             )
+        self.is_given = bool(model)
         self.warnings = [warning] if warning else []
         self._scored: dict[str, pd.DataFrame] = {}
 

@@ -84,7 +84,7 @@ def section(study: Study) -> Section:
 
 def worst(study: Study) -> list[Table]:
     """By the factor between the two times, so that too low counts as much as too high."""
-    tables = []
+    tables: list[Table] = []
     for level, rows in study.times.items():
         rows = rows.assign(off=np.exp(np.abs(np.log(rows["seer_time_us"] / rows["time_us"]))))
         rows = rows.nlargest(_WORST, "off")

@@ -76,10 +76,10 @@ def section(study: Study) -> Section:
         _FILTER: [max(conv.filter_size) for conv in convs],
     }
     best = best.assign(
-        **{name: _nearest(pd.Series(sizes[name], best.index), _STEPS[name]) for name in _STEPS},
-        **{FASTEST: best["candidate"], "pass": pd.Categorical(best["cudnn_pass"], PASSES)},
-        dtype=pd.Categorical(best["dtype"], DTYPES),
+        **{name: _nearest(pd.Series(sizes[name], best.index), _STEPS[name]) for name in _STEPS}
     )
+    best[FASTEST], best["pass"] = best["candidate"], pd.Categorical(best["cudnn_pass"], PASSES)
+    best["dtype"] = pd.Categorical(best["dtype"], DTYPES)
     flat = best[best["ndim"] == 2]
     wins = pd.crosstab([best["pass"], best[FASTEST]], best["dtype"])
     wins = 100 * wins / wins.groupby("pass", observed=True).transform("sum")

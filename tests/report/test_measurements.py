@@ -1,6 +1,7 @@
 """The page about measurements: its figures, and tables that lack something."""
 
 import re
+import shutil
 
 import pandas as pd
 import pytest
@@ -185,6 +186,14 @@ def test_without_the_plotting_library_the_page_keeps_its_tables(cli, shard, tmp_
     assert "Only the validation split counts" in text
     assert "<table>" in text
     assert "<figure" not in text
+
+
+def test_a_runs_results_are_scored_with_their_own_model(cli, shard):
+    results = shard(lambda rows: algorithms(rows).query("split == 'test'").head(50))
+    shutil.copytree(ROOT / "tests/fixtures/formats/model-1", results / "model")
+    done = cli("report", results, "--out", "-")
+    assert f"scoring the model in {results / 'model'}" in done.stderr
+    assert "The given model of the" in done.stdout
 
 
 def test_the_default_is_the_shipped_tables_of_the_card():
