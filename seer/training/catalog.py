@@ -135,4 +135,6 @@ def fit_catalog(
         _variant(pass_, str(name), rows, matrix, card)
         for pass_ in PASSES
         for name, rows in narrow[timed["cudnn_pass"] == pass_].groupby("variant")
+        # An algorithm can be known to run an engine that only another split has timed.
+        if (rows["level"] == level_of(str(name))).any()
     ]
