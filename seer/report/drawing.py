@@ -7,6 +7,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from pandas.api.types import is_float_dtype, is_numeric_dtype
 
@@ -150,8 +151,8 @@ class _Canvas:
         return Drawing(embed.json_item(figure), self.sources, legend, figure.height)
 
 
-def _range(values: "pd.Series[Any]", log: bool) -> tuple[float, float]:
-    low, high = float(values.min()), float(values.max())
+def _range(values: Sequence[float], log: bool) -> tuple[float, float]:
+    low, high = float(np.nanmin(values)), float(np.nanmax(values))
     if log:
         margin = max((high / low) ** 0.04, 1.03)
         return low / margin, high * margin
@@ -160,10 +161,13 @@ def _range(values: "pd.Series[Any]", log: bool) -> tuple[float, float]:
 
 def _points(chart: Points, canvas: _Canvas) -> Drawing:
     x, y = canvas.fields[chart.x], canvas.fields[chart.y]
+    across, up = canvas.rows[chart.x].tolist(), canvas.rows[chart.y].tolist()
+    if (guides := chart.guides) is not None:
+        up += [np.interp(max(across), *line) for line in zip(guides["x"], guides["y"], strict=True)]
     settings: dict[str, Any] = {}
-    for axis, name in (("x", chart.x), ("y", chart.y)):
+    for axis, values in (("x", across), ("y", up)):
         settings[f"{axis}_axis_type"] = "log" if axis in chart.log else "linear"
-        settings[f"{axis}_range"] = _range(canvas.rows[name], axis in chart.log)
+        settings[f"{axis}_range"] = _range(values, axis in chart.log)
     figure = canvas.figure(_HEIGHT, "box_zoom,reset", **settings)
     shapes = dict(zip(canvas.colours, cycle(_SHAPES), strict=False))
     canvas.signs = {name: _SHAPES[shape] for name, shape in shapes.items()}
@@ -182,7 +186,7 @@ def _points(chart: Points, canvas: _Canvas) -> Drawing:
         line_color=None,
         source=canvas.source(canvas.data | {"shape": canvas.series.map(shapes).tolist()}),
     )
-    if (guides := chart.guides) is not None:
+    if guides is not None:
         data = {name: guides[name].tolist() for name in "xy"}
         source = canvas.source(data | {"choice": _choices(guides, canvas.choose)})
         figure.multi_line("x", "y", color=_INK, line_dash="dashed", source=source)

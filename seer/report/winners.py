@@ -90,7 +90,5 @@ def section(study: Study) -> Section:
         "and groups vary within a cell, and an empty one has no problem. A transposed layer counts "
         "as the pass that cuDNN runs for it."
     )
-    table = Table(
-        f"Each algorithm's share of the wins, in {len(best):,} problems", wins, folded=True
-    )
+    table = Table("Each algorithm's share of the wins, 1D and 3D included", wins, folded=True)
     return Section(title, text, [*(_map(flat, x, y) for x, y in _MAPS), table], _CHOOSE)
