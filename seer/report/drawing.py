@@ -142,6 +142,8 @@ class _Canvas:
         figure.add_tools(
             models.HoverTool(renderers=[renderer], tooltips=tooltips, limit=1, visible=False)
         )
+        for own in figure.renderers:
+            own.update(nonselection_glyph=None, muted_glyph=None)
         choices = pd.Series(self.data["choice"]).groupby(self.series).unique()
         legend = [
             Key(clipped(name, _TOOLTIP), colour, self.signs[name], list(choices[name]))
