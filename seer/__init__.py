@@ -14,14 +14,20 @@ __all__ = [
     "Prediction",
     "SeerError",
     "__version__",
+    "compare",
     "parse",
     "predict",
     "shapes",
 ]
 
-_LOADED_ON_USE = {"parse": "seer.traces.table", "shapes": "seer.sources"}
+_LOADED_ON_USE = {
+    "compare": "seer.comparison",
+    "parse": "seer.traces.table",
+    "shapes": "seer.sources",
+}
 
 if TYPE_CHECKING:
+    from seer.comparison import compare
     from seer.sources import shapes
     from seer.traces.table import parse
 else:

@@ -316,6 +316,18 @@ def as_cudnn_runs_it(conv: Conv) -> Conv:
     return conv
 
 
+def describe(conv: Conv) -> str:
+    words = [
+        "x".join(map(str, (conv.n, conv.c, *conv.input_size))),
+        "filter " + "x".join(map(str, (conv.k, *conv.filter_size))),
+    ]
+    for name, default in (("stride", 1), ("pad", 0), ("dilation", 1), ("output_pad", 0)):
+        if set(getattr(conv, name)) != {default}:
+            words.append(f"{name} {format_axes(getattr(conv, name))}")
+    words += [f"groups {conv.groups}"] * (conv.groups > 1) + ["transposed"] * conv.transposed
+    return ", ".join([*words, f"{conv.dtype} {conv.layout} {conv.pass_}"])
+
+
 def to_row(conv: Conv) -> dict[str, Any]:
     """The problem's cells in a table, in the order of `COLUMNS`."""
     row = dict(zip(COLUMNS, conv.__dict__.values(), strict=True))

@@ -23,7 +23,8 @@ def decimal_mark(texts: Sequence[str], thousands_mark: str) -> str | None:
     return usual if any(usual in text for text in texts) else None
 
 
-def microseconds(text: str, mark: str | None, unit: float) -> float:
+def number(text: str, mark: str | None) -> float:
+    """NaN for what is no number."""
     if mark is None and _DOUBTFUL.fullmatch(text):
         raise InputError(
             f"{quoted(text)} is ambiguous, as '{text[-4]}' can mark thousands or decimals"
@@ -32,9 +33,13 @@ def microseconds(text: str, mark: str | None, unit: float) -> float:
     if other in plain and not re.match(rf"\d{{1,3}}(\{other}\d{{3}})+(?![\d{other}])", plain):
         raise InputError(f"{quoted(text)} has another decimal mark than the rest of its column")
     try:
-        time = float(plain.replace(other, "").replace(",", ".")) * unit
+        return float(plain.replace(other, "").replace(",", "."))
     except ValueError:
-        time = math.nan
+        return math.nan
+
+
+def microseconds(text: str, mark: str | None, unit: float) -> float:
+    time = number(text, mark) * unit
     if not _SHORTEST_US <= time <= _LONGEST_US:
         raise InputError(
             f"{quoted(text)} is not a time from 0.1 us to 1000 s; leave a failed call's time empty"

@@ -68,6 +68,12 @@ def _from_neusight(records: Records) -> Records:
     return records._replace(names=names, rows=rows())
 
 
+def in_own_names(records: Records) -> Records:
+    """A table of NeuSight's as one of problems. Any other stays as it is."""
+    theirs = {"kernelszie", "latency"} <= set(map(_key, records.names))
+    return _from_neusight(records) if theirs else records
+
+
 def _time_column(place: str, names: Sequence[str]) -> tuple[int, float]:
     """Its position, and the microseconds in its unit."""
     if {"lowus", "highus"} <= set(map(_key, names)):
@@ -127,8 +133,7 @@ _Card = tuple[str, str]
 def _read(source: str, warn: Callable[[str], None]) -> Iterator[tuple[_Card, Timing]]:
     kept, untimed = [], 0
     with open_records(source) as records:
-        if {"kernelszie", "latency"} <= set(map(_key, records.names)):
-            records = _from_neusight(records)
+        records = in_own_names(records)
         table = ProblemTable(_with_candidate(records))
         names = table.extra_columns
         (column, unit), keys = _time_column(records.place, names), list(map(_key, names))

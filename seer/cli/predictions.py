@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from seer.cli.answers import Answer
 from seer.explanation import Explanation
-from seer.problem import COLUMNS, Conv, format_axes, to_row
+from seer.problem import COLUMNS, Conv, describe, to_row
 from seer.selection import Prediction
 from seer.tabular.output import carried_names, write_rows
 from seer.units import format_bytes
@@ -40,18 +40,6 @@ def print_rows(
 
     own = (*COLUMNS, *PREDICTED, *Explanation._fields * explained)
     write_rows((*carried_names(extra_columns, own), *own), rows(), format, sys.stdout)
-
-
-def describe(conv: Conv) -> str:
-    words = [
-        "x".join(map(str, (conv.n, conv.c, *conv.input_size))),
-        "filter " + "x".join(map(str, (conv.k, *conv.filter_size))),
-    ]
-    for name, default in (("stride", 1), ("pad", 0), ("dilation", 1), ("output_pad", 0)):
-        if set(getattr(conv, name)) != {default}:
-            words.append(f"{name} {format_axes(getattr(conv, name))}")
-    words += [f"groups {conv.groups}"] * (conv.groups > 1) + ["transposed"] * conv.transposed
-    return ", ".join([*words, f"{conv.dtype} {conv.layout} {conv.pass_}"])
 
 
 def _number(value: float) -> float:

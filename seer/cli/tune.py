@@ -17,12 +17,11 @@ from pathlib import Path
 
 from seer.candidates import level_of
 from seer.cli import options
-from seer.cli.predictions import describe
 from seer.errors import InputError, SeerError, require
 from seer.gpu.cards import find_card
 from seer.measure.job import MAX_PROBLEMS
 from seer.picks import Pick
-from seer.problem import COLUMNS, Conv, to_row
+from seer.problem import COLUMNS, Conv, describe, to_row
 from seer.tabular.output import carried_names, write_rows
 from seer.tabular.problems import open_problems
 from seer.tabular.row import ProblemRow

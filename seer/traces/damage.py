@@ -1,6 +1,7 @@
 """The limits on a trace, and how readers say that a part of one is lost."""
 
 from seer.errors import InputError
+from seer.traces.origin import Origin
 
 MAX_LINE = 1 << 22
 """The most characters in a line or a JSON event. A row of all of ncu's metrics is well below."""
@@ -28,6 +29,8 @@ class Findings:
         self.name = name
         self.remarks: list[str] = []
         """What a reader of the table should know about a file that is whole."""
+        self.origin = Origin()
+        """Of the launches that the reader is giving now."""
         self._faults: list[str] = []
         self._count = 0
 

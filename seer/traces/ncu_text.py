@@ -23,6 +23,8 @@ def _read(header: Header, lines: Lines) -> Iterator[Launch]:
     launch = _heading(header.line.strip())
     readings: list[Reading] = []
     run = lines.memory.setdefault("ncu run", Run())
+    # Each launch has a table of its own, so all of a process share the first one's origin.
+    lines.findings.origin = lines.memory.setdefault("ncu origin", lines.findings.origin)
     rule, inside, titled = "", False, False
     for line in lines.rest():
         text = line.strip()
@@ -38,6 +40,7 @@ def _read(header: Header, lines: Lines) -> Iterator[Launch]:
             readings += [reading] if reading else []
         elif _PROCESS.match(text):
             lines.memory["ncu run"] = Run()
+            lines.memory.pop("ncu origin", None)
     if inside or titled or not rule:
         raise ValueError("the launch's metrics do not end; is the file cut off?")
     run.check(readings, lines)

@@ -1,5 +1,6 @@
 """The reports of `nsys stats`, as CSV or text. Their columns tell them apart, under any name."""
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from seer.errors import quoted
 from seer.launch import Launch
 from seer.traces.nvprof_values import kind_of
+from seer.traces.origin import Origin, Scatter
 from seer.traces.text import NO_ROWS, CsvFormat, Header, Lines, TextFormat
 from seer.traces.values import (
     LocalNumbers,
@@ -26,9 +28,12 @@ _SYNONYMS = {
     "kernel dur": "duration",
     "num calls": "calls",
     "operations": "count",
+    "minimum": "min",
+    "maximum": "max",
 }
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 1 << 10, "mib": 1 << 20}
 _COUNTS = ("instances", "calls", "count")
+_SCATTER = ("min", "max", "stddev")
 _NOT_CUDA = {"range", "style", "source", "nvtx range"}
 _API_CALL = re.compile(r"_*cu(?:da|[A-Z])")
 _RULE = re.compile(r"[\s+]*+-[-+\s]*")
@@ -40,6 +45,7 @@ class _Report:
         self.keys: list[str] = []
         self._units: dict[str, str] = {}
         self._numbers = LocalNumbers()
+        self.scatter: dict[str, Scatter] = {}
         for title in titles:
             name, _, unit = (part.strip(" )") for part in title.lower().partition("("))
             self.keys.append("share" if unit == "%" else _SYNONYMS.get(name, name))
@@ -70,6 +76,11 @@ class _Report:
             stream=self._count(row["strm"]) if row.get("strm") else None,
             calls=self._count(row[self.count]) if self.summary else 1,
         )
+        if self.summary:
+            with contextlib.suppress(ValueError):
+                self.scatter[launch.name] = Scatter(
+                    *(self._time(row, key) if key in row else None for key in _SCATTER)
+                )
         return self._numbers.read(row["share"].rstrip("%")) if self.summary else 0, launch
 
     def _kind(self, row: Mapping[str, str]) -> str | None:
@@ -159,11 +170,14 @@ class _Reports:
         self._lines = lines
         self._given: dict[tuple[str, int], tuple[list[str], int, list[Launch]]] = {}
         """By kind and calls: the report's columns, its time, and its rows if they are held."""
-        self._held: list[tuple[Launch, list[Launch]]] = []
+        self._held: list[tuple[Launch, list[Launch], Origin]] = []
         """Each row of a summary, with the rows of its kind, which a trace may clear."""
 
     def summaries(self) -> Iterator[Launch]:
-        return (launch for launch, own in self._held if own)
+        for launch, own, origin in self._held:
+            if own:
+                self._lines.findings.origin = origin
+                yield launch
 
     def read(self, report: _Report, rows: Iterable[Sequence[str]]) -> Iterator[Launch]:
         table = self._lines.each(report.share_and_launch, rows)
@@ -185,7 +199,9 @@ class _Reports:
             calls, time = sum(row.calls for row in own), sum(row.duration_ns or 0 for row in own)
             if not kind or self._earlier(report, kind, calls, time, own) is not None:
                 own.clear()
-        self._held += [(launch, kinds[launch.kind]) for _, launch in table]
+        origin = self._lines.findings.origin
+        origin.scatter = report.scatter
+        self._held += [(launch, kinds[launch.kind], origin) for _, launch in table]
         check_shares(shares)
 
     def _trace(self, report: _Report, launches: Iterable[Launch]) -> Iterator[Launch]:

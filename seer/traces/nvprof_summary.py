@@ -1,12 +1,14 @@
 """nvprof's summary of time, as CSV and as text: a row for each kernel, copy and API call."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from seer.launch import Launch
 from seer.traces.nvprof_values import kind_of, nanoseconds, units_of
+from seer.traces.origin import Scatter
 from seer.traces.text import NO_ROWS, CsvFormat, Header, Lines, TextFormat, having
 from seer.traces.values import check_shares, number, whole
 
@@ -14,7 +16,7 @@ _TIME = r"[\d.,e+-]+[num]?s"
 _TEXT_START = re.compile(r"[^%]{0,60}%\s+\d")
 _TEXT_ROW = re.compile(
     rf"(?:(?P<group>[A-Za-z ()]+): )?(?P<share>[\d.,]+)% (?P<time>{_TIME}) (?P<calls>\d+)"
-    rf"(?: {_TIME}){{3}} (?P<name>.+)"
+    rf" {_TIME} (?P<min>{_TIME}) (?P<max>{_TIME}) (?P<name>.+)"
 )
 _API_CALL = re.compile(r"cu(?:da)?[A-Z]\w+")
 _DEVICE, _HOST = "gpu activities", "api calls"
@@ -27,17 +29,25 @@ class _Row(NamedTuple):
     time_ns: int
     calls: int
     name: str
+    scatter: Scatter
+
+
+def _scatter(cells: Mapping[str, str], units: Mapping[str, str]) -> Scatter:
+    with contextlib.suppress(KeyError, ValueError):
+        return Scatter(*(nanoseconds(cells[key], units.get(key, "")) for key in ("min", "max")))
+    return Scatter()
 
 
 def _read_csv(header: Header, lines: Lines) -> Iterator[Launch]:
     keys = header.keys
     rows = lines.csv_body(header, last_cell="name")
-    unit = units_of(rows, keys.index("time"))[keys.index("time")]
+    units = dict(zip(keys, units_of(rows, keys.index("time")), strict=True))
 
     def convert(fields: list[str]) -> _Row:
         row = dict(zip(keys, fields, strict=True))
-        share, time = number(row["time(%)"]), nanoseconds(row["time"], unit)
-        return _Row(row.get("type", ""), share, time, whole(row["calls"]), row["name"])
+        share, time = number(row["time(%)"]), nanoseconds(row["time"], units["time"])
+        calls, scatter = whole(row["calls"]), _scatter(row, units)
+        return _Row(row.get("type", ""), share, time, calls, row["name"], scatter)
 
     return _launches(lines.each(convert, rows), header, lines)
 
@@ -52,7 +62,8 @@ def _text_row(line: str) -> _Row:
     if row is None:
         raise ValueError("this is not a row of nvprof's summary")
     time, calls = nanoseconds(row["time"]), whole(row["calls"])
-    return _Row(row["group"] or "", number(row["share"]), time, calls, row["name"])
+    scatter = _scatter(row.groupdict(), {})
+    return _Row(row["group"] or "", number(row["share"]), time, calls, row["name"], scatter)
 
 
 def _launches(rows: Iterable[_Row], header: Header, lines: Lines) -> Iterator[Launch]:
@@ -75,6 +86,7 @@ def _launches(rows: Iterable[_Row], header: Header, lines: Lines) -> Iterator[La
         if group in (_DEVICE, _HOST):
             for row in listed:
                 if kind := "api" if group == _HOST else kind_of(row.name):
+                    lines.findings.origin.scatter[row.name] = row.scatter
                     yield Launch(kind, row.name, duration_ns=row.time_ns, calls=row.calls)
             with lines.noting():
                 check_shares(shares)

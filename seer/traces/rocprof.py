@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from seer.launch import Launch
+from seer.traces.origin import Scatter
 from seer.traces.text import CsvFormat, Header, Lines, having
 from seer.traces.values import blocks_of, check_shares, length, number, stream_number, whole
 
@@ -24,6 +25,7 @@ _UNUSED = re.compile(
     r"index|kind|[pt]id|.*[-_](?:id|index)|scr|scratch.*|private_segment_size|accum_vgpr.*|sgpr.*"
     r"|wave_size|fbar|sig|obj|(?:dispatch|complete|duration)ns"
 )
+_SCATTER = ("minns", "maxns", "stddev")
 _SYMBOL_ENDINGS = (" [clone .kd]", " (.kd)", ".kd")
 _KINDS = {
     "memcpy": re.compile(r"__amd_rocclr_copy|MEMORY_COPY_|Copy(?:Host|Device)To(?:Host|Device)$"),
@@ -124,6 +126,11 @@ def _read_statistics(header: Header, lines: Lines) -> Iterator[Launch]:
         shares.append((number(row.get("percentage", "100").rstrip("% ")), time))
         name = row["name"]
         launch = Launch("api", name) if _API_CALL.fullmatch(name) else _named(name)
+        if launch:
+            with contextlib.suppress(ValueError):
+                lines.findings.origin.scatter[launch.name] = Scatter(
+                    *(number(row[key]) if key in row else None for key in _SCATTER)
+                )
         return launch and launch._replace(duration_ns=time, calls=calls)
 
     yield from lines.each(convert, _rows(header, lines))

@@ -11,6 +11,7 @@ from typing import IO, Any, Literal, NamedTuple, TypeVar
 from seer.errors import InputError
 from seer.traces.blocks import Block, Part
 from seer.traces.damage import MAX_LINE, Findings
+from seer.traces.origin import Origin
 from seer.traces.values import LocalNumbers, rows_are_missing
 
 T = TypeVar("T")
@@ -19,6 +20,10 @@ LastCell = Literal["needed", "spare", "name"]
 """What becomes of a row that a file ends in: it is lost, it is whole, or its reader decides."""
 
 NO_ROWS = "the table has no rows; is the file cut off?"
+NO_TABLE = (
+    "the file ends without a table that seer can read (from nsys, ncu, nvprof, rocprof or the"
+    " PyTorch profiler)"
+)
 _UNENDED = "the last line has no line end: add one, unless the file is cut off"
 _CHUNK = 1 << 19
 _TOTALS = ("Total", "TOTAL", "Grand Total")
@@ -29,7 +34,7 @@ _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 # What stands before each line of a table in a comment, a quotation, or srun's labelled output.
 _PREFIX = re.compile(r'\s*+(?://+|#+|>+|\*|\d+:)|\d+,(?="[A-Z][a-z]+",)')
 _BARE_NAME = re.compile(r"\d(?:[num]?s)?[,;\t ]\s*+(?!void\b)[A-Za-z_][\w:]*+\s*+$")
-_NO_TABLE = {
+_HINTS = {
     r"No (?:kernels|events/metrics) were profiled": "the profiler says that it recorded nothing",
     r"SKIPPED: |==ERROR==|={8} Error: ": "the profiler's messages in it say why",
     r"Self (?:CPU|CUDA) time total": "save the PyTorch profile with export_chrome_trace",
@@ -127,6 +132,8 @@ class Lines:
     def next_table(self) -> tuple[Header, Reader] | None:
         table, self._upcoming = self.peek_table(), None
         self._in_tables = True
+        if table:
+            self.findings.origin = Origin(table[0].notes)
         return table
 
     def rest(self) -> Iterator[str]:
@@ -338,12 +345,8 @@ def read(file: IO[str], formats: Sequence[TableFormat], findings: Findings) -> I
     table = lines.next_table()
     if table is None:
         end = "\n".join(lines.notes)
-        hint = next((f": {hint}" for sign, hint in _NO_TABLE.items() if re.search(sign, end)), "")
-        findings.fault(
-            "the file ends without a table that seer can read (from nsys, ncu, nvprof, rocprof or"
-            f" the PyTorch profiler){hint}",
-            lines.number,
-        )
+        hint = next((f": {hint}" for sign, hint in _HINTS.items() if re.search(sign, end)), "")
+        findings.fault(NO_TABLE + hint, lines.number)
     while table is not None:
         header, reader = table
         with lines.noting():

@@ -1,0 +1,119 @@
+"""Compare two implementations, GPUs, library versions or profiles, by problem or kernel name.
+
+A side is a table of `seer measure` or `seer sweep`, a profile, a benchmark's log, or a CSV, JSON
+Lines or Parquet table of names or sizes and times. One file may hold both sides. The speed-up is
+A's time over B's, so above 1, B is faster.
+
+examples:
+  seer compare before.csv after.csv --fail-slower 5%
+  seer compare benchmark.log --plot speedup.png
+  seer compare old.nsys-rep new.nsys-rep --pair scale=fused_scale
+  seer compare data/h100/test data/h200/test --where dtype=fp16
+  seer compare data/h100/test --sides FFT WINOGRAD_NONFUSED
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from seer import comparison
+from seer.cli import options
+from seer.comparison import plot
+from seer.comparison.matching import Rules
+from seer.comparison.printing import printable, write_comparison
+from seer.comparison.result import UNCLEAR, Comparison
+from seer.comparison.sheet import Request
+from seer.errors import quoted
+
+_NAMED = 10
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    """Spaces around the sign set it apart from those in the names."""
+    left, sign, right = text.partition(" = " if " = " in text else "=")
+    if not (sign and left.strip() and right.strip()):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} needs a name on each side of a =")
+    return left.strip(), right.strip()
+
+
+def _check(found: Comparison, limit: float) -> int:
+    doubtful = sum(row.verdict == UNCLEAR and 1 / row.speedup > 1 + limit for row in found.rows)
+    percent = f"{100 * limit:g}%"
+    if doubtful:
+        options.warn(f"over {percent} slower, but within their noise: {doubtful} (repeat more)")
+    if left := sum(entry.side is not None for entry in found.unmatched):
+        options.warn(f"with a time on one side only: {left}")
+    if not found.regressions:
+        options.say(f"of {len(found.rows)} compared, none is clearly over {percent} slower in B")
+        return 0
+    names = "; ".join(printable(name, 80) for name in found.regressions[:_NAMED])
+    more = f"; and {len(found.regressions) - _NAMED} more" * (len(found.regressions) > _NAMED)
+    options.say(f"regression: over {percent} slower or failed in B: {names}{more}")
+    return 1
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    add = parser.add_argument
+    add("first", metavar="A", help="a file or folder; - for standard input")
+    add("second", nargs="?", metavar="B", help="the same, unless A holds both sides")
+    add("--sides", nargs=2, default=(), metavar=("A", "B"), help="two variants, candidates or runs")
+    add("--by", metavar="COLUMN", help="the column that tells the sides apart")
+    add(
+        "--where",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="COLUMN=VALUE",
+        help="only these rows; may be repeated",
+    )
+    add(
+        "--pair",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="FIRST=SECOND",
+        help="a renamed kernel, by enough of each name; may be repeated",
+    )
+    add("--exact", action="store_true", help="guess at no renamed kernels")
+    add("--each", action="store_true", help="each candidate or launch setting, not the fastest")
+    add("--time", metavar="COLUMN", help="the column of times, where it is not recognised")
+    add("--size", metavar="COLUMN", help="the size to seek crossovers along; default: each")
+    add(
+        "--noise",
+        type=options.share,
+        metavar="SHARE",
+        help="the least difference that counts; default: 2%% with repeats, 5%% without",
+    )
+    add(
+        "--fail-slower",
+        type=options.share,
+        metavar="SHARE",
+        help="exit with status 1 if anything is clearly so much slower in B, as in 5%%",
+    )
+    add("--plot", type=Path, metavar="FILE", help="draw it, as .png, .svg or .pdf")
+    add("--top", type=options.whole(1), default=40, metavar="K", help="rows shown; default: 40")
+    options.add_format(parser)
+    args = parser.parse_intermixed_args(argv)
+    if len(dict(args.where)) < len(args.where):
+        parser.error("--where takes one value for a column")
+    if args.plot:
+        plot.check_target(args.plot)
+    found = comparison.run(
+        [args.first] if args.second is None else [args.first, args.second],
+        Request(
+            options.warn, args.by, args.sides, dict(args.where), args.time, args.size, args.each
+        ),
+        Rules(args.pair, args.exact, args.noise, args.fail_slower),
+    )
+    if args.plot and (left := plot.draw(found, args.plot)):
+        options.warn(f"{args.plot} has no room for {left} more panels: choose with --where")
+    try:
+        write_comparison(found, args.format, args.top, sys.stdout)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` must not turn a regression into a pass.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for note in found.notes if args.format == "csv" else ():
+        options.say(printable(note))
+    return 0 if args.fail_slower is None else _check(found, args.fail_slower)

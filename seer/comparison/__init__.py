@@ -1,0 +1,106 @@
+"""Comparing two implementations, cards, library versions or profiles."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from seer.comparison import sides as sheets
+from seer.comparison.matching import NOISE_OF_ONE, Matcher, Rules
+from seer.comparison.result import Comparison
+from seer.comparison.sheet import BYTES, SIDE, Request, Sheet
+from seer.comparison.sources import read_sheets
+from seer.errors import InputError, quoted
+
+
+def _pairs(files: Sequence[str], request: Request) -> Iterator[tuple[Sheet, Sheet]]:
+    read = [
+        [sheets.selected(sheet, request) for sheet in read_sheets(file, len(files) == 1, request)]
+        for file in files
+    ]
+    if len(read) == 2:
+        if files[0] == files[1]:
+            read[1] = [replace(sheet, label=f"{sheet.label} again") for sheet in read[1]]
+        yield from sheets.across(read[0], read[1], request)
+        return
+    for sheet in read[0]:
+        if not (sheet.title or sheet.unit == BYTES) or len(sheet.values(SIDE)) > 1:
+            yield from sheets.within(sheet, request)
+        elif sheet.unit != BYTES:
+            request.warn(f"{sheet.label}: {quoted(sheet.title)} has one side only")
+
+
+def _note_uncertainty(found: Comparison, rules: Rules) -> None:
+    if bare := sum(row.low is None for row in found.rows):
+        noise = rules.noise
+        if noise is None:
+            noise = min(NOISE_OF_ONE, 1 if rules.fail_slower is None else rules.fail_slower)
+        which = "" if bare == len(found.rows) else f" for {bare} of {len(found.rows)} rows"
+        found.notes.append(
+            f"The uncertainty is unknown{which}, as a side has no repeats or spread. "
+            f"There, a difference over {100 * noise:g}% is taken to be clear."
+        )
+
+
+def run(files: Sequence[str], request: Request, rules: Rules) -> Comparison:
+    if list(files) == ["-", "-"]:
+        raise InputError("standard input can be read only once")
+    if request.by and len(files) == 2 and not request.sides:
+        raise InputError("--by is for one file that holds both sides, or goes with --sides")
+    matcher = Matcher(request, rules)
+    for first, second in _pairs(files, request):
+        if request.size:
+            first.column(request.size)
+        matcher.add(first, second)
+    found = matcher.found
+    for old, new in matcher.unused_pairs:
+        raise InputError(
+            f"--pair: the first side has no {quoted(old)}, or the second no {quoted(new)}"
+        )
+    if not found.rows:
+        examples = {entry.reason: entry.name for entry in reversed(found.unmatched)}
+        listed = [f"{quoted(name)} is {reason}" for reason, name in reversed(examples.items())]
+        raise InputError(
+            f"nothing matched between the sides ({'; '.join(listed[:3]) or 'neither has a time'}): "
+            "pair renamed kernels with --pair FIRST=SECOND"
+        )
+    _note_uncertainty(found, rules)
+    found.notes = list(dict.fromkeys(found.notes))
+    return found
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"seer: {message}", stacklevel=2)
+
+
+def compare(
+    first: str | os.PathLike[str],
+    second: str | os.PathLike[str] | None = None,
+    *,
+    by: str | None = None,
+    sides: Sequence[str] = (),
+    where: Mapping[str, object] | None = None,
+    pairs: Mapping[str, str] | None = None,
+    exact: bool = False,
+    each: bool = False,
+    time: str | None = None,
+    size: str | None = None,
+    noise: float | None = None,
+    fail_slower: float | None = None,
+) -> Comparison:
+    """What `seer compare` finds in two files, or in one that holds both sides.
+
+    The arguments are the command's options, with shares as fractions: `fail_slower=0.05`.
+    """
+    files = [first] if second is None else [first, second]
+    if not all(isinstance(file, str | os.PathLike) for file in files):
+        raise InputError("compare takes one or two paths")
+    if isinstance(sides, str) or len(sides) not in (0, 2):
+        raise InputError("sides takes two names")
+    for name, share in ("noise", noise), ("fail_slower", fail_slower):
+        if share is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
+            raise InputError(f"{name} must be a share from 0 to 1, not {quoted(share)}")
+    chosen = {name: str(value) for name, value in (where or {}).items()}
+    request = Request(_warn, by, list(map(str, sides)), chosen, time, size, each)
+    rules = Rules(list((pairs or {}).items()), exact, noise, fail_slower)
+    return run(list(map(os.fspath, files)), request, rules)

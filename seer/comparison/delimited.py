@@ -1,0 +1,119 @@
+"""Finding a table of times in text, with any separator, under a title or amid comments."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+
+from seer.comparison.columns import is_known
+from seer.comparison.quantities import NUMBER, TIME_UNIT
+from seer.errors import InputError
+from seer.tabular.delimited import MAX_TITLE_LINES
+from seer.tabular.source import MAX_COLUMNS, Record, Records
+
+_WIDE, _NARROW = "  ", " "
+_SEPARATORS = ("\t", ";", ",", "|", _WIDE, _NARROW)
+_FILLER = re.compile(r"[\s\x1a\ufeff:=+|,;\"-]*|```\w*\s*")
+_COMMENT = re.compile(r'\s*"?(?:#(?![A-Z/0]+[!?]|N/A|\d)|//)')
+_NUMERIC = re.compile(rf"(?:=\"|')?{NUMBER}\"?\s*(?:{TIME_UNIT})?(?:\s*(?:\u00b1|\+/?-).*)?", re.I)
+_GAP = re.compile(rf"\s+(?!\s|[(\[]|(?:{TIME_UNIT})(?:\s|$))")
+"""Not the one before a unit, as in `time (ms)` and `1.5 ms`."""
+
+
+def _split(line: str, separator: str) -> list[str]:
+    line = line.strip("\r\n\ufeff")
+    if separator in (_WIDE, _NARROW):
+        cells = (re.compile(r"\s{2,}") if separator == _WIDE else _GAP).split(line.strip())
+    elif separator == "|" and line.lstrip().startswith("|"):
+        cells = [cell.strip(" *`") for cell in line.strip().strip("|").split("|")]
+    else:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def _is_row(line: str) -> bool:
+    return not (_FILLER.fullmatch(line) or _COMMENT.match(line))
+
+
+def _fit(line: str, below: Sequence[str], separator: str) -> tuple[int, int] | None:
+    """How well a line heads those below it: its known names, and its names."""
+    try:
+        names = _split(line.lstrip("# "), separator)
+        rows = [_split(row, separator) for row in below]
+    except csv.Error:
+        return None
+    named = list(filter(None, names))
+    if not below or len(names) > MAX_COLUMNS or any(map(_NUMERIC.fullmatch, named)):
+        return None
+    known = sum(map(is_known, named))
+    if not any(_NUMERIC.fullmatch(cell) for cell in rows[0]) and known < 2:
+        return None
+    if not any(_NUMERIC.fullmatch(cell) for row in rows for cell in row):
+        return None
+    if separator in (_WIDE, _NARROW) or not known or _COMMENT.match(line):
+        if any(len(row) != len(names) for row in rows[:3]) or any(":" in name for name in named):
+            return None
+        if separator == _NARROW and (not known or any(":" in cell for cell in rows[0][:1])):
+            return None
+    if len(named) < 2 and not (known and len(rows[0]) == len(names)):
+        return None
+    return known, len(named)
+
+
+def _header(lines: Sequence[str]) -> tuple[int, str] | None:
+    """The best of the lines above the first row of numbers."""
+    best: tuple[tuple[int, int], int, str] | None = None
+    start = [(at, line) for at, line in enumerate(lines[: 2 * MAX_TITLE_LINES]) if _is_row(line)]
+    for at, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
+        if best and _is_row(line) and any(map(_NUMERIC.fullmatch, _split(line, best[2]))):
+            break
+        below = [row for place, row in start if place > at][:10]
+        for separator in () if _FILLER.fullmatch(line) else _SEPARATORS:
+            fit = _fit(line, below, separator)
+            if fit and (not best or fit > best[0] or (fit == best[0] and at > best[1])):
+                best = fit, at, separator
+                if separator not in (_WIDE, _NARROW) and fit[1] > 1:
+                    break
+    return best and best[1:]
+
+
+def _records(
+    lines: Sequence[str], start: int, header: list[str], separator: str, label: str
+) -> Iterator[Record]:
+    names = tuple(header)
+    at = start + 1
+    while at < len(lines):
+        line, place = lines[at], f"{label}, line {at + 1}"
+        at += 1
+        if not _is_row(line):
+            continue
+        cells = _split(line, separator)
+        if separator in "\t;," and line.count('"') % 2:
+            reader = csv.reader(lines[at - 1 : at + 100], delimiter=separator, strict=True)
+            try:
+                cells = [" ".join(cell.split()) for cell in next(reader)]
+            except csv.Error:
+                raise InputError(f"{place}: a quotation mark is not closed") from None
+            at += reader.line_num - 1
+        if sorted(filter(None, cells)) == sorted(filter(None, header)):
+            names = tuple(cells)  # Tables joined end to end repeat the header.
+        elif len(cells) == len(names):
+            yield Record(place, names, cells)
+        elif separator in (_WIDE, _NARROW, "|") and not any(map(_NUMERIC.fullmatch, cells)):
+            continue
+        elif any(cells[len(names) :]) or (
+            any(names[len(cells) :]) and (separator.isspace() or not line.endswith(("\n", "\r")))
+        ):
+            hint = "is the row cut off" if len(cells) < len(names) else "has a number a comma in it"
+            raise InputError(f"{place}: {len(cells)} cells under a header of {len(names)}; {hint}?")
+        else:
+            yield Record(place, names, (cells + [""] * len(names))[: len(names)])
+
+
+def find_table(lines: Sequence[str], label: str) -> Records | None:
+    found = _header(lines)
+    if found is None:
+        return None
+    at, separator = found
+    header = _split(lines[at].lstrip("# "), separator)
+    rows = _records(lines, at, header, separator, label)
+    return Records(f"{label}, line {at + 1}", tuple(header), rows, "." if separator == ";" else ",")

@@ -1,0 +1,223 @@
+"""Matching two sides case by case, and judging each pair of times."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from seer.comparison import names
+from seer.comparison.crossovers import crossovers_of, lines_of
+from seer.comparison.keys import Key, case_name, common_levels, keys_of
+from seer.comparison.quantities import as_number
+from seer.comparison.result import FIRST, SECOND, UNCLEAR, Comparison, Memory, Row, Unmatched
+from seer.comparison.sheet import BYTES, Request, Role, Sheet, is_rate
+from seer.comparison.sides import Case, Outcome, outcomes
+from seer.comparison.timing import Timing, reach
+from seer.errors import InputError
+
+NOISE, NOISE_OF_ONE = 0.02, 0.05
+"""The least difference that counts, with repeats and without: runs differ more than repeats do."""
+_NOT_TRIED = ("skipped", "disturbed")
+
+
+class Rules(NamedTuple):
+    pairs: Sequence[tuple[str, str]]
+    exact: bool
+    noise: float | None
+    fail_slower: float | None
+
+
+class Judgement(NamedTuple):
+    speedup: float
+    low: float | None
+    high: float | None
+    verdict: str
+
+
+def judge(first: Timing, second: Timing, rate: bool, rules: Rules) -> Judgement:
+    speedup = second.value / first.value if rate else first.value / second.value
+    width = math.exp(min(reach(first, second), 50))
+    known = first.error is not None and second.error is not None
+    noise = rules.noise
+    if noise is None:
+        noise = NOISE if known else NOISE_OF_ONE
+        noise = noise if rules.fail_slower is None else min(noise, rules.fail_slower)
+    verdict = SECOND if speedup > 1 else FIRST
+    if max(speedup, 1 / speedup) <= max(width, 1 + noise + 1e-9):
+        verdict = UNCLEAR
+    low, high = (speedup / width, speedup * width) if known else (None, None)
+    return Judgement(speedup, low, high, verdict)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.6g}")
+
+
+class Matcher:
+    """Gathers the findings of one pair of sides after another."""
+
+    def __init__(self, request: Request, rules: Rules) -> None:
+        self.found = Comparison()
+        self.unused_pairs = list(rules.pairs)
+        self._request, self._rules = request, rules
+
+    def _calls(self, side: Mapping[Case, Outcome], at: int, profile: bool) -> names.Calls:
+        return {
+            case[at]: outcome.timing.repeats if profile and outcome.timing else None
+            for case, outcome in side.items()
+        }
+
+    def _renamed(self, ours: names.Calls, theirs: names.Calls, sized: bool) -> dict[str, str]:
+        """The first side's name for each of the second's that has one."""
+        asked = {
+            pair: found
+            for pair in self._rules.pairs
+            if (found := names.asked_pair(*pair, ours, theirs))
+        }
+        self.unused_pairs = [pair for pair in self.unused_pairs if pair not in asked]
+        pairs, guessed = names.pair_names(ours, theirs, asked.values(), self._rules.exact)
+        if not pairs and sized and len(ours) == len(theirs) == 1 and not self._rules.exact:
+            pairs, guessed = dict(zip(ours, theirs, strict=True)), list(ours)
+        for old in guessed:
+            both = " = ".join(map(names.without_arguments, (old, pairs[old])))
+            self.found.notes.append(f"Paired by a guess: {both}")
+        return {new: old for old, new in pairs.items()}
+
+    def _align(
+        self,
+        keys: Sequence[Key],
+        ours: Mapping[Case, Outcome],
+        theirs: Mapping[Case, Outcome],
+        profile: bool,
+    ) -> tuple[dict[Case, Case], dict[str, str]]:
+        """The second side's case for each of the first's that has one, and names to show."""
+        at = next((at for at, key in enumerate(keys) if key.role is Role.NAME), None)
+        if at is None:
+            return {case: case for case in theirs if case in ours}, {}
+        old, new = self._calls(ours, at, profile), self._calls(theirs, at, profile)
+        renamed = self._renamed(old, new, any(key.role is Role.SIZE for key in keys))
+        cases = {
+            own: case
+            for case in theirs
+            if case[at] in renamed
+            and (own := (*case[:at], renamed[case[at]], *case[at + 1 :])) in ours
+        }
+        short = names.short_names(list(new)) | names.short_names(list(old)) if profile else {}
+        return cases, short
+
+    def add(self, first: Sheet, second: Sheet) -> None:
+        if first.unit != second.unit:
+            units = [side.unit or "no unit" for side in (first, second)]
+            raise InputError(
+                f"{first.label} gives {units[0]} and {second.label} {units[1]}: both need times "
+                "with a unit, as in time_ms, or the same kind of number"
+            )
+        found, kind = self.found, first.kind
+        found.notes += first.notes + second.notes
+        first, second = common_levels(first, second, found.notes)
+        keys = keys_of(first, second, self._request, found.notes)
+        ours = outcomes(first, [key.first for key in keys])
+        theirs = outcomes(second, [key.second for key in keys])
+        if kind == "problems":
+            cases, short = {case: case for case in theirs if case in ours}, dict[str, str]()
+        else:
+            cases, short = self._align(keys, ours, theirs, kind == second.kind == "profile")
+
+        def name_of(case: Case) -> str:
+            return case_name(keys, [short.get(cell, cell) for cell in case], kind) or "time"
+
+        rows: dict[Case, Row] = {}
+        for case, one in ours.items():
+            other = theirs[cases[case]] if case in cases else None
+            if first.unit == BYTES:
+                if other and one.timing and other.timing:
+                    sizes = round(one.timing.value), round(other.timing.value)
+                    memory = Memory(name_of(case), first.label, second.label, *sizes, first.title)
+                    found.memory.append(memory)
+            elif other and one.timing and other.timing and one.timing.value * other.timing.value:
+                both = name_of(case), name_of(cases[case])
+                rows[case] = self._row((first, second), both, (one, other), keys, case)
+            else:
+                self._leave((first, second), name_of(case), one, other)
+        paired = set(cases.values())
+        for case, other in theirs.items() if first.unit != BYTES else ():
+            if case not in paired:
+                self._leave((first, second), name_of(case), None, other)
+        lines = lines_of(keys, rows, self._request.size, kind)
+        found.rows += rows.values()
+        found.lines += lines
+        found.crossovers += [crossover for line in lines for crossover in crossovers_of(line)]
+        self._note(first, second, list(rows.values()))
+
+    def _note(self, first: Sheet, second: Sheet, rows: Sequence[Row]) -> None:
+        notes = self.found.notes
+        if any(row.first_setting or row.second_setting for row in rows):
+            what = "candidate" if first.kind == "problems" else "launch setting"
+            notes.append(f"Each side counts with its fastest {what}.")
+        if first.kind == second.kind == "profile" and not (first.pooled or second.pooled):
+            totals = [
+                sum(t.value * (t.repeats or 1) for _, t, _ in side.readings if t) / 1e3
+                for side in (first, second)
+            ]
+            notes.append(
+                f"All launches together: {totals[0]:,.5g} ms in {first.label}, "
+                f"{totals[1]:,.5g} ms in {second.label}."
+            )
+            if other := sum(row.first_repeats != row.second_repeats for row in rows):
+                notes.append(f"The number of calls differs for {other} of {len(rows)} kernels.")
+
+    def _row(
+        self,
+        sides: tuple[Sheet, Sheet],
+        called: tuple[str, str],
+        both: tuple[Outcome, Outcome],
+        keys: Sequence[Key],
+        case: Case,
+    ) -> Row:
+        one, other = both[0].timing, both[1].timing
+        assert one and other
+        speedup, low, high, verdict = judge(one, other, is_rate(sides[0].unit), self._rules)
+        limit = self._rules.fail_slower
+        if limit is not None and verdict == FIRST and 1 / speedup > 1 + limit + 1e-9:
+            self.found.regressions.append(called[0])
+        sizes = {
+            key.first: as_number(cell)
+            for key, cell in zip(keys, case, strict=True)
+            if key.role is Role.SIZE and cell
+        }
+        return Row(
+            name=called[0],
+            speedup=_rounded(speedup),
+            low=low and _rounded(low),
+            high=high and _rounded(high),
+            verdict=verdict,
+            first=sides[0].label,
+            second=sides[1].label,
+            first_value=_rounded(one.value),
+            second_value=_rounded(other.value),
+            unit=sides[0].unit,
+            first_repeats=one.repeats,
+            second_repeats=other.repeats,
+            first_setting=both[0].setting,
+            second_setting=both[1].setting,
+            second_name=called[1] if called[1] != called[0] else None,
+            table=sides[0].title,
+            size=next(iter(sizes.values())) if len(set(sizes.values())) == 1 else None,
+            sizes=sizes,
+        )
+
+    def _leave(
+        self, sides: tuple[Sheet, Sheet], name: str, one: Outcome | None, other: Outcome | None
+    ) -> None:
+        first, second = (side.label for side in sides)
+        timed = [bool(own and own.timing and own.timing.value) for own in (one, other)]
+        if not any(timed):
+            if one and other and one.timing and other.timing:
+                entry = Unmatched(name, None, "zero on both sides", sides[0].title, first, second)
+                self.found.unmatched.append(entry)
+            return
+        side, lacking, lack = (first, second, other) if timed[0] else (second, first, one)
+        reason = f"only in {side}" if lack is None else f"{lack.failure or 'zero'} in {lacking}"
+        self.found.unmatched.append(Unmatched(name, side, reason, sides[0].title, first, second))
+        broke = timed[0] and lack and not lack.timing and lack.failure not in _NOT_TRIED
+        if broke and self._rules.fail_slower is not None:
+            self.found.regressions.append(name)

@@ -1,0 +1,190 @@
+"""From sheets to pairs of sides, each with one time for a case."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from seer.comparison.columns import SIDES
+from seer.comparison.quantities import size_text
+from seer.comparison.sheet import BYTES, Request, Role, Sheet, is_rate
+from seer.comparison.timing import Timing, of_repeats
+from seer.comparison.words import key_of, names_side, words_of
+from seer.errors import InputError, quoted
+
+MAX_SIDES = 12
+"""In one file, where each is set against the first."""
+
+Case = tuple[str, ...]
+
+
+class Outcome(NamedTuple):
+    timing: Timing | None
+    setting: str | None = None
+    failure: str = ""
+
+
+def _listed(values: Sequence[str]) -> str:
+    return ", ".join(map(quoted, values[:8])) + (", ..." if len(values) > 8 else "")
+
+
+def _find(sheet: Sheet, column: str, wanted: str) -> str | None:
+    values = sheet.values(column)
+    for fits in (
+        lambda value: value in (wanted, size_text(wanted)),
+        lambda value: value.lower() == wanted.lower(),
+        lambda value: sheet.kind in ("log", "profile") and wanted.lower() in value.lower(),
+    ):
+        if len(found := list(filter(fits, values))) == 1:
+            return found[0]
+    return None
+
+
+def _only(sheet: Sheet, column: str, value: str) -> Sheet:
+    at = sheet.place(column)
+    return replace(sheet, readings=[row for row in sheet.readings if row.cells[at] == value])
+
+
+def selected(sheet: Sheet, request: Request) -> Sheet:
+    for name, wanted in request.where.items():
+        column = sheet.column(name)
+        if (value := _find(sheet, column, wanted)) is None:
+            raise InputError(
+                f"{sheet.label} has no row whose {column} is {quoted(wanted)}: "
+                f"it has {_listed(sheet.values(column))}"
+            )
+        sheet = _only(sheet, column, value)
+    return sheet
+
+
+def _side(sheet: Sheet, column: str, value: str) -> Sheet:
+    side = _only(sheet, column, value)
+    columns = side.columns | {column: Role.OTHER}
+    if column == "candidate" and "level" in columns:
+        columns["level"] = Role.OTHER
+    return replace(side, label=value, columns=columns)
+
+
+def _pairs_cases(sheet: Sheet, column: str) -> bool:
+    """Whether some case has rows for several of the column's values."""
+    at = sheet.place(column)
+    others = [sheet.place(name) for name in sheet.having(Role.NAME, Role.SIZE) if name != column]
+    seen: dict[Case, str] = {}
+    return any(
+        seen.setdefault(tuple([cells[place] for place in others]), cells[at]) != cells[at]
+        for cells, _, _ in sheet.readings
+    )
+
+
+def _side_column(sheet: Sheet) -> str:
+    def merit(column: str) -> tuple[int, ...]:
+        key, values = key_of(column), sheet.values(column)
+        named = any(names_side(word) for value in values for word in words_of(value))
+        usual = len(SIDES) - SIDES.index(key) if key in SIDES else 0
+        return sheet.columns[column] is not Role.NAME, usual, named, len(values) == 2
+
+    keys = sheet.having(Role.NAME, Role.SIZE)
+    options = sheet.having(Role.CONDITION, Role.NAME)
+    if sheet.kind == "problems":
+        options = [name for name in sheet.having(Role.CONDITION) if name not in ("dtype", "layout")]
+        options += [name for name in ["candidate"] if sheet.find(name)]
+    elif sheet.kind != "table":
+        options = sheet.having(Role.CONDITION)
+    options = [
+        column
+        for column in options
+        if 1 < len(values := sheet.values(column)) <= MAX_SIDES
+        and (len(values) == 2 or (column != "candidate" and keys != [column]))
+        and (sheet.kind == "profile" or _pairs_cases(sheet, column))
+    ]
+    if not options:
+        hint = "--sides FIRST SECOND" if sheet.kind == "problems" else "--by COLUMN"
+        cure = f", or say what tells its sides apart with {hint}"
+        raise InputError(
+            f"{sheet.label} holds one side only: give a second file"
+            + cure * (sheet.kind in ("table", "problems"))
+        )
+    return max(options, key=merit)
+
+
+def _column_with(sheet: Sheet, request: Request, wanted: Sequence[str]) -> str:
+    if request.by:
+        return sheet.column(request.by)
+    options = sheet.having(Role.CONDITION, Role.SETTING, Role.NAME)
+    for column in options:
+        if all(_find(sheet, column, value) is not None for value in wanted):
+            return column
+    partly = [c for c in options if any(_find(sheet, c, value) for value in wanted)]
+    return partly[0] if partly else sheet.find("candidate") or _side_column(sheet)
+
+
+def asked_side(sheet: Sheet, request: Request, wanted: str, all_wanted: Sequence[str]) -> Sheet:
+    column = _column_with(sheet, request, all_wanted)
+    if (value := _find(sheet, column, wanted)) is None:
+        raise InputError(
+            f"{sheet.label} has no one {column} {quoted(wanted)}: "
+            f"it has {_listed(sheet.values(column))}"
+        )
+    return _side(sheet, column, value)
+
+
+def within(sheet: Sheet, request: Request) -> Iterator[tuple[Sheet, Sheet]]:
+    """The sides of one file, in its order. Of more than two, each is set against the first."""
+    if request.sides:
+        first, second = (asked_side(sheet, request, one, request.sides) for one in request.sides)
+        yield first, second
+        return
+    column = sheet.column(request.by) if request.by else _side_column(sheet)
+    values = list(filter(None, sheet.values(column)))
+    if not 1 < len(values) <= MAX_SIDES:
+        raise InputError(
+            f"{sheet.label} has {len(values)} values of {column} ({_listed(values)}): "
+            "there must be two, or name two with --sides"
+        )
+    for value in values[1:]:
+        yield _side(sheet, column, values[0]), _side(sheet, column, value)
+
+
+def across(
+    firsts: Sequence[Sheet], seconds: Sequence[Sheet], request: Request
+) -> Iterator[tuple[Sheet, Sheet]]:
+    for first in firsts:
+        for second in seconds:
+            if first.title != second.title or (first.unit == BYTES) != (second.unit == BYTES):
+                continue
+            if len(firsts) > 1 < len(seconds) and first.unit != second.unit:
+                continue
+            if not request.sides:
+                yield first, second
+                continue
+            one, other = (
+                replace(side, label=f"{side.label} in {sheet.label}")
+                for sheet, wanted in zip((first, second), request.sides, strict=True)
+                for side in [asked_side(sheet, request, wanted, [wanted])]
+            )
+            yield one, other
+
+
+def outcomes(sheet: Sheet, keys: Sequence[str]) -> dict[Case, Outcome]:
+    """Rows with the same cells are repeats, and of a case's settings the fastest counts."""
+    settings = [name for name in sheet.having(Role.SETTING) if name not in keys and name != "level"]
+    places, setting_places = list(map(sheet.place, keys)), list(map(sheet.place, settings))
+    timed: defaultdict[Case, defaultdict[Case, list[Timing]]]
+    timed = defaultdict(lambda: defaultdict(list))
+    found: dict[Case, Outcome] = {}
+    for cells, timing, failure in sheet.readings:
+        case = tuple([cells[at] for at in places])
+        found.setdefault(case, Outcome(None, None, failure))
+        if timing:
+            timed[case][tuple([cells[at] for at in setting_places])].append(timing)
+    best = max if is_rate(sheet.unit) else min
+    for case, options in timed.items():
+        timings = {setting: of_repeats(repeats) for setting, repeats in options.items()}
+        chosen = best(timings, key=lambda setting: timings[setting].value)
+        words = [
+            value if name == "candidate" else f"{name}={value}"
+            for name, value in zip(settings, chosen, strict=True)
+            if value
+        ]
+        found[case] = Outcome(timings[chosen], ", ".join(words) or None)
+    return found

@@ -1,0 +1,114 @@
+"""Telling a file's kind by its content, and reading it."""
+
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from seer.comparison import measured
+from seer.comparison.delimited import find_table
+from seer.comparison.logs import read_log
+from seer.comparison.profiles import NoProfile, read_profile
+from seer.comparison.sheet import Request, Sheet
+from seer.comparison.tables import NoTimes
+from seer.errors import InputError
+from seer.tabular.json_rows import looks_like_json, read_json
+from seer.tabular.parquet_rows import read_parquet
+from seer.tabular.source import MAX_ROW_CHARS, Source, open_source, open_text
+from seer.traces import database, reports
+from seer.traces.opening import name_of
+from seer.traces.text import NO_TABLE
+
+MAX_TEXT = 1 << 28
+"""The most characters in a table or a log. Profiles are streamed, and may be longer."""
+_PROFILES_ONLY = (database.MAGIC, reports.NSYS.magic, reports.NCU.magic)
+
+
+@contextmanager
+def _rereadable(name: str) -> Iterator[Path]:
+    """A pipe is copied, since its kind shows only on reading."""
+    path = Path(name)
+    if name != "-" and (path.is_file() or path.is_dir()):
+        yield path
+        return
+    if name == "-" and sys.stdin is None:
+        raise InputError("standard input is closed")
+    if name != "-" and not path.exists():
+        raise InputError(f"{name_of(name)} does not exist")
+    with tempfile.TemporaryDirectory(prefix="seer-") as folder, ExitStack() as stack:
+        pipe = sys.stdin.buffer if name == "-" else stack.enter_context(path.open("rb"))
+        copy = Path(folder, "input")
+        with copy.open("wb") as out:
+            shutil.copyfileobj(pipe, out)
+        yield copy
+
+
+def _folder(path: Path, label: str, request: Request) -> Sheet:
+    sweeps = [path / "sweep.parquet"]
+    if not sweeps[0].is_file():
+        if next(path.rglob("measurements.parquet"), None):
+            return measured.read_measurements(path, label, request)
+        sweeps = sorted(path.rglob("sweep.parquet"))
+    if not sweeps:
+        raise InputError(f"no measurements.parquet or sweep.parquet in {label}")
+    if len(sweeps) > 1:
+        raise InputError(f"{label} holds {len(sweeps)} sweeps: name one, as {sweeps[0].parent}")
+    return _parquet(sweeps[0], label, request)
+
+
+def _parquet(path: Path, label: str, request: Request) -> Sheet:
+    with open_source(path) as source, ExitStack() as stack:
+        records = read_parquet(source._replace(name=label), stack)
+        if source.stream.seekable() and measured.about(path).get("table") == "measurements":
+            return measured.read_measurements(path, label, request)
+        return measured.read_records(records, label, request)
+
+
+def _text(source: Source, alone: bool, request: Request, refusal: InputError) -> list[Sheet]:
+    label = source.name
+    start, text = open_text(source)
+    if looks_like_json(start):
+        if re.search(r'"(?:traceEvents|schemaVersion|ph)"\s*:', start):
+            raise refusal
+        return [measured.read_records(read_json(text, label), label, request)]
+    lines, size = [], 0
+    while line := text.readline(MAX_ROW_CHARS):
+        if (size := size + len(line)) > MAX_TEXT:
+            raise InputError(f"{label}: over {MAX_TEXT:,} characters, and no profile")
+        lines.append(line)
+    if not str(refusal).endswith(NO_TABLE):
+        raise refusal
+    refusal = InputError(
+        f"{label} holds no times that seer can read: it is no profile, no table with a column "
+        "such as time_ms, and no log with lines such as 'naive: 1.2 ms'"
+    )
+    try:
+        if records := find_table(lines, label):
+            return [measured.read_records(records, label, request)]
+    except NoTimes as error:
+        refusal = error
+    if sheets := read_log(lines, label, alone, request):
+        return sheets
+    raise refusal
+
+
+def read_sheets(name: str, alone: bool, request: Request) -> list[Sheet]:
+    """`alone` says that the file is to hold both sides."""
+    label = name_of(name)
+    with _rereadable(name) as path:
+        if path.is_dir():
+            return [_folder(path, label, request)]
+        with path.open("rb") as file:
+            if file.read(4) == b"PAR1":
+                return [_parquet(path, label, request)]
+        try:
+            return [read_profile(path, label, alone, request)]
+        except NoProfile as error:
+            refusal = error
+        with open_source(path) as source:
+            if source.head.startswith(_PROFILES_ONLY):
+                raise refusal
+            return _text(source._replace(name=label), alone, request, refusal)

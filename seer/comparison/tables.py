@@ -1,0 +1,280 @@
+"""A table of names or sizes and times, in the layouts that people save."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from seer.calibration.time_cells import decimal_mark, number
+from seer.comparison import columns as names
+from seer.comparison.columns import Measure
+from seer.comparison.quantities import MICROSECONDS, NUMBER, TIME_UNIT, magnitude, size_text
+from seer.comparison.sheet import SIDE, TIME, Reading, Request, Role, Sheet
+from seer.comparison.timing import Timing, of_deviation, of_range
+from seer.comparison.words import key_of
+from seer.errors import InputError, quoted
+from seer.records import Flag
+from seer.tabular.source import Records
+
+MAX_ROWS = 1_000_000
+_EMPTY = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "nil", "\\n", "-", "--", "n.a."}
+_EMPTY |= {"\u2013", "\u2014"}
+_FAILED = {"oom", "fail", "failed", "error", "timeout", "crash", "inf"}
+_SUCCEEDED = {"", "ok", "success", "pass", "passed", "done", "0", "true"}
+_CELL = re.compile(
+    rf"\+?({NUMBER})\s*({TIME_UNIT})?(?:\s*(?:\u00b1|\+/?-)\s*({NUMBER})\s*({TIME_UNIT})?)?", re.I
+)
+_CENTRES = ("", "median", "mean", "min")
+
+
+class NoTimes(InputError):
+    """What looked like a table has no column of times, so it may be a part of a log."""
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, float):  # Typed, so in a spelling that leaves no doubt.
+        text = "" if math.isnan(cell) else repr(cell).removesuffix(".0")
+        return text + "0" if re.fullmatch(r"\d+\.\d{3}", text) else text
+    if isinstance(cell, list):
+        return f"[{', '.join(map(_text, cell))}]"
+    text = "" if cell is None else str(cell).replace("\u200b", "").strip().removeprefix("'")
+    text = text[2:-1] if text.startswith('="') and text.endswith('"') else text
+    return "" if text.lower() in _EMPTY else text
+
+
+class Grid:
+    """A table's cells as text, by the column."""
+
+    def __init__(self, records: Records) -> None:
+        self.place, self.thousands_mark = records.place, records.thousands_mark
+        self.places: list[str] = []
+        self.cells: dict[str, list[str]] = {name: [] for name in records.names}
+        if twice := [name for name, n in Counter(records.names).items() if name and n > 1]:
+            raise InputError(f"{self.place}: two columns are named {quoted(twice[0])}")
+        for place, own, cells in islice(records.rows, MAX_ROWS + 1):
+            row = dict(zip(own, cells, strict=True))
+            self.places.append(place)
+            for name, column in self.cells.items():
+                column.append(_text(row.get(name)))
+        if len(self.places) > MAX_ROWS:
+            raise InputError(f"{self.places[-1]}: over {MAX_ROWS:,} rows")
+        if not self.places:
+            raise InputError(f"{self.place}: the table has no rows")
+
+    def find(self, *keys: str) -> str | None:
+        return next((name for name in self.cells if key_of(name) in keys), None)
+
+    def is_numeric(self, name: str) -> bool:
+        """Mostly, so that a damaged cell is reported rather than changing its column's meaning."""
+        filled = [c for c in self.cells[name][:1000] if c and c.lower() not in _FAILED]
+        numbers = sum(bool(_CELL.fullmatch(cell.strip("[]").split(", ")[0])) for cell in filled)
+        return 2 * numbers >= len(filled) > 0
+
+
+class _Series(NamedTuple):
+    """The columns about one subject: its times, which are several for repeats, and their spread."""
+
+    centres: list[str]
+    others: dict[str, str]
+
+
+def _measures(grid: Grid, request: Request, known: Mapping[str, Role]) -> dict[str, Measure]:
+    numeric = [name for name in grid.cells if name not in known and grid.is_numeric(name)]
+    found = {name: measure for name in numeric if (measure := names.measure_of(name))}
+    if request.time:
+        if not (name := grid.find(key_of(request.time))):
+            raise InputError(f"{grid.place}: no column {quoted(request.time)}, which --time names")
+        own = found.get(name, Measure("", "", None))
+        spread = {
+            other: measure._replace(subject="")
+            for other, measure in found.items()
+            if measure.subject == own.subject and measure.statistic in ("deviation", "error")
+        }
+        return spread | {name: own._replace(subject="", statistic="")}
+    for name in numeric:
+        united = any((m := _CELL.fullmatch(c)) and (m[2] or m[4]) for c in grid.cells[name][:50])
+        if name not in found and (names.is_repeat(name) or united):
+            found[name] = Measure("" if names.is_repeat(name) else name, "", None)
+    if timed := {name: measure for name, measure in found.items() if not measure.rate}:
+        return timed
+    if found:
+        rate = next(iter(found.values())).rate
+        return {name: measure for name, measure in found.items() if measure.rate == rate}
+    if grid.find(*names.UNITS) and (name := grid.find("value")):
+        return {name: Measure("", "", None)}
+    rest = [name for name in numeric if name != next(iter(grid.cells)) and not names.role_of(name)]
+    return {name: Measure(name, "", None) for name in rest} if len(rest) > 1 else {}
+
+
+def _series(grid: Grid, measures: Mapping[str, Measure]) -> dict[str, _Series]:
+    found = {}
+    for subject in dict.fromkeys(measure.subject for measure in measures.values()):
+        own = {name: m.statistic for name, m in measures.items() if m.subject == subject}
+        if centre := [statistic for statistic in _CENTRES if statistic in own.values()]:
+            centres = [name for name, statistic in own.items() if statistic == centre[0]]
+            if not all(re.search(r"\d", name) for name in centres):
+                centres = centres[:1]
+            found[subject] = _Series(centres, {s: name for name, s in own.items()})
+    if not found:
+        raise NoTimes(
+            f"{grid.place}: no column of times, such as time_ms or 'Latency (us)'; "
+            "name one with --time"
+        )
+    return {"": found[""]} if "" in found else found
+
+
+class _Times:
+    """Reads the cells of times, in microseconds where a unit is given."""
+
+    def __init__(self, grid: Grid, measures: Mapping[str, Measure]) -> None:
+        self._grid, self._measures = grid, measures
+        numbers = [n for name in measures for c in grid.cells[name] for n in re.findall(NUMBER, c)]
+        self._mark = decimal_mark(numbers, grid.thousands_mark)
+        self._units, self._spread = grid.find(*names.UNITS), grid.find("spread")
+        self._count = grid.find(*names.COUNTS)
+        if not self._count and any(m.statistic == "deviation" for m in measures.values()):
+            name = grid.find("n", "samples", "iterations", "iters")
+            alike = name and len(set(grid.cells[name])) == 1
+            self._count = name if alike else None
+        self.scaled: set[bool] = set()
+
+    def _read(self, name: str, at: int, text: str, scale: float | None) -> tuple[float, ...]:
+        """The value, and the deviation where the cell has one."""
+        try:
+            if not (cell := _CELL.fullmatch(text)):
+                raise InputError(f"{quoted(text)} is not a time; leave a failed run's time empty")
+            unit = cell[2] or cell[4] or (self._grid.cells[self._units][at] if self._units else "")
+            if unit and unit.lower() not in MICROSECONDS:
+                raise InputError(f"{quoted(unit)} is not a unit of time")
+            scale = MICROSECONDS[unit.lower()] if unit else self._measures[name].scale or scale
+            self.scaled.add(scale is not None)
+            values = [number(cell[1], self._mark) * (scale or 1)]
+            if cell[3]:
+                own = MICROSECONDS[cell[4].lower()] if cell[4] else scale or 1
+                values.append(number(cell[3], self._mark) * own)
+            if not all(value == 0 or 1e-30 < value < 1e30 for value in values):
+                raise InputError(f"{quoted(text)} is not a time")
+        except InputError as error:
+            raise InputError(f"{self._grid.places[at]}, column {quoted(name)}: {error}") from None
+        return tuple(values)
+
+    def timings(self, series: _Series, at: int) -> Iterator[Timing]:
+        cells, scale = self._grid.cells, self._measures[series.centres[0]].scale
+        count = size_text(cells[self._count][at]) if self._count else ""
+        repeats = int(count) if count.isdecimal() and len(count) < 18 else None
+        other = {
+            statistic: self._read(name, at, cells[name][at], scale)[0]
+            for statistic, name in series.others.items()
+            if statistic in ("deviation", "error", "min", "max") and cells[name][at]
+        }
+        spread = cells[self._spread][at].replace(",", ".") if self._spread else ""
+        for name in series.centres:
+            listed = cells[name][at].startswith("[")
+            texts = cells[name][at].strip("[]").split(", ") if listed else [cells[name][at]]
+            for text in texts:
+                if not text or text.lower() in _FAILED:
+                    continue
+                value, *deviation = self._read(name, at, text, scale)
+                if deviation or "deviation" in other:
+                    yield of_deviation(value, (deviation or [other["deviation"]])[0], repeats)
+                elif "error" in other and value:
+                    yield Timing(value, repeats, other["error"] / value)
+                elif "min" in other and "max" in other:
+                    yield of_range(value, abs(other["max"] - other["min"]), repeats)
+                elif repeats and re.fullmatch(r"\d{1,3}(\.\d+)?", spread):
+                    yield of_range(value, value * float(spread), repeats)
+                else:
+                    yield Timing(value, repeats)
+
+    def is_count(self, name: str) -> bool:
+        return name == self._count
+
+
+def _are_sizes(cells: Sequence[str]) -> bool:
+    return all(magnitude(size_text(cell)) is not None for cell in set(cells) if cell)
+
+
+def _roles(grid: Grid, measures: Mapping[str, Measure], times: _Times) -> dict[str, Role]:
+    """Of unknown columns, numbers after the times are taken for results."""
+    roles, after = {}, False
+    for name, cells in grid.cells.items():
+        after = after or name in measures
+        if name in measures or not any(cells):
+            continue
+        role, sized = names.role_of(name), _are_sizes(cells)
+        if times.is_count(name) or (names.measure_of(name) and grid.is_numeric(name)):
+            role = Role.OTHER
+        elif role is None and sized:
+            whole = not any("." in size_text(cell) for cell in set(cells))
+            role = Role.SIZE if not after or (whole and not roles) else Role.OTHER
+        elif role is None:
+            stamped = re.match(r"\d{1,4}[-/.]\d\d[-/.]\d|\d\d?:\d\d", cells[0])
+            role = Role.OTHER if stamped else Role.CONDITION
+        elif role in (Role.NAME, Role.SIZE):
+            role = Role.SIZE if sized else Role.NAME
+        roles[name] = role
+    if not {Role.NAME, Role.SIZE} & set(roles.values()):
+        for name in roles:
+            if key_of(name) in ("", "id", "unnamed0") and not _are_sizes(grid.cells[name]):
+                roles[name] = Role.NAME
+    return roles
+
+
+def _split_sizes(grid: Grid, roles: dict[str, Role]) -> None:
+    """Names such as `copy/1024` and `copy n=1024` hold a size."""
+    for name in [name for name, role in roles.items() if role is Role.NAME]:
+        parts = [re.fullmatch(r"(.+?)(?:/|\W+[nN]=|\W+size=)(\d+)", c) for c in grid.cells[name]]
+        if any(parts) and Role.SIZE not in roles.values() and "size" not in grid.cells:
+            cells = zip(parts, grid.cells[name], strict=True)
+            grid.cells[name] = [part[1] if part else cell for part, cell in cells]
+            grid.cells["size"] = [part[2] if part else "" for part in parts]
+            roles["size"] = Role.SIZE
+
+
+def failure_of(status: str, flags: str) -> str:
+    if key_of(status) not in _SUCCEEDED:
+        return status
+    return "disturbed" if Flag.CLOCK_DROP in flags or Flag.BUSY_GPU in flags else ""
+
+
+def read_grid(
+    grid: Grid, label: str, request: Request, known: Mapping[str, Role] | None = None
+) -> Sheet:
+    """`known` has the roles of all columns that count, where the table's kind settles them."""
+    if grid.find("lowus") and grid.find("highus"):
+        raise InputError(f"{grid.place}: this table holds predictions, not measurements")
+    measures = _measures(grid, request, known or {})
+    series, times = _series(grid, measures), _Times(grid, measures)
+    roles = _roles(grid, measures, times)
+    if known:
+        roles = dict(known) | {name: Role.OTHER for name in roles if name not in known}
+    elif request.size and (name := grid.find(key_of(request.size))):
+        roles[name] = Role.SIZE
+    else:
+        _split_sizes(grid, roles)
+    cells = [
+        list(map(size_text, grid.cells[name])) if role is Role.SIZE else grid.cells[name]
+        for name, role in roles.items()
+    ]
+    empty = [""] * len(grid.places)
+    status, flags = (grid.cells.get(grid.find(key) or "\0", empty) for key in ("status", "flags"))
+    wide, readings = len(series) > 1, []
+    for at in range(len(grid.places)):
+        own, failure = tuple([column[at] for column in cells]), failure_of(status[at], flags[at])
+        for subject, columns in series.items():
+            row = (*own, subject) if wide else own
+            timings = [] if failure else list(times.timings(columns, at))
+            readings += [Reading(row, timing) for timing in timings]
+            if not timings:
+                why = failure or grid.cells[columns.centres[0]][at].lower() or "no time"
+                readings.append(Reading(row, None, why))
+    if wide:
+        roles[next(name for name in (SIDE, "part", "\0") if name not in roles)] = Role.CONDITION
+    if len(times.scaled) > 1:
+        raise InputError(f"{grid.place}: some times have a unit and some have none")
+    unit = next(iter(measures.values())).rate or (TIME if True in times.scaled else "")
+    unknown = [n for n, role in roles.items() if role is Role.OTHER and not names.is_known(n)]
+    notes = [f"Not matched by: {', '.join(unknown)}."] if unknown and not known else []
+    return Sheet(label, roles, readings, unit, notes=notes)
