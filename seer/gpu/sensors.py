@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from seer.errors import SeerError
@@ -22,6 +23,7 @@ THROTTLE_REASONS = {
     0x80: "power_brake",
     0x100: "display_clocks",
 }
+THROTTLE_BITS = {name: bit for bit, name in THROTTLE_REASONS.items()}
 SUCCESSORS = {
     "CurrentClocksThrottleReasons": "CurrentClocksEventReasons",
     "Temperature": "TemperatureV",
@@ -49,6 +51,14 @@ class Reading(NamedTuple):
     busy: bool
 
 
+def ask(nvml: ModuleType, card: object, name: str, *arguments: int) -> Any:
+    """A reading, or None where the card, the driver or the permissions do not give it."""
+    try:
+        return getattr(nvml, f"nvmlDeviceGet{name}")(card, *arguments)
+    except (nvml.NVMLError, AttributeError):
+        return ask(nvml, card, SUCCESSORS[name], *arguments) if name in SUCCESSORS else None
+
+
 class Sensors:
     """Samples a card in the background. Create it before the process's CUDA context."""
 
@@ -73,11 +83,7 @@ class Sensors:
         threading.Thread(target=self._sample, daemon=True).start()
 
     def _ask(self, name: str, *arguments: int) -> Any:
-        """A reading, or None where the card, the driver or the permissions do not give it."""
-        try:
-            return getattr(self._nvml, f"nvmlDeviceGet{name}")(self._card, *arguments)
-        except (self._nvml.NVMLError, AttributeError):
-            return self._ask(SUCCESSORS[name], *arguments) if name in SUCCESSORS else None
+        return ask(self._nvml, self._card, name, *arguments)
 
     def _processes(self) -> set[int]:
         return {process.pid for process in self._ask("ComputeRunningProcesses") or ()}

@@ -1,0 +1,41 @@
+"""Recognising a log by its content."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from seer.logs import benchmarks, monitor_record, smi, step_table, tf_benchmarks
+from seer.logs.contents import Log
+from seer.logs.lines import Warn
+from seer.logs.table import HEAD_LINES, candidates
+
+
+def read_structured(lines: Iterator[str], name: str, warn: Warn) -> Log | None:
+    """A log that is one table or record. Any other gives None, from its first lines alone."""
+    head = list(islice(lines, HEAD_LINES))
+    first = next((line.lstrip() for line in head if line.strip()), "")
+    if first.startswith("{"):
+        if f'"{monitor_record.MARK}"' not in first:
+            return None
+        return Log(readings=monitor_record.read(chain(head, lines), name, warn))
+    if any("images/sec:" in line.lower() for line in head):
+        return None
+    for table in candidates(name, head, lines):
+        if benchmarks.fits(table):
+            table.learn_decimal_mark()
+            return Log(timings=benchmarks.read(table, warn))
+        if step_table.fits(table):
+            table.learn_decimal_mark()
+            return Log(runs=step_table.read(table, warn))
+        if smi.fits(table):
+            table.learn_decimal_mark()
+            return Log(readings=smi.read(table, warn))
+    return None
+
+
+def read_output(lines: Iterator[str], name: str) -> Log:
+    """The steps and results amid whatever else a program printed."""
+    steps, results = tf_benchmarks.Reader(name), benchmarks.Reader(name)
+    for line in lines:
+        if not steps.take(line):
+            results.take(line)
+    return Log(runs=steps.runs(), timings=results.timings)

@@ -1,0 +1,190 @@
+"""A table of numbers in a log: finding its header, and reading some of its columns."""
+
+import csv
+import math
+import re
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+
+import numpy as np
+
+from seer.errors import InputError, quoted
+from seer.logs.contents import Floats
+from seer.logs.lines import Warn
+from seer.traces.blocks import Converter
+from seer.traces.values import NANOSECONDS, LocalNumbers
+
+HEAD_LINES = 300
+"""The header must be among these, and their numbers tell the decimal mark."""
+SECONDS = {
+    **{unit: nanoseconds / 1e9 for unit, nanoseconds in NANOSECONDS.items()},
+    **{"secs": 1.0, "seconds": 1.0, "millis": 1e-3, "milliseconds": 1e-3, "microseconds": 1e-6},
+    **{"min": 60.0, "minutes": 60.0},
+}
+
+_SEPARATORS = ",;\t| "
+_MAX_HEADER = 1 << 14
+_LARGEST = 1e20
+_ABSENT = re.compile(r"-*|\[.*\]|#?n/?a|<na>|nan|null|none|not supported|err!|[\u2013\u2014]", re.I)
+_QUANTITY = re.compile(r"'?([-+]?[\d.,][\d.,' \u2019\u202f]*+(?:[eE][-+]?\d+)?) ?([^\d]{0,20})")
+_NO_ROW = re.compile(
+    r"[\s,;|:=\"-]*$|\W*(?:(?:grand )?total|sum|mean|average)\b|[\s\"]*(#|//|```)", re.I
+)
+
+
+def split(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return line.split()
+    cells = line.split(separator)
+    if '"' in line:
+        try:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        except csv.Error:
+            return []
+    return [cell.strip() for cell in cells]
+
+
+def key_of(title: str) -> str:
+    """`Step Time (ms)` and `stepTimeMs` are both `step_time_ms`."""
+    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", title).lower().replace("/", " per ")
+    return "_".join(re.findall(r"[^\W_]+", words))
+
+
+def unit_of(key: str) -> float:
+    """The seconds in the unit that a title names. Without one, times are in seconds."""
+    return next((SECONDS[word] for word in key.split("_") if word in SECONDS), 1.0)
+
+
+def quantity(cell: str) -> tuple[str, str] | None:
+    """The digits of a cell and the unit after them."""
+    match = _QUANTITY.fullmatch(cell) if len(cell) < 100 else None
+    return (match[1].strip().replace("\u202f", " "), match[2].strip()) if match else None
+
+
+class Table:
+    """`head` is the file's first lines and `rest` the others, which can be read once.
+
+    The header is line `at`, from 0. With -1 there is none, and the columns are a step and its time.
+    """
+
+    def __init__(
+        self, name: str, head: Sequence[str], rest: Iterator[str], at: int, separator: str
+    ) -> None:
+        self.name, self._head, self._rest = name, head, rest
+        self._first, self._separator = at + 1, separator
+        self._header = head[at].strip() if at >= 0 else ""
+        self.titles = split(head[at].lstrip("# "), separator) if at >= 0 else ["step", "time"]
+        self.keys = [key_of(title) for title in self.titles]
+        self._numbers = LocalNumbers()
+
+    def find(self, pattern: str) -> int | None:
+        return next((at for at, key in enumerate(self.keys) if re.fullmatch(pattern, key)), None)
+
+    def _is_row(self, line: str) -> bool:
+        return not _NO_ROW.match(line) and line.strip() != self._header
+
+    def sample(self, column: int) -> list[str]:
+        """The first cells of a column that hold something."""
+        rows = (
+            split(row, self._separator) for row in self._head[self._first :] if self._is_row(row)
+        )
+        cells = (row[column] for row in rows if column < len(row))
+        return [cell for cell in cells if not _ABSENT.fullmatch(cell)]
+
+    def learn_decimal_mark(self) -> None:
+        lines = filter(self._is_row, self._head[self._first :])
+        cells = (quantity(cell) for line in lines for cell in split(line, self._separator))
+        digits = [cell[0] for cell in cells if cell]
+        self._numbers.learn(digits)
+        if self._separator == ";" and any("," in text for text in digits):
+            self._numbers.learn(["0,5"])
+
+    def number(self, cell: str) -> float:
+        """Whatever unit follows it."""
+        parts = quantity(cell)
+        value = self._numbers.read(parts[0].removeprefix("+")) if parts else math.nan
+        if not abs(value) < _LARGEST:
+            raise ValueError(f"expected a number, not {quoted(cell)}")
+        return value
+
+    def seconds(self, cell: str, scale: float) -> float:
+        """`scale` is the column's unit, which one in the cell overrides."""
+        value = self.number(cell)
+        unit = cell[-1].isalpha() and (quantity(cell) or ("", ""))[1].lower().partition("/")[0]
+        if value < 0 or (unit and unit not in SECONDS):
+            raise ValueError(f"expected a time, not {quoted(cell)}")
+        return value * (SECONDS[unit] if unit else scale)
+
+    def rows(self, needed: int, warn: Warn) -> Iterator[tuple[int, list[str]]]:
+        """Each row with at least `needed` cells, after the number of its line."""
+        width, found = len(self.titles), False
+        strays = array("q")
+        for number, line in enumerate(
+            chain(self._head[self._first :], self._rest), self._first + 1
+        ):
+            if not self._is_row(line):
+                continue
+            cells = split(line, self._separator)
+            whole = len(cells) >= width or (self._separator != " " and line.endswith("\n"))
+            if whole and len(cells) >= needed and not any(cells[width:]):
+                found = True
+                yield number, cells
+            else:
+                strays.append(number)
+        if strays:
+            fault = f"{self.name}, line {strays[0]}: the cells do not fit the {width} columns"
+            if not found:
+                raise InputError(f"{fault}; does a number hold the separator?")
+            warn(f"{fault} (lines left out: {len(strays):,})")
+        elif not found:
+            raise InputError(f"{self.name}: the table has no rows")
+
+    def read(
+        self, number: int, cells: list[str], column: int, how: Callable[[str], float]
+    ) -> float:
+        try:
+            return math.nan if _ABSENT.fullmatch(cells[column]) else how(cells[column])
+        except (ValueError, OverflowError) as error:
+            place = f"{self.name}, line {number}, column {quoted(self.titles[column])}"
+            raise InputError(f"{place}: {error}") from error
+
+    def columns(
+        self, readers: Mapping[int, Callable[[str], float]], warn: Warn
+    ) -> dict[int, Floats]:
+        """NaN stands for an empty cell. Sensors repeat their values, so each is read once."""
+        columns = [(column, array("d"), Converter(how)) for column, how in readers.items()]
+        for number, cells in self.rows(1 + max(readers), warn):
+            for column, values, known in columns:
+                try:
+                    values.append(known[cells[column]])
+                except (ValueError, OverflowError):
+                    values.append(self.read(number, cells, column, readers[column]))
+        return {column: np.array(values) for column, values, _ in columns}
+
+
+class Labels(dict[str, float]):
+    """Numbers the texts of a column as they come."""
+
+    def number(self, cell: str) -> float:
+        return self.setdefault(cell, len(self))
+
+
+def groups(labels: Floats) -> list[np.typing.NDArray[np.intp]]:
+    """The rows that have each label."""
+    order = labels.argsort(kind="stable")
+    return np.split(order, 1 + np.diff(labels[order]).nonzero()[0])
+
+
+def candidates(name: str, head: Sequence[str], rest: Iterator[str]) -> Iterator[Table]:
+    """Each way to take one of the first lines as a header, then the way to take none."""
+    for at, line in enumerate(head):
+        if len(line) < _MAX_HEADER and re.match(r"[\W_]*[^\W\d]", line):
+            marks = [mark for mark in _SEPARATORS[:-1] if mark in line]
+            for separator in sorted(marks, key=line.count, reverse=True) or " ":
+                yield Table(name, head, rest, at, separator)
+    lines = [line for line in head if not _NO_ROW.match(line)]
+    for separator in _SEPARATORS:
+        rows = [split(line, separator) for line in lines]
+        if rows and all(len(row) == 2 and row[0].isdecimal() and quantity(row[1]) for row in rows):
+            yield Table(name, head, rest, -1, separator)
