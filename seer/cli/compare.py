@@ -84,7 +84,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         "--noise",
         type=options.share,
         metavar="SHARE",
-        help="the least difference that counts; default: 2%% with repeats, 5%% without",
+        help="the least difference that counts; default: 5%%",
     )
     add(
         "--fail-slower",

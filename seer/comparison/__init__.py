@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from seer.comparison import sides as sheets
-from seer.comparison.matching import NOISE_OF_ONE, Matcher, Rules
+from seer.comparison.matching import Matcher, Rules
 from seer.comparison.result import Comparison
 from seer.comparison.sheet import BYTES, SIDE, Request, Sheet
 from seer.comparison.sources import read_sheets
@@ -14,32 +14,30 @@ from seer.errors import InputError, quoted
 
 
 def _pairs(files: Sequence[str], request: Request) -> Iterator[tuple[Sheet, Sheet]]:
-    read = [
-        [sheets.selected(sheet, request) for sheet in read_sheets(file, len(files) == 1, request)]
-        for file in files
-    ]
+    read = [read_sheets(file, len(files) == 1, request) for file in files]
+    for name in request.where:
+        if not any(sheet.find(name) for own in read for sheet in own):
+            read[0][0].column(name)
+    read = [[sheets.selected(sheet, request) for sheet in own] for own in read]
     if len(read) == 2:
         if files[0] == files[1]:
             read[1] = [replace(sheet, label=f"{sheet.label} again") for sheet in read[1]]
         yield from sheets.across(read[0], read[1], request)
         return
     for sheet in read[0]:
-        if not (sheet.title or sheet.unit == BYTES) or len(sheet.values(SIDE)) > 1:
+        if len(read[0]) == 1 or len(sheet.values(SIDE)) > 1:
             yield from sheets.within(sheet, request)
         elif sheet.unit != BYTES:
-            request.warn(f"{sheet.label}: {quoted(sheet.title)} has one side only")
+            request.warn(f"{sheet.label}: {quoted(sheet.title or 'a table')} has one side only")
 
 
 def _note_uncertainty(found: Comparison, rules: Rules) -> None:
-    if bare := sum(row.low is None for row in found.rows):
-        noise = rules.noise
-        if noise is None:
-            noise = min(NOISE_OF_ONE, 1 if rules.fail_slower is None else rules.fail_slower)
-        which = "" if bare == len(found.rows) else f" for {bare} of {len(found.rows)} rows"
-        found.notes.append(
-            f"The uncertainty is unknown{which}, as a side has no repeats or spread. "
-            f"There, a difference over {100 * noise:g}% is taken to be clear."
-        )
+    bare = sum(row.low is None for row in found.rows)
+    interval = " and outside its interval" * (bare < len(found.rows))
+    found.notes.append(f"A clear difference is over {100 * rules.least:g}%{interval}.")
+    if bare:
+        which = f" for {bare} of {len(found.rows)} rows" if interval else ""
+        found.notes.append(f"The uncertainty is unknown{which}: a side has no repeats or spread.")
 
 
 def run(files: Sequence[str], request: Request, rules: Rules) -> Comparison:

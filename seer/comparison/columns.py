@@ -29,7 +29,8 @@ _OTHERS = _set(
     "run rep repeat repetition trial iteration iter iterations iters sample seed index idx id "
     "step epoch round attempt runid date datetime timestamp host hostname comment comments note "
     "notes speedup ratio loss accuracy error memory mem power temperature status reason flags "
-    "spread user system unit units erroroccurred errormessage unnamed0 start end"
+    "spread user system unit units erroroccurred errormessage unnamed0 start end "
+    "calls launches instances percent percentage pct share"
 )
 _TIME_WORDS = _set("time times latency duration elapsed runtime walltime timing took wall")
 _STATISTICS = {

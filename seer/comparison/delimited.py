@@ -34,6 +34,12 @@ def _is_row(line: str) -> bool:
     return not (_FILLER.fullmatch(line) or _COMMENT.match(line))
 
 
+def _with_index(names: list[str], row: Sequence[str], separator: str) -> list[str]:
+    """pandas prints its index under no name."""
+    indexed = separator == _WIDE and len(row) == len(names) + 1 and row[0] == "0"
+    return ["", *names] if indexed else names
+
+
 def _fit(line: str, below: Sequence[str], separator: str) -> tuple[int, int] | None:
     """How well a line heads those below it: its known names, and its names."""
     try:
@@ -49,6 +55,7 @@ def _fit(line: str, below: Sequence[str], separator: str) -> tuple[int, int] | N
         return None
     if not any(_NUMERIC.fullmatch(cell) for row in rows for cell in row):
         return None
+    names = _with_index(names, rows[0], separator)
     if separator in (_WIDE, _NARROW) or not known or _COMMENT.match(line):
         if any(len(row) != len(names) for row in rows[:3]) or any(":" in name for name in named):
             return None
@@ -115,5 +122,7 @@ def find_table(lines: Sequence[str], label: str) -> Records | None:
         return None
     at, separator = found
     header = _split(lines[at].lstrip("# "), separator)
+    first = _split(next(filter(_is_row, lines[at + 1 :])), separator)
+    header = _with_index(header, first, separator)
     rows = _records(lines, at, header, separator, label)
     return Records(f"{label}, line {at + 1}", tuple(header), rows, "." if separator == ";" else ",")

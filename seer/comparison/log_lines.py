@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from seer.calibration.time_cells import decimal_mark, number
+from seer.comparison.columns import role_of
 from seer.comparison.quantities import MICROSECONDS, RATE_UNIT, TIME_UNIT, size_text
-from seer.comparison.sheet import BYTES, TIME
+from seer.comparison.sheet import BYTES, TIME, Role
 from seer.comparison.timing import Timing, of_deviation, of_range
 from seer.comparison.words import SIZES, names_side, words_of
 from seer.errors import InputError
@@ -42,6 +43,7 @@ _SIZE = re.compile(
     r"(?: (?P<noun>elements|atoms|points|particles|tokens)\b)?",
     re.I,
 )
+_SETTING = re.compile(r"\b((?:[Nn]umber of )?[A-Za-z_]+) ?[:=] *(\d+(?:,\d{3})*)(?![\w/%]|[.,]\d)")
 _COMMAND = re.compile(r"^\S{0,60}\$ +(\S.*)|(python[\d.]* +\S+\.py\b.*)|^(\./\S.*)")
 _SECTION = re.compile(
     r"\W*((?:test|case|experiment|benchmark|config|variant|scenario) ?#?\d+)\b[\s:.)-]*(.*)"
@@ -86,9 +88,17 @@ def says_nothing(text: str) -> bool:
     return all(map(_EMPTY_WORDS.fullmatch, words_of(text)))
 
 
-def _take_sizes(text: str) -> tuple[dict[str, str], str]:
-    sizes = {m["key"] or m["noun"] or "size": size_text(m["size"]) for m in _SIZE.finditer(text)}
-    return sizes, _SIZE.sub("", text)
+def _own_sizes(lines: Iterable[str], times: re.Pattern[str]) -> set[str]:
+    """Any other name counts as a size if it is set before the first time, and then set anew."""
+    values: dict[str, set[str]] = {}
+    timed = False
+    for line in lines:
+        time = times.search(line)
+        for key, value in _SETTING.findall(_SIZE.sub("", line[: time.start()] if time else line)):
+            if key in values or not (timed or role_of(key) is Role.OTHER or says_nothing(key)):
+                values.setdefault(key, set()).add(value)
+        timed = timed or bool(time)
+    return {key for key, own in values.items() if len(own) > 1}
 
 
 class _Scanner:
@@ -98,7 +108,15 @@ class _Scanner:
         self._pattern, self._loose = _RATE if rates else _TIME, loose
         found = (match for line in lines for match in self._pattern.finditer(line))
         self._mark = decimal_mark([match["value"] or match["after"] for match in found], ",")
+        self._keys = _own_sizes(lines, self._pattern)
         self._start("")
+
+    def _take_sizes(self, text: str) -> tuple[dict[str, str], str]:
+        sizes = {m["key"] or m["noun"] or "size": m["size"] for m in _SIZE.finditer(text)}
+        text = _SIZE.sub("", text)
+        sizes |= {key: value for key, value in _SETTING.findall(text) if key in self._keys}
+        text = _SETTING.sub(lambda match: "" if match[1] in self._keys else match[0], text)
+        return {key: size_text(value) for key, value in sizes.items()}, text
 
     def _start(self, command: str) -> None:
         self._command, self._section, self._heading = command, "", ""
@@ -113,11 +131,11 @@ class _Scanner:
 
     def _title(self, line: str) -> None:
         if command := _COMMAND.search(line):
-            sizes, rest = _take_sizes(command[command.lastindex or 0])
+            sizes, rest = self._take_sizes(command[command.lastindex or 0])
             self._start(tidy(rest))
             self._sizes = sizes
             return
-        sizes, rest = _take_sizes(line)
+        sizes, rest = self._take_sizes(line)
         self._sizes |= sizes
         if sizes:
             self._captions |= dict(_CAPTION.findall(rest))
@@ -153,7 +171,7 @@ class _Scanner:
         entries: list[Entry] = []
         at, subject, sizes = 0, "", dict(self._sizes)
         for match in self._pattern.finditer(line):
-            own, label = _take_sizes(line[at : match.start()])
+            own, label = self._take_sizes(line[at : match.start()])
             at, sizes, label = match.end(), sizes | own, tidy(_REPEAT.sub("", label))
             if not entries and ":" in label.replace("::", ""):
                 subject, label = map(tidy, re.split(r"(?<!:):(?!:)", label, maxsplit=1))
@@ -165,7 +183,7 @@ class _Scanner:
             self._title(line)
             return []
         self._rank = -1
-        if after := _take_sizes(line[at:])[0]:
+        if after := self._take_sizes(line[at:])[0]:
             entries = [entry._replace(sizes=tuple((sizes | after).items())) for entry in entries]
         if len(entries) > 1 and all(says_nothing(entry.parts[-1]) for entry in entries[1:]):
             own_label = (

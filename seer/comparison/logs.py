@@ -46,7 +46,8 @@ class _Split(NamedTuple):
     def apply(self, entry: Entry) -> tuple[str, Entry]:
         parts = ["" if _NUMBERED.fullmatch(part) else part for part in entry.parts]
         side, parts[self.part] = self.cut(entry.parts[self.part])
-        return side, entry._replace(parts=tuple(parts))
+        side = re.sub(r"(?i)^time (?:for|of|with) |(?<=\S) time$", "", side)
+        return tidy(side), entry._replace(parts=tuple(parts))
 
 
 def _merit(split: _Split, entries: Sequence[Entry], asked: Sequence[str]) -> tuple[int, ...] | None:

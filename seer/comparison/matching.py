@@ -7,15 +7,15 @@ from typing import NamedTuple
 from seer.comparison import names
 from seer.comparison.crossovers import crossovers_of, lines_of
 from seer.comparison.keys import Key, case_name, common_levels, keys_of
-from seer.comparison.quantities import as_number
+from seer.comparison.quantities import as_number, magnitude
 from seer.comparison.result import FIRST, SECOND, UNCLEAR, Comparison, Memory, Row, Unmatched
 from seer.comparison.sheet import BYTES, Request, Role, Sheet, is_rate
-from seer.comparison.sides import Case, Outcome, outcomes
+from seer.comparison.sides import Case, Outcome, outcomes, skipped
 from seer.comparison.timing import Timing, reach
 from seer.errors import InputError
 
-NOISE, NOISE_OF_ONE = 0.02, 0.05
-"""The least difference that counts, with repeats and without: runs differ more than repeats do."""
+NOISE = 0.05
+"""Two runs differ by more than the repeats in one do: see benchmarks/comparing.py."""
 _NOT_TRIED = ("skipped", "disturbed")
 
 
@@ -24,6 +24,13 @@ class Rules(NamedTuple):
     exact: bool
     noise: float | None
     fail_slower: float | None
+
+    @property
+    def least(self) -> float:
+        """The difference that a clear win exceeds."""
+        if self.noise is not None:
+            return self.noise
+        return NOISE if self.fail_slower is None else min(NOISE, self.fail_slower)
 
 
 class Judgement(NamedTuple):
@@ -37,12 +44,8 @@ def judge(first: Timing, second: Timing, rate: bool, rules: Rules) -> Judgement:
     speedup = second.value / first.value if rate else first.value / second.value
     width = math.exp(min(reach(first, second), 50))
     known = first.error is not None and second.error is not None
-    noise = rules.noise
-    if noise is None:
-        noise = NOISE if known else NOISE_OF_ONE
-        noise = noise if rules.fail_slower is None else min(noise, rules.fail_slower)
     verdict = SECOND if speedup > 1 else FIRST
-    if max(speedup, 1 / speedup) <= max(width, 1 + noise + 1e-9):
+    if max(speedup, 1 / speedup) <= max(width, 1 + rules.least + 1e-9):
         verdict = UNCLEAR
     low, high = (speedup / width, speedup * width) if known else (None, None)
     return Judgement(speedup, low, high, verdict)
@@ -115,8 +118,9 @@ class Matcher:
         found.notes += first.notes + second.notes
         first, second = common_levels(first, second, found.notes)
         keys = keys_of(first, second, self._request, found.notes)
-        ours = outcomes(first, [key.first for key in keys])
-        theirs = outcomes(second, [key.second for key in keys])
+        our_keys, their_keys = [key.first for key in keys], [key.second for key in keys]
+        ours = outcomes(first, our_keys, skipped(second, their_keys))
+        theirs = outcomes(second, their_keys, skipped(first, our_keys))
         if kind == "problems":
             cases, short = {case: case for case in theirs if case in ours}, dict[str, str]()
         else:
@@ -152,7 +156,9 @@ class Matcher:
         notes = self.found.notes
         if any(row.first_setting or row.second_setting for row in rows):
             what = "candidate" if first.kind == "problems" else "launch setting"
-            notes.append(f"Each side counts with its fastest {what}.")
+            notes.append(f"Each side counts with its fastest {what} that neither skipped.")
+        if not first.unit:
+            notes.append("The numbers have no unit, and are taken for times: less is faster.")
         if first.kind == second.kind == "profile" and not (first.pooled or second.pooled):
             totals = [
                 sum(t.value * (t.repeats or 1) for _, t, _ in side.readings if t) / 1e3
@@ -184,6 +190,7 @@ class Matcher:
             for key, cell in zip(keys, case, strict=True)
             if key.role is Role.SIZE and cell
         }
+        ordered = {size for size in sizes.values() if magnitude(str(size)) is not None}
         return Row(
             name=called[0],
             speedup=_rounded(speedup),
@@ -201,7 +208,7 @@ class Matcher:
             second_setting=both[1].setting,
             second_name=called[1] if called[1] != called[0] else None,
             table=sides[0].title,
-            size=next(iter(sizes.values())) if len(set(sizes.values())) == 1 else None,
+            size=ordered.pop() if len(ordered) == 1 else None,
             sizes=sizes,
         )
 

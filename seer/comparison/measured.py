@@ -12,12 +12,13 @@ from seer.comparison.sheet import Request, Role, Sheet
 from seer.comparison.tables import Grid, read_grid
 from seer.errors import InputError, quoted, require
 from seer.problem import COLUMNS, to_row
+from seer.records import Flag, Status
 from seer.tabular.columns import fields_of
 from seer.tabular.parquet_rows import METADATA_KEY
 from seer.tabular.problems import ProblemTable
 from seer.tabular.source import Record, Records
 
-_ORIGIN = ("gpu", "device_name", "cudnn_version", "cache", "profiler")
+_ORIGIN = ("gpu", "device_name", "cudnn_version", "cache")
 _TIMES = ("time_us", "spread", "repeats", "status", "flags")
 
 
@@ -59,10 +60,13 @@ def read_measurements(path: Path, label: str, request: Request) -> Sheet:
         wanted = frame["candidate"].str.lower().isin([side.lower() for side in request.sides])
         frame, asked = (frame[wanted], [*asked, "candidate"]) if wanted.any() else (frame, asked)
     if not request.each:
-        rank = standing(frame).mask(frame["status"] != "ok", 4)
-        rank = rank.mask(frame["flags"].isin(["ungated"]) & (rank == 2), 1)
+        rank = standing(frame).mask(frame["status"] != Status.OK, 4)
+        rank = rank.mask(frame["flags"].isin([Flag.UNGATED]) & (rank == 2), 1)
         best = frame.assign(rank=rank).sort_values(["rank", "time_us"], kind="stable")
-        key = {"problem_id", "level", "cache", "profiler", *asked} - {request.time}
+        # An engine that needs compiling may have been skipped on the other side, and not count.
+        compiled = frame["build_ms"].notna() | (frame["status"] == Status.SKIPPED)
+        best["compiled"] = frame["candidate"].where(compiled)
+        key = {"problem_id", "level", "cache", "compiled", *asked} - {request.time}
         frame = best.drop_duplicates(list(key)).sort_index()
     wanted_columns = (*COLUMNS, "candidate", "level", *_ORIGIN, *_TIMES, *asked)
     names = tuple(name for name in dict.fromkeys(wanted_columns) if name in frame)

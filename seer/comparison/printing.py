@@ -109,12 +109,15 @@ def _print_rows(rows: Sequence[Row], top: int, out: TextIO) -> None:
         )
 
 
-def _print_crossovers(crossovers: Sequence[Crossover], top: int, out: TextIO) -> None:
+def _print_crossovers(crossovers: Sequence[Crossover], first: str, top: int, out: TextIO) -> None:
     for one in crossovers[:top]:
+        below, above = one.faster_below, one.faster_above
+        if len(below + above) > 40:
+            below, above = ("A", "B") if below == first else ("B", "A")
         name = f" ({one.name})" if one.name else ""
         _say(
             f"Crossover between {one.axis} {one.between[0]} and {one.between[1]}{name}: "
-            f"{one.faster_below} is faster below, {one.faster_above} above.",
+            f"{below} is faster below, {above} above.",
             out,
         )
     if len(crossovers) > top:
@@ -151,7 +154,7 @@ def _print_for_people(found: Comparison, top: int, out: TextIO) -> None:
             for one in found.crossovers
             if one.table == title and {one.faster_below, one.faster_above} == {first, second}
         ]
-        _print_crossovers(crossovers, top // 2 + 1, out)
+        _print_crossovers(crossovers, first, top // 2 + 1, out)
         _print_unmatched([e for e in found.unmatched if (e.table, e.first, e.second) == key], out)
         print(file=out)
     if rest := [e for e in found.unmatched if (e.table, e.first, e.second) not in tables]:

@@ -1,16 +1,17 @@
 """From sheets to pairs of sides, each with one time for a case."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from seer.comparison.columns import SIDES
 from seer.comparison.quantities import size_text
-from seer.comparison.sheet import BYTES, Request, Role, Sheet, is_rate
+from seer.comparison.sheet import BYTES, Reading, Request, Role, Sheet, is_rate
 from seer.comparison.timing import Timing, of_repeats
 from seer.comparison.words import key_of, names_side, words_of
 from seer.errors import InputError, quoted
+from seer.records import Status
 
 MAX_SIDES = 12
 """In one file, where each is set against the first."""
@@ -47,7 +48,8 @@ def _only(sheet: Sheet, column: str, value: str) -> Sheet:
 
 def selected(sheet: Sheet, request: Request) -> Sheet:
     for name, wanted in request.where.items():
-        column = sheet.column(name)
+        if (column := sheet.find(name)) is None:
+            continue
         if (value := _find(sheet, column, wanted)) is None:
             raise InputError(
                 f"{sheet.label} has no row whose {column} is {quoted(wanted)}: "
@@ -165,26 +167,38 @@ def across(
             yield one, other
 
 
-def outcomes(sheet: Sheet, keys: Sequence[str]) -> dict[Case, Outcome]:
-    """Rows with the same cells are repeats, and of a case's settings the fastest counts."""
+def _cases(sheet: Sheet, keys: Sequence[str]) -> Iterator[tuple[Case, str, Reading]]:
+    """Each reading with its case and its setting."""
     settings = [name for name in sheet.having(Role.SETTING) if name not in keys and name != "level"]
-    places, setting_places = list(map(sheet.place, keys)), list(map(sheet.place, settings))
-    timed: defaultdict[Case, defaultdict[Case, list[Timing]]]
+    labels = {sheet.place(name): "" if name == "candidate" else f"{name}=" for name in settings}
+    places = list(map(sheet.place, keys))
+    for reading in sheet.readings:
+        cells = reading.cells
+        setting = ", ".join([label + cells[at] for at, label in labels.items() if cells[at]])
+        yield tuple([cells[at] for at in places]), setting, reading
+
+
+def skipped(sheet: Sheet, keys: Sequence[str]) -> set[tuple[Case, str]]:
+    untried = replace(sheet, readings=[r for r in sheet.readings if r.failure == Status.SKIPPED])
+    return {(case, setting) for case, setting, _ in _cases(untried, keys)}
+
+
+def outcomes(
+    sheet: Sheet, keys: Sequence[str], barred: Container[tuple[Case, str]]
+) -> dict[Case, Outcome]:
+    """Rows with the same cells are repeats. Of a case's settings, the fastest not barred counts."""
+    timed: defaultdict[Case, defaultdict[str, list[Timing]]]
     timed = defaultdict(lambda: defaultdict(list))
     found: dict[Case, Outcome] = {}
-    for cells, timing, failure in sheet.readings:
-        case = tuple([cells[at] for at in places])
-        found.setdefault(case, Outcome(None, None, failure))
+    for case, setting, (_, timing, failure) in _cases(sheet, keys):
+        if case not in found or failure == Status.WRONG:
+            found[case] = Outcome(None, None, failure)
         if timing:
-            timed[case][tuple([cells[at] for at in setting_places])].append(timing)
+            timed[case][setting].append(timing)
     best = max if is_rate(sheet.unit) else min
     for case, options in timed.items():
-        timings = {setting: of_repeats(repeats) for setting, repeats in options.items()}
+        fair = [setting for setting in options if (case, setting) not in barred] or options
+        timings = {setting: of_repeats(options[setting]) for setting in fair}
         chosen = best(timings, key=lambda setting: timings[setting].value)
-        words = [
-            value if name == "candidate" else f"{name}={value}"
-            for name, value in zip(settings, chosen, strict=True)
-            if value
-        ]
-        found[case] = Outcome(timings[chosen], ", ".join(words) or None)
+        found[case] = Outcome(timings[chosen], chosen or None)
     return found

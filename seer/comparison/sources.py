@@ -10,11 +10,14 @@ from pathlib import Path
 
 from seer.comparison import measured
 from seer.comparison.delimited import find_table
+from seer.comparison.log_lines import MAX_LINE
 from seer.comparison.logs import read_log
 from seer.comparison.profiles import NoProfile, read_profile
 from seer.comparison.sheet import Request, Sheet
+from seer.comparison.steps import read_steps
 from seer.comparison.tables import NoTimes
 from seer.errors import InputError
+from seer.logs.benchmarks import precision_in
 from seer.tabular.json_rows import looks_like_json, read_json
 from seer.tabular.parquet_rows import read_parquet
 from seer.tabular.source import MAX_ROW_CHARS, Source, open_source, open_text
@@ -81,6 +84,11 @@ def _text(source: Source, alone: bool, request: Request, refusal: InputError) ->
         lines.append(line)
     if not str(refusal).endswith(NO_TABLE):
         raise refusal
+    if steps := read_steps(lines, label, alone or bool(request.sides)):
+        # Amid a framework's messages, only lines that name a precision are results.
+        results = [line for line in lines if precision_in(line[:MAX_LINE])[0]]
+        others = read_log(results, label, alone, request)
+        return [steps, *(sheet for sheet in others if len(sheet.readings) > 1)]
     refusal = InputError(
         f"{label} holds no times that seer can read: it is no profile, no table with a column "
         "such as time_ms, and no log with lines such as 'naive: 1.2 ms'"

@@ -3,7 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -33,15 +34,20 @@ class NoTimes(InputError):
     """What looked like a table has no column of times, so it may be a part of a log."""
 
 
-def _text(cell: object) -> str:
+@lru_cache(maxsize=1 << 14, typed=True)
+def _scalar(cell: Hashable) -> str:
     if isinstance(cell, float):  # Typed, so in a spelling that leaves no doubt.
         text = "" if math.isnan(cell) else repr(cell).removesuffix(".0")
         return text + "0" if re.fullmatch(r"\d+\.\d{3}", text) else text
-    if isinstance(cell, list):
-        return f"[{', '.join(map(_text, cell))}]"
     text = "" if cell is None else str(cell).replace("\u200b", "").strip().removeprefix("'")
     text = text[2:-1] if text.startswith('="') and text.endswith('"') else text
     return "" if text.lower() in _EMPTY else text
+
+
+def _text(cell: object) -> str:
+    if type(cell) is list:
+        return f"[{', '.join(map(_text, cell))}]"
+    return str(cell) if type(cell) is dict else _scalar(cell)
 
 
 class Grid:
@@ -82,7 +88,13 @@ class _Series(NamedTuple):
 
 def _measures(grid: Grid, request: Request, known: Mapping[str, Role]) -> dict[str, Measure]:
     numeric = [name for name in grid.cells if name not in known and grid.is_numeric(name)]
-    found = {name: measure for name in numeric if (measure := names.measure_of(name))}
+    found = {
+        name: measure
+        for name in grid.cells
+        if name not in known
+        and (measure := names.measure_of(name))
+        and (name in numeric or (measure.scale and not measure.subject))
+    }
     if request.time:
         if not (name := grid.find(key_of(request.time))):
             raise InputError(f"{grid.place}: no column {quoted(request.time)}, which --time names")
@@ -217,8 +229,11 @@ def _roles(grid: Grid, measures: Mapping[str, Measure], times: _Times) -> dict[s
         roles[name] = role
     if not {Role.NAME, Role.SIZE} & set(roles.values()):
         for name in roles:
-            if key_of(name) in ("", "id", "unnamed0") and not _are_sizes(grid.cells[name]):
+            key, cells = key_of(name), grid.cells[name]
+            if key == "id" or (key in ("", "unnamed0") and not _are_sizes(cells)):
                 roles[name] = Role.NAME
+            elif key in ("count", "iterations", "iters") and len(set(cells)) > 1:
+                roles[name] = Role.SIZE
     return roles
 
 
