@@ -101,4 +101,4 @@ def compare(
     chosen = {name: str(value) for name, value in (where or {}).items()}
     request = Request(_warn, by, list(map(str, sides)), chosen, time, size, each)
     rules = Rules(list((pairs or {}).items()), exact, noise, fail_slower)
-    return run(list(map(os.fspath, files)), request, rules)
+    return run([os.fspath(file) for file in files], request, rules)

@@ -23,10 +23,12 @@ def _followers(keys: Sequence[Key], cases: Sequence[Case], axis: int) -> set[int
         pairs = {(case[at], case[axis]) for case in cases}
         if not 1 < len(pairs) == len(sizes) == len({cell for cell, _ in pairs}):
             continue
-        if (
-            key.role is Role.SIZE
-            or key_of(key.first) in _CAPTIONS
-            or all(size in cell or _SIZE_WORDS.intersection(words_of(cell)) for cell, size in pairs)
+        if key.role is Role.SIZE:
+            points = sorted((magnitude(size) or 0, magnitude(cell) or 0) for cell, size in pairs)
+            if all(small[1] < large[1] for small, large in pairwise(points)):
+                found.add(at)
+        elif key_of(key.first) in _CAPTIONS or all(
+            size in cell or _SIZE_WORDS.intersection(words_of(cell)) for cell, size in pairs
         ):
             found.add(at)
     return found
@@ -39,7 +41,7 @@ def _axes(case: Case, sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:
         if magnitude(case[at]) is not None:
             equal[case[at]].append(at)
     for group in equal.values():
-        for count in {*range(1, min(len(group), _MOST_EQUAL) + 1), len(group)}:
+        for count in range(1, len(group) + 1) if len(group) <= _MOST_EQUAL else (1, len(group)):
             yield from combinations(group, count)
 
 

@@ -10,17 +10,19 @@ from seer.errors import InputError
 from seer.tabular.delimited import MAX_TITLE_LINES
 from seer.tabular.source import MAX_COLUMNS, Record, Records
 
+MAX_LINE = 100_000
 _WIDE, _NARROW = "  ", " "
 _SEPARATORS = ("\t", ";", ",", "|", _WIDE, _NARROW)
 _FILLER = re.compile(r"[\s\x1a\ufeff:=+|,;\"-]*|```\w*\s*")
 _COMMENT = re.compile(r'\s*"?(?:#(?![A-Z/0]+[!?]|N/A|\d)|//)')
 _NUMERIC = re.compile(rf"(?:=\"|')?{NUMBER}\"?\s*(?:{TIME_UNIT})?(?:\s*(?:\u00b1|\+/?-).*)?", re.I)
-_GAP = re.compile(rf"\s+(?!\s|[(\[]|(?:{TIME_UNIT})(?:\s|$))")
+_UNIT = re.compile(rf"[(\[]?(?:{TIME_UNIT})[)\]]?")
+_GAP = re.compile(rf"(?<!\s)\s++(?![(\[]|(?:{TIME_UNIT})(?:\s|$))")
 """Not the one before a unit, as in `time (ms)` and `1.5 ms`."""
 
 
 def _split(line: str, separator: str) -> list[str]:
-    line = line.strip("\r\n\ufeff")
+    line = line[:MAX_LINE].strip("\r\n\ufeff")
     if separator in (_WIDE, _NARROW):
         cells = (re.compile(r"\s{2,}") if separator == _WIDE else _GAP).split(line.strip())
     elif separator == "|" and line.lstrip().startswith("|"):
@@ -34,6 +36,10 @@ def _is_row(line: str) -> bool:
     return not (_FILLER.fullmatch(line) or _COMMENT.match(line))
 
 
+def _are_units(cells: Sequence[str]) -> bool:
+    return any(map(_UNIT.fullmatch, cells)) and not any(map(_NUMERIC.fullmatch, cells))
+
+
 def _with_index(names: list[str], row: Sequence[str], separator: str) -> list[str]:
     """pandas prints its index under no name."""
     indexed = separator == _WIDE and len(row) == len(names) + 1 and row[0] == "0"
@@ -42,16 +48,13 @@ def _with_index(names: list[str], row: Sequence[str], separator: str) -> list[st
 
 def _fit(line: str, below: Sequence[str], separator: str) -> tuple[int, int] | None:
     """How well a line heads those below it: its known names, and its names."""
-    try:
-        names = _split(line.lstrip("# "), separator)
-        rows = [_split(row, separator) for row in below]
-    except csv.Error:
-        return None
+    names = _split(line.lstrip("# "), separator)
+    rows = [_split(row, separator) for row in below]
     named = list(filter(None, names))
     if not below or len(names) > MAX_COLUMNS or any(map(_NUMERIC.fullmatch, named)):
         return None
     known = sum(map(is_known, named))
-    if not any(_NUMERIC.fullmatch(cell) for cell in rows[0]) and known < 2:
+    if not any(map(_NUMERIC.fullmatch, rows[0])) and known < 2 and not _are_units(rows[0]):
         return None
     if not any(_NUMERIC.fullmatch(cell) for row in rows for cell in row):
         return None
@@ -71,7 +74,10 @@ def _header(lines: Sequence[str]) -> tuple[int, str] | None:
     best: tuple[tuple[int, int], int, str] | None = None
     start = [(at, line) for at, line in enumerate(lines[: 2 * MAX_TITLE_LINES]) if _is_row(line)]
     for at, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
-        if best and _is_row(line) and any(map(_NUMERIC.fullmatch, _split(line, best[2]))):
+        cells = _split(line, best[2]) if best and _is_row(line) else []
+        if any(map(_NUMERIC.fullmatch, cells)) or (
+            best and best[1] == at - 1 and _are_units(cells)
+        ):
             break
         below = [row for place, row in start if place > at][:10]
         for separator in () if _FILLER.fullmatch(line) else _SEPARATORS:
@@ -91,6 +97,8 @@ def _records(
     while at < len(lines):
         line, place = lines[at], f"{label}, line {at + 1}"
         at += 1
+        if len(line) > MAX_LINE:
+            raise InputError(f"{place}: over {MAX_LINE:,} characters long")
         if not _is_row(line):
             continue
         cells = _split(line, separator)
@@ -124,5 +132,10 @@ def find_table(lines: Sequence[str], label: str) -> Records | None:
     header = _split(lines[at].lstrip("# "), separator)
     first = _split(next(filter(_is_row, lines[at + 1 :])), separator)
     header = _with_index(header, first, separator)
+    units = _split(lines[at + 1], separator)
+    if len(units) == len(header) and _are_units(units):
+        both = zip(header, units, strict=True)
+        header = [f"{name} {unit}" if _UNIT.fullmatch(unit) else name for name, unit in both]
+        at += 1
     rows = _records(lines, at, header, separator, label)
     return Records(f"{label}, line {at + 1}", tuple(header), rows, "." if separator == ";" else ",")

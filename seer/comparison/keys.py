@@ -9,6 +9,7 @@ from seer.comparison.sheet import NAME, Request, Role, Sheet
 from seer.errors import InputError, quoted
 from seer.problem import COLUMNS, Conv, describe
 
+MAX_KEYS = 64
 _MATCHED = (Role.NAME, Role.SIZE, Role.CONDITION)
 
 
@@ -37,6 +38,8 @@ def common_levels(first: Sheet, second: Sheet, notes: list[str]) -> tuple[Sheet,
 
 def _columns(sheet: Sheet, request: Request) -> dict[str, Role]:
     roles = (*_MATCHED, Role.SETTING) if request.each else _MATCHED
+    if len(sheet.having(*roles)) > MAX_KEYS:
+        raise InputError(f"{sheet.label}: over {MAX_KEYS} columns of names and sizes")
     return {
         name: sheet.columns[name]
         for name in sheet.having(*roles)

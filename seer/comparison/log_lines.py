@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
+from unicodedata import normalize
 
 from seer.calibration.time_cells import decimal_mark, number
 from seer.comparison.columns import role_of
@@ -222,15 +224,12 @@ def _one_quantity(entries: Sequence[Entry]) -> list[Entry]:
 
 def _settled(entries: Iterable[Entry]) -> Iterator[Entry]:
     """`Duration` and `Speed` are of their heading. Beside named phases, `Total` is one too."""
-    blocks: dict[object, list[Entry]] = {}
-    for entry in entries:
-        if entry.unit == BYTES:
-            yield entry
-        else:
-            blocks.setdefault((entry.parts[:-1], entry.sizes, entry.captions), []).append(entry)
-    for block in blocks.values():
-        if all(says_nothing(entry.parts[-1]) for entry in block):
-            yield from (_labelled(entry, "") for entry in _one_quantity(block))
+    for _, group in groupby(entries, lambda entry: (entry.parts[:-1], entry.sizes, entry.captions)):
+        block = list(group)
+        times = [entry for entry in block if entry.unit != BYTES]
+        if times and all(says_nothing(entry.parts[-1]) for entry in times):
+            yield from (entry for entry in block if entry.unit == BYTES)
+            yield from (_labelled(entry, "") for entry in _one_quantity(times))
         else:
             yield from block
 
@@ -240,7 +239,8 @@ def entries_of(lines: Sequence[str], label: str, loose: bool) -> list[Entry]:
     plain = [
         "" if len(line) > MAX_LINE or _NOISE.search(line) else line
         for line in (
-            _STAMP.sub("", _COLOURS.sub("", line)).strip(" \t\r\n\ufeff") for line in lines
+            _STAMP.sub("", _COLOURS.sub("", normalize("NFKC", line))).strip(" \t\r\n\ufeff")
+            for line in lines
         )
     ]
     scanner = _Scanner(plain, loose, rates=not any(map(_TIME.search, plain)))

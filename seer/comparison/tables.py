@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -210,7 +211,8 @@ def _are_sizes(cells: Sequence[str]) -> bool:
 
 def _roles(grid: Grid, measures: Mapping[str, Measure], times: _Times) -> dict[str, Role]:
     """Of unknown columns, numbers after the times are taken for results."""
-    roles, after = {}, False
+    roles: dict[str, Role] = {}
+    after = False
     for name, cells in grid.cells.items():
         after = after or name in measures
         if name in measures or not any(cells):
@@ -248,7 +250,21 @@ def _split_sizes(grid: Grid, roles: dict[str, Role]) -> None:
             roles["size"] = Role.SIZE
 
 
-def failure_of(status: str, flags: str) -> str:
+def _one_spelling(grid: Grid, name: str, role: Role) -> list[str]:
+    cells, first = grid.cells[name], dict[str, str]()
+    spellings = {}
+    for cell in dict.fromkeys(cells):
+        plain = unicodedata.normalize("NFKC", cell)
+        if role is not Role.SIZE:
+            spellings[cell] = first.setdefault(plain.casefold(), cell)
+        elif grid.thousands_mark == "." and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}(,0+)?", plain):
+            spellings[cell] = size_text(plain.replace(".", "").partition(",")[0])
+        else:
+            spellings[cell] = size_text(plain)
+    return [spellings[cell] for cell in cells]
+
+
+def _failure(status: str, flags: str) -> str:
     if key_of(status) not in _SUCCEEDED:
         return status
     return "disturbed" if Flag.CLOCK_DROP in flags or Flag.BUSY_GPU in flags else ""
@@ -269,15 +285,12 @@ def read_grid(
         roles[name] = Role.SIZE
     else:
         _split_sizes(grid, roles)
-    cells = [
-        list(map(size_text, grid.cells[name])) if role is Role.SIZE else grid.cells[name]
-        for name, role in roles.items()
-    ]
+    cells = [_one_spelling(grid, name, role) for name, role in roles.items()]
     empty = [""] * len(grid.places)
     status, flags = (grid.cells.get(grid.find(key) or "\0", empty) for key in ("status", "flags"))
     wide, readings = len(series) > 1, []
     for at in range(len(grid.places)):
-        own, failure = tuple([column[at] for column in cells]), failure_of(status[at], flags[at])
+        own, failure = tuple([column[at] for column in cells]), _failure(status[at], flags[at])
         for subject, columns in series.items():
             row = (*own, subject) if wide else own
             timings = [] if failure else list(times.timings(columns, at))
