@@ -251,4 +251,5 @@ def entries_of(lines: Sequence[str], label: str, loose: bool) -> list[Entry]:
         except InputError as error:
             raise InputError(f"{label}, line {at}: {error}") from None
     found = list(_settled(entries))
-    return found if any(entry.unit != BYTES for entry in found) else []
+    timed = {entry.parts[:3] for entry in found if entry.unit != BYTES}
+    return [entry for entry in found if entry.parts[:3] in timed]

@@ -81,6 +81,9 @@ def _best_split(entries: Sequence[Entry], asked: Sequence[str]) -> _Split | None
 def _sheet(label: str, sided: Sequence[tuple[str, Entry]], title: str = "") -> Sheet:
     entries = [entry for _, entry in sided]
     varying = [at for at in range(_LABEL + 1) if len({e.parts[at] for e in entries}) > 1]
+    cases = {(entry.parts, entry.sizes) for entry in entries}
+    if len(cases) == len({(parts[_SECTION:], sizes) for parts, sizes in cases}):
+        varying = [at for at in varying if at >= _SECTION]  # The commands tell nothing apart.
     if not varying:
         varying = [at for at in range(_SECTION, _LABEL + 1) if entries[0].parts[at]][-1:]
     captions = list(dict.fromkeys(key for entry in entries for key, _ in entry.captions))

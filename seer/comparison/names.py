@@ -12,6 +12,8 @@ from seer.kernel_names import plain_name
 MAX_GUESSED = 500
 """With more names left over on a side, the sides have too little in common for guessing."""
 _OTHER_WORK = {"backward", "bwd", "bw", "grad", "gradient", "inverse", "init", "update", "reduce"}
+_PADDING = {"with", "memory", "mem", "kernel"}
+PLAIN = "plain"
 
 Calls = Mapping[str, int | None]
 """A side's names, with the number of calls where it is a profile."""
@@ -88,6 +90,21 @@ def _distance(old: str, new: str, same_calls: bool) -> int | None:
     else:
         fits = same_calls or any(map(names_version, changed))
     return len(changed) if fits else None
+
+
+def versions_in(names: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """The work and the version of each name that has a sibling, as `scan_naive` has `scan_v2`."""
+    works: defaultdict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for name in names:
+        words = [word for word in words_of(_bare(name)) if word not in _PADDING]
+        version = " ".join(filter(names_version, words)) or PLAIN
+        works[tuple(word for word in words if not names_version(word))].setdefault(version, name)
+    return {
+        name: (" ".join(work), version)
+        for work, versions in works.items()
+        if len(versions) > 1
+        for version, name in versions.items()
+    }
 
 
 def _guesses(first: Calls, second: Calls) -> Iterator[tuple[str, str]]:

@@ -6,15 +6,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from seer.comparison.columns import SIDES
+from seer.comparison.names import versions_in
 from seer.comparison.quantities import size_text
 from seer.comparison.sheet import BYTES, Reading, Request, Role, Sheet, is_rate
 from seer.comparison.timing import Timing, of_repeats
-from seer.comparison.words import key_of, names_side, words_of
+from seer.comparison.words import BASELINE, key_of, names_side, words_of
 from seer.errors import InputError, quoted
 from seer.records import Status
 
 MAX_SIDES = 12
 """In one file, where each is set against the first."""
+_VERSION = "version in the name"
 
 Case = tuple[str, ...]
 
@@ -130,8 +132,40 @@ def asked_side(sheet: Sheet, request: Request, wanted: str, all_wanted: Sequence
     return _side(sheet, column, value)
 
 
+def _by_version(sheet: Sheet) -> Sheet | None:
+    """Where nothing else varies, the sides may be in the names: `scan_naive`, `scan_tiled`."""
+    named = sheet.having(Role.NAME)
+    if not named or any(len(sheet.values(name)) > 1 for name in sheet.having(Role.CONDITION)):
+        return None
+    at, names = sheet.place(named[0]), sheet.values(named[0])
+    versions = versions_in(names)
+    # A library's many kernels have a few such names by chance.
+    if sheet.kind == "problems" or not versions or 5 * len(versions) < len(names):
+        return None
+    if sheet.kind != "profile" and len(names) < 3:
+        return None
+    readings = [
+        row._replace(cells=(*row.cells[:at], work, *row.cells[at + 1 :], version))
+        for row in sheet.readings
+        if row.cells[at] in versions
+        for work, version in [versions[row.cells[at]]]
+    ]
+    if sheet.kind == "profile":  # Its order is that of the times.
+        readings.sort(key=lambda row: (row.cells[-1] not in BASELINE, row.cells[-1]))
+    left = len(names) - len(versions)
+    notes = [*sheet.notes, *[f"Names without another version, left out: {left}."] * bool(left)]
+    columns = sheet.columns | {_VERSION: Role.CONDITION}
+    return replace(sheet, columns=columns, readings=readings, notes=notes)
+
+
 def within(sheet: Sheet, request: Request) -> Iterator[tuple[Sheet, Sheet]]:
     """The sides of one file, in its order. Of more than two, each is set against the first."""
+    whole_names = request.sides and any(
+        _find(sheet, column, request.sides[0]) == request.sides[0]
+        for column in sheet.having(Role.NAME)
+    )
+    if not (request.by or whole_names) and (versioned := _by_version(sheet)):
+        sheet, request = versioned, request._replace(by=_VERSION)
     if request.sides:
         first, second = (asked_side(sheet, request, one, request.sides) for one in request.sides)
         yield first, second

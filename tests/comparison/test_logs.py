@@ -81,6 +81,12 @@ def test_phases_are_tables_that_run_the_same_way_as_the_first(found):
     assert found(PHASES)["rows"][0]["first"] == "with fusion"
 
 
+def test_two_logs_match_whatever_their_commands(found):
+    result = found(BLOCKS + PHASES, (BLOCKS + PHASES).replace("python ", "python new/"))
+    assert len(result["rows"]) == 14
+    assert {row["speedup"] for row in result["rows"]} == {1}
+
+
 def test_lines_that_differ_in_precision_are_sides(found):
     text = "net eval at fp32: 8ms avg\nnet train at fp32: 9ms avg\n"
     result = found(text + "net eval at fp16: 4ms avg\nnet train at fp16: 18ms avg\n")

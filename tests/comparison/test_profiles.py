@@ -34,6 +34,14 @@ def test_two_summaries_in_a_file_with_renamed_kernels(found):
     assert sum("guess" in note for note in result["notes"]) == 2
 
 
+def test_one_profile_with_two_versions_of_its_kernels(found):
+    result = found(summary(*NEW, ("other()", 1, 1, 1, 1), *OLD))
+    assert speedups(result) == {"blur": 10, "blur rows": 3}
+    assert {(row["first"], row["second"]) for row in result["rows"]} == {("plain", "tiled")}
+    [row] = found(summary(*OLD), flags=["--sides", "blur(", "blurRows"])["rows"]
+    assert row["speedup"] == 1.5
+
+
 def test_guessing_can_be_turned_off_and_pairs_given(compare, found):
     texts = summary(*OLD), summary(*NEW)
     assert_refused(compare(*texts, flags=["--exact"]), "nothing matched")
