@@ -41,6 +41,8 @@ def plot(path: Path, title: str, bands: pd.DataFrame) -> None:
         borderpad=0,
         borderaxespad=0.3,
         handlelength=1,
+        handletextpad=0.4,
+        columnspacing=1.2,
     )
     axes.set_title(title, loc="left", weight="bold", fontsize=11, pad=26)
     axes.invert_yaxis()
@@ -63,7 +65,7 @@ def main() -> None:
     print(bands.round(1).to_string())
     if args.plot:
         title = (
-            f"Speed of the pick, for {len(picks):,} held-out convolutions on an {study.card['gpu']}"
+            f"The picked engine, for {len(picks):,} held-out convolutions on an {study.card['gpu']}"
         )
         plot(args.plot, title, bands)
 
