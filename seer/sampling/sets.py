@@ -9,7 +9,7 @@ from seer import zoo
 from seer.errors import InputError, quoted
 from seer.problem import Conv
 from seer.sampling.algorithms import REGIONS
-from seer.sampling.cost import HEAVY
+from seer.sampling.cost import FULL_SIZE, HEAVY
 from seer.sampling.draws import Draws
 from seer.sampling.extreme_shapes import extreme_shape
 from seer.sampling.network_shapes import Pool, is_grouped, is_plain, network_shape, pool
@@ -31,6 +31,7 @@ _ALGORITHM_SETS = {f"{pass_}-{name.lower()}": (pass_, name) for pass_, name in R
 SETS = {
     "random": "random problems over the whole space, weighted towards what people run",
     "networks": "layers of real networks at varied batch, resolution and width",
+    "workloads": "the same at full size and in PyTorch's usual dtypes, for `seer survey`",
     "extremes": "very large problems, very long filters, and very few or very many channels",
     "algorithms": "a problem for each of cuDNN's algorithms in turn",
     **{
@@ -87,6 +88,14 @@ def _networks_mix() -> Mix:
     return mix
 
 
+def _workloads_mix() -> Mix:
+    usual = Settings(dtypes=(*["tf32", "fp16"] * 4, "bf16"))
+    *mix, (grouped, count) = _networks_mix()
+    # cuDNN's slowest picks are for grouped layers, so a wrong guess of one costs the most.
+    mix.append((grouped, 5 * count))
+    return [(stratum._replace(settings=usual, bands=FULL_SIZE), count) for stratum, count in mix]
+
+
 def _extremes_mix() -> Mix:
     mix = []
     for ndim, count in ((1, 1), (2, 3), (3, 1)):
@@ -113,6 +122,8 @@ def _mix(name: str) -> Mix:
         return [(_random(1), 17), (_random(2), 66), (_random(3), 17)]
     if name == "networks":
         return _networks_mix()
+    if name == "workloads":
+        return _workloads_mix()
     if name == "extremes":
         return _extremes_mix()
     if name == "test":
