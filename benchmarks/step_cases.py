@@ -9,7 +9,7 @@ example:
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, product
 
 from seer import zoo
@@ -34,15 +34,31 @@ NETWORKS = {
     "resnet18": (8, 3, 224, 224),
     "fcn_resnet50": (4, 3, 520, 520),
 }
+RELATIVES = {
+    "regnet_x_800mf": (96, 3, 224, 224),
+    "regnet_y_1_6gf": (64, 3, 224, 224),
+    "regnet_x_8gf": (32, 3, 224, 224),
+    "resnext101_32x8d": (16, 3, 224, 224),
+    "wide_resnet50_2": (32, 3, 224, 224),
+    "vgg11_bn": (48, 3, 224, 224),
+    "densenet121": (24, 3, 256, 256),
+    "mobilenet_v3_small": (192, 3, 224, 224),
+    "convnext_small": (16, 3, 224, 224),
+    "mc3_18": (8, 3, 16, 112, 112),
+}
+"""Of the held-out families too. No error of theirs was known when the models were fitted."""
 USUAL = (("float32", "nchw"), ("fp16", "nhwc"))
 UNUSUAL = (("fp16", "nchw"), ("float32", "nhwc"))
 GROUP_WIDTHS = {"regnet_y_3_2gf": (8,), "regnet_x_1_6gf": (8,), "resnext50_32x4d": (8, 16, 32, 64)}
 
 
 def case(name: str, dtype: str, layout: str, train: bool, batch: int | None = None) -> Case:
-    sizes = (batch or NETWORKS[name][0], *NETWORKS[name][1:])
+    usual_batch, *rest = (NETWORKS | RELATIVES)[name]
+    sizes = (batch or usual_batch, *rest)
     source = HIFIGAN if name == "hifigan_v1" else f"torchvision:{name}"
-    gib = needed_gib(zoo.network(name), sizes, dtype, train)
+    gib = 2.0 + 4 * train
+    if name in NETWORKS:
+        gib = needed_gib(zoo.network(name), sizes, dtype, train)
     layout = layout if len(sizes) > 3 else "nchw"
     return Case(source, sizes, dtype, layout, train, held_out=True, gib=gib)
 
@@ -66,10 +82,12 @@ ADVISED = (
 """Chosen before anything was measured."""
 
 
-def scored(settings: Sequence[tuple[str, str]] = USUAL + UNUSUAL) -> list[Case]:
+def scored(
+    settings: Sequence[tuple[str, str]] = USUAL + UNUSUAL, names: Iterable[str] = NETWORKS
+) -> list[Case]:
     found = [
         case(name, *setting, train)
-        for name, setting, train in product(NETWORKS, settings, (False, True))
+        for name, setting, train in product(names, settings, (False, True))
     ]
     return list(dict.fromkeys(found))
 
@@ -106,6 +124,7 @@ def main() -> None:
     training = list(islice(training_cases(0), parser.parse_args().training))
     advised = [variant for base in ADVISED for variant in _variants(base)]
     cases = _spread(scored(USUAL), advised, training[:90])
+    cases += scored(USUAL, RELATIVES)
     cases += _spread(scored(UNUSUAL), training[90:220]) + training[220:]
     sys.stdout.writelines(lines_of({item.name: item for item in cases}.values()))
 

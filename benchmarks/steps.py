@@ -17,14 +17,14 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from step_cases import ADVISED, USUAL, scored
+from step_cases import ADVISED, RELATIVES, USUAL, scored
 
 from seer import network
 from seer.operators import tables
 from seer.operators.cases import Case
 from seer.tabular.output import write_rows
 
-PARTS = ("steps", "advice", "speed", "tuning")
+PARTS = ("steps", "relatives", "advice", "speed", "tuning")
 Measured = dict[str, dict[str, Any]]
 
 
@@ -151,7 +151,7 @@ def main() -> None:
     )
     parser.add_argument("tables", type=Path, help="as `seer operators tables` wrote them")
     parser.add_argument("--model", metavar="DIR", help="default: the card's")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:3])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:-1])
     args = parser.parse_args()
     _, steps, provenance = tables.read(args.tables)
     rows: list[Any] = steps[steps["device_us"].notna()].to_dict("records")
@@ -161,6 +161,8 @@ def main() -> None:
         check_speed(where)
     if "steps" in args.parts:
         score(scored(), measured, where)
+    if "relatives" in args.parts:
+        score(scored(USUAL, RELATIVES), measured, where)
     if "advice" in args.parts:
         check_advice(measured, where)
     if "tuning" in args.parts:
