@@ -19,6 +19,7 @@ COMMANDS = {
     "calibrate": "make a model for your GPU, in minutes or from your timings",
     "network": "predict a network's step, find its slow layers, and say what to change",
     "advise": "say what would make a convolution, a table of them or a trace faster",
+    "compare": "compare two implementations, GPUs, library versions or profiles",
     "gpus": "list the GPUs that seer can predict for, or add one",
     "doctor": "say what is missing on this machine, and how to get it",
     "workflow": "run the Snakemake workflow: generate, measure, train, evaluate",
