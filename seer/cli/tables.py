@@ -1,5 +1,8 @@
 """Merge measured shards of one card into measurements, kernels and counters tables.
 
+The tables of `seer sweep` are merged too, into a folder each where there are several sweeps. They
+keep all their kernels, or with a share of 0 none.
+
 example:
   seer tables results/shards --out results/tables --csv
 """
@@ -26,8 +29,16 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     from seer.tables.io import find_tables
     from seer.tables.merge import merge
+    from seer.tables.schema import MEASURED
 
     for path in find_tables([shard for shard in args.shards if shard.is_dir()], "answers"):
         options.warn(f"{path} is a survey, which is not merged: keep it, and train on it too")
+    if sweeps := find_tables([shard for shard in args.shards if shard.is_dir()], "sweep"):
+        from seer.sweep.table import merge_sweeps
+
+        for folder, rows in merge_sweeps(sweeps, args.out, args.csv, args.kernel_share).items():
+            options.say(f"{folder}: {rows} points of a sweep")
+        if not any(find_tables(args.shards, name) for name in MEASURED):
+            return
     counts = merge(args.shards, args.out, args.kernel_share, args.csv, options.warn)
     options.say(f"{args.out}: " + ", ".join(f"{rows} {name}" for name, rows in counts.items()))

@@ -63,6 +63,7 @@ class Sensors:
         self._earlier = self._processes()
         self._own = {os.getpid()}
         self._readings: deque[Reading] = deque(maxlen=_HISTORY)
+        self._stopped = False
 
     def start(self) -> None:
         """Begin sampling, once the CUDA context exists."""
@@ -71,6 +72,10 @@ class Sensors:
             self._own = now - self._earlier
         self._readings.append(self._read(self._neighbour_is_busy()))
         threading.Thread(target=self._sample, daemon=True).start()
+
+    def stop(self) -> None:
+        """For a program that goes on after measuring."""
+        self._stopped = True
 
     def _ask(self, name: str, *arguments: int) -> Any:
         """A reading, or None where the card, the driver or the permissions do not give it."""
@@ -103,7 +108,7 @@ class Sensors:
         )
 
     def _sample(self) -> None:
-        while True:
+        while not self._stopped:
             busy = self._neighbour_is_busy()
             for _ in range(_READINGS_PER_PROCESS_CHECK):
                 time.sleep(INTERVAL_S)

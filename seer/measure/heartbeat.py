@@ -47,6 +47,9 @@ class Heartbeat:
         )
         os.pwrite(self._file, json.dumps(beat).encode().ljust(_SIZE), 0)
 
+    def close(self) -> None:
+        os.close(self._file)
+
 
 def last_beat(path: Path) -> Beat | None:
     """None before the first beat, or if one is being written."""

@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from seer.files import write_text
 from seer.problem import Conv, from_row, problem_id, to_row
@@ -106,7 +106,7 @@ class Job:
     """How many tasks to plan without background threads, so that a crash has one suspect."""
 
     def save(self, path: Path) -> None:
-        tasks = [(to_row(task.conv), task.usual, task.named) for task in self.tasks]
+        tasks = [self._stored(task) for task in self.tasks]
         settings = {"method": asdict(self.method), "limits": asdict(self.limits)}
         write_text(path, json.dumps({**vars(self), **settings, "tasks": tasks}))
 
@@ -115,6 +115,15 @@ class Job:
         job = json.loads(path.read_text(encoding="utf-8"))
         job["method"] = Method(**{**job["method"], "levels": tuple(job["method"]["levels"])})
         job["limits"] = Limits(**job["limits"])
-        job["tasks"] = [Task(from_row(row), usual, (*named,)) for row, usual, named in job["tasks"]]
+        job["tasks"] = [cls._restored(task) for task in job["tasks"]]
         job["faults"] = [Fault(*fault) for fault in job["faults"]]
         return cls(**job)
+
+    @staticmethod
+    def _stored(task: Any) -> Any:
+        return to_row(task.conv), task.usual, task.named
+
+    @staticmethod
+    def _restored(task: Any) -> Any:
+        row, usual, named = task
+        return Task(from_row(row), usual, (*named,))

@@ -3,8 +3,9 @@
 import importlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -128,15 +129,25 @@ def _supervise(
     warn: Callable[[str], None],
     kernels: list[str],
 ) -> None:
+    with working_on(journal, len(tasks), "problems", method.profiler) as show:
+        Supervisor(journal, method, limits, show, warn, kernels).run(tasks)
+
+
+@contextmanager
+def working_on(
+    journal: Journal, total: int, unit: str, profiler: str
+) -> Iterator[Callable[[int, int], None]]:
+    """Hold a journal's lock. Yields what shows the numbers of finished tasks and timed calls."""
+
     def refuse() -> None:
         raise InputError(f"{journal.folder} is in use by another run")
 
     journal.folder.mkdir(parents=True, exist_ok=True)
     on_terminal = sys.stderr.isatty()
     bar = require_gpu("tqdm").tqdm(
-        total=len(tasks),
-        unit=" problems",
-        desc=method.profiler,
+        total=total,
+        unit=f" {unit}",
+        desc=profiler,
         mininterval=0.2 if on_terminal else _LOG_INTERVAL_S,
         delay=0.5 if on_terminal else _LOG_INTERVAL_S,
         miniters=0,
@@ -149,7 +160,7 @@ def _supervise(
         bar.update(done - bar.n)
 
     with locked(journal.lock, refuse), bar:
-        Supervisor(journal, method, limits, show, warn, kernels).run(tasks)
+        yield show
 
 
 def _write_no_counters(out: Path, reason: str) -> None:

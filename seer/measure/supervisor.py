@@ -40,6 +40,8 @@ class NothingRecordedError(ProfilerUnavailableError):
 class Supervisor:
     """The caller holds the journal's lock and the card's."""
 
+    worker = "seer.measure.worker"
+
     def __init__(
         self,
         journal: Journal,
@@ -101,7 +103,7 @@ class Supervisor:
         journal = self._journal
         job.save(journal.job)
         journal.heartbeat.unlink(missing_ok=True)
-        command = [sys.executable, "-m", "seer.measure.worker", str(journal.job.absolute())]
+        command = [sys.executable, "-m", self.worker, str(journal.job.absolute())]
         if self._profiler:
             command = self._profiler.command(command, journal.path(job.segment))
         with journal.path(job.segment, ".output").open("wb") as output:

@@ -35,21 +35,18 @@ class Bench:
         self, device: Device, tracer: Tracer, method: Method, announce: Callable[[str], None]
     ) -> None:
         self._device = device
-        self._tracer = tracer
         self._method = method
         self._announce = announce
         self._handle = cudnn.library().new_handle(device.stream.ptr)
         self._operands = Operands(device)
-        self._gate = Gate(device)
-        self._marks = itertools.count(1)
-        self._best_s = math.inf
+        self._stopwatch = Stopwatch(device, tracer, method, self._operands.evict_cache)
         self._held_bytes = 0
 
     def run(self, conv: Conv, planned: list[Planned]) -> None:
         """Fill in the measurements of a problem as cuDNN runs it, up to what the trace adds."""
         runnable = [(measurement, bind) for measurement, bind in planned if bind]
         runnable.sort(key=lambda item: item[0].cudnn_rank or math.inf)
-        self._best_s = math.inf
+        self._stopwatch.forget_best()
         if self._method.counts:
             workspace = max((item.workspace_bytes or 0 for item, _ in runnable), default=0)
             self._release_spare_memory(tensor_bytes(conv) + workspace)
@@ -90,6 +87,43 @@ class Bench:
         error = self._operands.result_error()
         first_s = time.perf_counter() - start
 
+        self._stopwatch.time(measurement, call, queueing_s, first_s)
+        measurement.output_error = float(f"{error:.1g}") if math.isfinite(error) else None
+        if not error <= tolerance:
+            measurement.status = Status.WRONG
+            measurement.reason = (
+                f"the result is off by more than {tolerance:.0%}"
+                if math.isfinite(error)
+                else "the result holds NaN or infinity, or was not written"
+            )
+
+
+class Stopwatch:
+    """Times calls behind the gate, each with as many repeats as it is worth."""
+
+    def __init__(
+        self, device: Device, tracer: Tracer, method: Method, evict_cache: Callable[[], None]
+    ) -> None:
+        self._device = device
+        self._tracer = tracer
+        self._method = method
+        self._evict_cache = evict_cache
+        self._gate = Gate(device)
+        self._marks = itertools.count(1)
+        self._best_s = math.inf
+
+    def forget_best(self) -> None:
+        """Begin with calls that do not compete with the earlier ones."""
+        self._best_s = math.inf
+
+    def time(
+        self,
+        measurement: Measurement,
+        call: Callable[[], object],
+        queueing_s: float,
+        first_s: float,
+    ) -> None:
+        """Give a measurement its marks and flags. The seconds are those of the first call."""
         repeats = self._affordable(first_s)
         marks, held, call_s = self._time(call, repeats)
         # A module load, in any thread, can time the gate out or make the first call look slow.
@@ -101,14 +135,6 @@ class Bench:
 
         measurement.marks = marks
         measurement.flags = [] if held else [Flag.UNGATED]
-        measurement.output_error = float(f"{error:.1g}") if math.isfinite(error) else None
-        if not error <= tolerance:
-            measurement.status = Status.WRONG
-            measurement.reason = (
-                f"the result is off by more than {tolerance:.0%}"
-                if math.isfinite(error)
-                else "the result holds NaN or infinity, or was not written"
-            )
 
     def _affordable(self, call_s: float) -> int:
         asked = 1 if self._method.counts else self._method.repeats
@@ -130,7 +156,7 @@ class Bench:
             first = self._device.stream.record()
             while len(marks) < repeats and not (marks and time.perf_counter() > until):
                 if self._method.cold_cache:
-                    self._operands.evict_cache()
+                    self._evict_cache()
                 marks.append(next(self._marks))
                 self._tracer.run(marks[-1], call)
             last = self._device.stream.record()

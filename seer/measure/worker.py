@@ -45,6 +45,27 @@ class NoTracerError(SeerError):
     pass
 
 
+def open_tracer(device: Device, profiler: str) -> Tracer:
+    if profiler != "cupti":
+        return EventTracer(device) if profiler == "events" else RangeTracer(device)
+    try:
+        return CuptiTracer(device)
+    except SeerError as error:
+        raise NoTracerError(str(error)) from error
+
+
+def provenance(device: Device, sensors: Sensors, cudnn_version: str | None) -> dict[str, Any]:
+    card, cuda = device.card, device.runtime.runtimeGetVersion()
+    return {
+        **described(card),
+        **card.occupancy_limits,
+        "driver_version": sensors.driver_version,
+        "cuda_version": f"{cuda // 1000}.{cuda % 1000 // 10}",
+        "cudnn_version": cudnn_version,
+        "seer_version": __version__,
+    }
+
+
 class Worker:
     def __init__(self, job: Job, journal: Journal, heartbeat: Heartbeat) -> None:
         self._job = job
@@ -55,12 +76,13 @@ class Worker:
         cudnn.preload_companions()
         self._sensors = Sensors(card.uuid)
         self._device = Device(card)
-        self._tracer = self._open_tracer()
+        self._tracer = open_tracer(self._device, job.method.profiler)
         running = partial(heartbeat.beat, Phase.RUNNING)
         self._bench = Bench(self._device, self._tracer, job.method, running)
         self._room = self._device.room()
         self._sensors.start()
-        journal.claim(self._provenance())
+        machine = provenance(self._device, self._sensors, cudnn.library().version)
+        journal.claim({**machine, "method": asdict(job.method)})
         self._faults: dict[str, dict[str, Fault]] = defaultdict(dict)
         for fault in job.faults:
             self._faults[fault.task][fault.candidate] = fault
@@ -68,27 +90,6 @@ class Worker:
         self._compiling = CompileBudget(job.limits.compile_share)
         self._start = time.monotonic()
         self._remeasuring_s = 0.0
-
-    def _open_tracer(self) -> Tracer:
-        if self._job.method.profiler != "cupti":
-            events = self._job.method.profiler == "events"
-            return EventTracer(self._device) if events else RangeTracer(self._device)
-        try:
-            return CuptiTracer(self._device)
-        except SeerError as error:
-            raise NoTracerError(str(error)) from error
-
-    def _provenance(self) -> dict[str, Any]:
-        card, cuda = self._device.card, self._device.runtime.runtimeGetVersion()
-        return {
-            **described(card),
-            **card.occupancy_limits,
-            "driver_version": self._sensors.driver_version,
-            "cuda_version": f"{cuda // 1000}.{cuda % 1000 // 10}",
-            "cudnn_version": cudnn.library().version,
-            "seer_version": __version__,
-            "method": asdict(self._job.method),
-        }
 
     def run(self) -> None:
         job = self._job
@@ -173,16 +174,16 @@ def _end_with_supervisor(journal: Journal) -> None:
         os._exit(1)
 
 
-def main(job_path: Path) -> None:
+def serve(job: Job, new_worker: Callable[[Job, Journal, Heartbeat], Any]) -> None:
+    """Run a worker, and leave word of how it ended."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    job = Job.load(job_path)
     journal = Journal(Path(job.journal))
     threading.Thread(target=_end_with_supervisor, args=(journal,), daemon=True).start()
     heartbeat = Heartbeat(journal.heartbeat)
     heartbeat.beat(Phase.STARTING)
     worker = None
     try:
-        worker = Worker(job, journal, heartbeat)
+        worker = new_worker(job, journal, heartbeat)
         # Measuring makes many short-lived objects and next to no cycles.
         gc.freeze()
         gc.set_threshold(100_000)
@@ -207,4 +208,4 @@ def main(job_path: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    serve(Job.load(Path(sys.argv[1])), Worker)

@@ -24,7 +24,7 @@ class Measured(NamedTuple):
     measurements: list[Measurement]
 
 
-def _rounded(value: float | None, digits: int) -> float | None:
+def rounded(value: float | None, digits: int) -> float | None:
     """Digits beyond what a second run would repeat only make the files larger."""
     return None if value is None else float(f"{value:.{digits}g}")
 
@@ -47,7 +47,7 @@ def build_tables(
         identity = {"problem_id": problem_id(item.conv), **origin}
         problem = {**identity, **to_row(item.conv)}
         for measurement in item.measurements:
-            kernels += _kernel_rows(measurement, problem if counts else identity, means)
+            kernels += kernel_rows(measurement, problem if counts else identity, means)
         if not counts:
             rows += _measurement_rows(item, problem, means)
     if counts:
@@ -77,17 +77,17 @@ def _measurement_rows(
             **vars(measurement),
             "level": level,
             "algo": algorithms.index(name) if level == "algo" else None,
-            "time_us": _rounded(measurement.time_us, 3),
-            "mean_time_us": _rounded(measurement.mean_time_us, 4) if means else None,
-            "spread": _rounded(measurement.spread, 1),
-            "build_ms": _rounded(measurement.build_ms, 2),
+            "time_us": rounded(measurement.time_us, 3),
+            "mean_time_us": rounded(measurement.mean_time_us, 4) if means else None,
+            "spread": rounded(measurement.spread, 1),
+            "build_ms": rounded(measurement.build_ms, 2),
             "flags": "|".join(measurement.flags) or None,
         }
         del row["kernels"], row["marks"]
         yield {**row, **carried.get(name, carried.get(None, {}))}
 
 
-def _kernel_rows(
+def kernel_rows(
     measurement: Measurement, shared: dict[str, Any], means: bool
 ) -> Iterator[dict[str, Any]]:
     kernels = measurement.kernels
@@ -99,11 +99,11 @@ def _kernel_rows(
             "candidate": measurement.candidate,
             "position": position,
             "main": kernel is longest,
-            "duration_ns": _rounded(kernel.duration_ns, 3),
+            "duration_ns": rounded(kernel.duration_ns, 3),
         }
         del row["counters"], row["mean_duration_ns"]
         if means:
-            row["mean_duration_ns"] = _rounded(kernel.mean_duration_ns, 4)
+            row["mean_duration_ns"] = rounded(kernel.mean_duration_ns, 4)
         yield {**row, **kernel.counters}
 
 

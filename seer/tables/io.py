@@ -1,7 +1,8 @@
 """Reading and writing shards: folders of Parquet tables that carry their format and provenance."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,9 +39,11 @@ def write_shard(
     provenance: list[Provenance],
     note: str | None = None,
     compression_level: int = 9,
+    more: Mapping[str, Any] | None = None,
 ) -> None:
     for name, frame in tables.items():
         about = {"format": FORMAT, "table": name, "provenance": provenance, "note": note}
+        about.update(more or {})
         table = pa.Table.from_pandas(frame, preserve_index=False)
         with replacing(folder / f"{name}.parquet") as scratch:
             pq.write_table(
@@ -62,7 +65,9 @@ def write_csv(path: Path, frame: pd.DataFrame) -> None:
         write_rows(list(frame.columns), rows(), "csv", out)
 
 
-def read_table(path: Path, name: str) -> Table:
+@contextmanager
+def opened_table(path: Path, name: str) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+    """A table's rows and metadata. A ValueError or TypeError in the block means damage too."""
     with path.open("rb") as file:
         head = file.read(4096)
     if not head.startswith(b"PAR1"):
@@ -70,7 +75,16 @@ def read_table(path: Path, name: str) -> Table:
     try:
         parquet = pq.ParquetFile(path, page_checksum_verification=True)
         about = _about(path, parquet.schema_arrow, name)
-        frame = parquet.read().to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+        yield parquet.read().to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get), about
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, TypeError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{path} is damaged: {cause}") from error
+
+
+def read_table(path: Path, name: str) -> Table:
+    with opened_table(path, name) as (frame, about):
         for place, column in enumerate(COLUMNS[name]):
             if column in ADDED and column not in frame:
                 frame.insert(min(place, frame.shape[1]), column, None)
@@ -79,11 +93,6 @@ def read_table(path: Path, name: str) -> Table:
         if len(frame) and not about["provenance"]:
             raise ValueError(_NO_CARD)
         return Table(frame.astype(COLUMNS[name]), about["provenance"], about.get("note"))
-    except InputError:
-        raise
-    except (pa.ArrowException, OSError, ValueError, TypeError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{path} is damaged: {cause}") from error
 
 
 def _refuse_foreign(path: Path, predicted: bool) -> None:

@@ -1,0 +1,32 @@
+"""cuBLAS and cuDNN as the bar for the examples, in fp32 without tensor cores like them."""
+
+import functools
+
+import cupy
+import cupy.cublas
+
+from seer import Conv
+from seer.candidates import ALGORITHMS
+from seer.gpu import cudnn
+from seer.gpu.classic import ClassicProblem
+
+
+def product(a, b, c, form):
+    cupy.cublas.gemm(form[0].upper(), form[1].upper(), a, b, out=c)
+
+
+@functools.cache
+def _handle():
+    cudnn.preload_companions()
+    return cudnn.library().new_handle(cupy.cuda.get_current_stream().ptr)
+
+
+def convolution(x, w, y, n, c, k, size, r, algo):
+    """Describes the problem and allocates its workspace, and returns the call that is timed."""
+    conv = Conv(n=n, c=c, h=size, w=size, k=k, r=r, s=r, pad=r // 2, dtype="fp32")
+    problem, number = ClassicProblem(conv), ALGORITHMS["fwd"].index(algo)
+    needed = problem.workspace_bytes(_handle(), number)
+    workspace = cupy.empty(max(needed, 1), "uint8")
+    pointers = {"x": x.data.ptr, "w": w.data.ptr, "y": y.data.ptr}
+    call = problem.bind(number, needed, _handle(), pointers, workspace.data.ptr)
+    return lambda alive=(problem, workspace): call()

@@ -1,0 +1,118 @@
+"""Time your own CUDA kernel or Python callable over a grid of sizes and launch settings.
+
+FILE is YAML, TOML or JSON. Each result is checked against the reference, and whatever fails,
+crashes or hangs is a row with a reason. The same command again goes on from where a run stopped,
+and measures anew only what you changed. docs/kernels.md lists every key.
+
+  sizes: {n: {from: 1024, to: 16777216, times: 2}}
+  settings: {threads: [64, 256, 1024]}
+  inputs: {x: [n]}
+  outputs: {y: [n]}
+  reference: 2 * x
+  source: twice.cu          # __global__ void twice(const float* x, float* y, int n)
+  kernel: twice             # or, for Python:  call: mine.py:twice
+  grid: ceil(n / threads)
+  block: threads
+
+examples:
+  seer sweep twice.yaml --dry-run
+  seer sweep twice.yaml --out results/twice --budget 1m
+  seer train results/twice --out twice-model
+  seer predict --model twice-model --n 300000
+"""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from seer.cli import options
+from seer.cli.measure import device
+from seer.errors import SeerError
+from seer.measure.job import IN_PROCESS, Limits, Method
+from seer.records import Status
+from seer.sweep.description import Sweep, load
+from seer.sweep.grid import Point, points_of, rehearse
+from seer.sweep.layout import spelled, split_of
+from seer.tabular.output import write_rows
+
+_SHOWN_REASONS = 5
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="the sweep's description")
+    add("--out", type=Path, metavar="DIR", help="the tables' folder; default: results/NAME")
+    add("--journal", type=Path, metavar="DIR", help="finished work; default: DIR/journal")
+    add("--budget", type=options.duration, metavar="TIME", help="begin no size after this long")
+    add("--dry-run", action="store_true", help="check the file and list its grid, without a GPU")
+    add("--profiler", choices=IN_PROCESS, default="cupti", help="(cupti)")
+    add("--repeats", type=options.whole(1, 1000), default=5, help="fewer for slow calls (5)")
+    add("--all-repeats", action="store_true", help="for slow calls too")
+    add("--cold-cache", action="store_true", help="evict the L2 cache before each call")
+    add("--timeout", type=options.duration, default="30s", metavar="TIME", help="a point's (30s)")
+    add("--device", type=device, default=0, help="which of the visible GPUs, or `any` free one (0)")
+    options.add_format(parser)
+
+
+def _list_grid(sweep: Sweep, points: list[Point], format: str) -> None:
+    settings = sweep.layout.settings
+    rows = (
+        (*sizes.values(), variant.name, *map(chosen.get, settings), split_of(sizes))
+        for sizes, variant, chosen in points
+    )
+    write_rows((*sweep.layout.point, "split"), rows, format, sys.stdout)
+    sizes = len({spelled(point.sizes) for point in points})
+    options.say(f"{sweep.layout.name}: {len(points)} points at {sizes} sizes")
+
+
+def _print_best(frame: Any, sweep: Sweep, format: str) -> None:
+    """Each variant's fastest setting at each size."""
+    layout = sweep.layout
+    ran = frame[frame["status"] == Status.OK].sort_values("time_us", kind="stable")
+    best = ran.drop_duplicates([*layout.sizes, "variant"]).sort_index()[[*layout.point, "time_us"]]
+    rows = best.astype(object).where(best.notna(), None).itertuples(index=False)
+    write_rows(list(best), rows, format, sys.stdout)
+
+
+def _tell_failures(frame: Any) -> None:
+    failed = frame[frame["status"] != Status.OK].groupby(["variant", "status"], sort=False)
+    for (variant, status), rows in list(failed)[:_SHOWN_REASONS]:
+        options.warn(f"{variant} is `{status}` at {len(rows)} points: {rows['reason'].iloc[0]}")
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    _add_arguments(parser)
+    args = parser.parse_args(argv)
+    sweep = load(args.file)
+    points = points_of(sweep)
+    rehearse(sweep, points)
+    if sweep.reference is None:
+        options.warn("the sweep has no reference, so its results are only checked for NaN")
+    if args.dry_run:
+        _list_grid(sweep, points, args.format)
+        return
+    if os.name != "posix":
+        raise SeerError("measuring needs Linux")
+    from seer.sweep.running import measure
+
+    out = args.out or Path("results", sweep.layout.name)
+    method = Method(
+        args.profiler, args.repeats, cold_cache=args.cold_cache, all_repeats=args.all_repeats
+    )
+    limits = Limits(args.budget, args.timeout, device=args.device)
+    start = time.monotonic()
+    journals = args.journal or out / "journal"
+    frame = measure(sweep, points, args.file, out, journals, method, limits, options.warn).frame
+    _tell_failures(frame)
+    right = int((frame["status"] == Status.OK).sum())
+    options.say(
+        f"{out}: {len(frame)} of {len(points)} points, {right} of them ok; this run took "
+        f"{time.monotonic() - start:.0f} s"
+    )
+    if not right:
+        raise SeerError("no point gave a right result")
+    _print_best(frame, sweep, args.format)

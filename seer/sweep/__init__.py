@@ -1,0 +1,62 @@
+"""Time your own CUDA kernels or Python callables, and pick settings for sizes never run.
+
+docs/kernels.md describes all three functions. Only `predict` works with the base install.
+"""
+
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from seer.errors import InputError, quoted
+
+if TYPE_CHECKING:
+    from seer.sweep.table import SweepTable
+
+__all__ = ["read", "run"]
+
+
+def run(
+    file: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    budget: float | str | None = None,
+    repeats: int = 5,
+    cold_cache: bool = False,
+    device: int = 0,
+    **description: Any,
+) -> "SweepTable":
+    """Measure a sweep, from its file or from the same keys as arguments. With `out` it resumes.
+
+    A file's code runs in processes of its own. Arguments may hold functions, which run in this
+    one, timed with gated CUDA events.
+    """
+    from seer.measure.job import Limits, Method
+    from seer.sweep.description import describe, load
+    from seer.sweep.grid import points_of, rehearse
+    from seer.sweep.running import measure
+    from seer.units import parse_seconds
+
+    if file is not None and description:
+        raise InputError(f"give a file, or {next(iter(description))} and the other keys, not both")
+    if type(repeats) is not int or not 1 <= repeats <= 1000:
+        raise InputError(f"repeats is a whole number from 1 to 1000, not {quoted(repeats)}")
+    path = None if file is None else Path(file)
+    sweep = load(path) if path else describe(description)
+    points = points_of(sweep)
+    rehearse(sweep, points)
+    method = Method("cupti" if path else "events", repeats, cold_cache=bool(cold_cache))
+    limits = Limits(None if budget is None else parse_seconds(str(budget)), device=device)
+    with tempfile.TemporaryDirectory(prefix="seer-") as scratch:
+        folder = Path(scratch if out is None else out)
+        journals = folder / "journal"
+        return measure(sweep, points, path, folder, journals, method, limits, warnings.warn)
+
+
+def read(path: str | os.PathLike[str]) -> "SweepTable":
+    """The table in a sweep's folder, with the names of its sizes and settings."""
+    from seer.sweep.table import read_sweep
+
+    return read_sweep([Path(path)])

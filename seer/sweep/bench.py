@@ -1,0 +1,241 @@
+"""Measuring points on the GPU, into a journal. It runs in a worker, or in the user's program."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from seer.errors import InputError, SeerError
+from seer.gpu import cudnn
+from seer.gpu.cards import Card, find_card
+from seer.gpu.device import Device, DeviceFaultError, OutOfMemoryError
+from seer.gpu.operands import Operands
+from seer.gpu.sensors import INTERVAL_S, Sensors
+from seer.measure.heartbeat import Heartbeat, Phase
+from seer.measure.job import Job
+from seer.measure.journal import Entry, Journal
+from seer.measure.summary import summarize
+from seer.measure.timing import Stopwatch
+from seer.measure.worker import REMEASURE_SHARE, open_tracer, provenance
+from seer.records import Flag, Health, Measurement, Status
+from seer.sweep.arrays import Arrays, Mismatch
+from seer.sweep.calls import Binder, CompileError
+from seer.sweep.description import Sweep
+from seer.sweep.expressions import Values
+from seer.sweep.grid import Point, candidates_at
+from seer.sweep.layout import Value, spelled
+from seer.sweep.steps import CallStep
+
+BATCH_POINTS, BATCH_S = 32, 1.0
+"""The trace is read and the journal written after so many points, or so long."""
+MAX_FAULTS = 3
+"""A setting that has ended so many processes, and has never worked, is not tried again."""
+OVERTIME = 0.1
+"""The share of the budget that may be added to finish the size in hand."""
+
+_METHOD = ("profiler", "repeats", "cold_cache", "all_repeats")
+
+
+class SharedDevice(Device):
+    """On the default stream, where CuPy, PyTorch and Triton launch unless told otherwise."""
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        self.stream = self.cupy.cuda.Stream.null
+        self.stream.use()
+
+    def synchronize(self) -> None:
+        try:
+            self.runtime.deviceSynchronize()
+        except self.runtime.CUDARuntimeError as error:
+            raise DeviceFaultError(str(error)) from error
+
+
+def _cause(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0][:300]
+    own = isinstance(error, CompileError | Mismatch | OutOfMemoryError)
+    return line if own else f"{type(error).__name__}: {line}".removesuffix(": ")
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+class Bench:
+    def __init__(
+        self,
+        sweep: Sweep,
+        points: Sequence[Point],
+        job: Job,
+        journal: Journal,
+        heartbeat: Heartbeat,
+    ) -> None:
+        self._sweep, self._points, self._job = sweep, points, job
+        self._journal, self._heartbeat = journal, heartbeat
+        card = find_card(job.limits.device)
+        steps = [step for variant in sweep.variants.values() for step in variant.steps]
+        for step in (*steps, sweep.reference):
+            if isinstance(step, CallStep):
+                # An import may take long, and should not count against a point's time limit.
+                step.function.load()
+        self.sensors = Sensors(card.uuid)
+        self._device = device = SharedDevice(card)
+        self._tracer = open_tracer(device, job.method.profiler)
+        evict = Operands(device).evict_cache if job.method.cold_cache else lambda: None
+        self._stopwatch = Stopwatch(device, self._tracer, job.method, evict)
+        self._binder = Binder(device.cupy)
+        self.sensors.start()
+        cudnn_version = None
+        with suppress(SeerError):
+            cudnn_version = cudnn.library().version
+        method = {name: getattr(job.method, name) for name in _METHOD}
+        journal.claim({**provenance(device, self.sensors, cudnn_version), "method": method})
+        self._faults = {fault.task: fault for fault in job.faults if fault.candidate}
+        self._hopeless = self._never_worked()
+        self._arrays: Arrays | None = None
+        self._start = time.monotonic()
+        self._remeasuring_s = 0.0
+
+    def _never_worked(self) -> set[str]:
+        """Settings, by their keys without the size."""
+        counts = Counter(key.partition(" ")[2] for key in self._faults)
+        suspects = {name for name, count in counts.items() if count >= MAX_FAULTS}
+        for entry in self._journal.entries() if suspects else ():
+            if entry.measurements[0].status == Status.OK:
+                suspects.discard(entry.task.partition(" ")[2])
+        return suspects
+
+    def run(self, on_progress: Callable[[int, int], None] = lambda *_: None) -> None:
+        heartbeat, last = self._heartbeat, None
+        with self._journal.path(self._job.segment, ".jsonl").open("a") as segment:
+            for points in self._groups():
+                self._stopwatch.forget_best()
+                while points:
+                    if last and self._is_late(points[0].sizes == last.sizes):
+                        return
+                    start = time.monotonic()
+                    health, rows = self._measure(points[:BATCH_POINTS])
+                    seconds = round((time.monotonic() - start) / len(rows), 5)
+                    for last, row in zip(points, rows, strict=False):
+                        segment.write(Entry(last.key, seconds, health, [row]).to_line())
+                    segment.flush()
+                    points = points[len(rows) :]
+                    heartbeat.measurements += sum(bool(row.repeats) for row in rows)
+                    on_progress(heartbeat.task, heartbeat.measurements)
+
+    def _groups(self) -> Iterator[list[Point]]:
+        grouped = itertools.groupby(self._points, lambda point: (point.sizes, point.variant.name))
+        return (list(points) for _, points in grouped)
+
+    def _is_late(self, amid_size: bool) -> bool:
+        overtime_s = OVERTIME * (self._job.limits.budget_s or 0) * amid_size
+        return self._job.deadline is not None and time.time() > self._job.deadline + overtime_s
+
+    def _measure(self, points: list[Point]) -> tuple[Health, list[Measurement]]:
+        """Measure the first few points, and once more if the card was disturbed."""
+        first = self._heartbeat.task
+        health, flags, rows = self._attempt(points, first)
+        start = time.monotonic()
+        if flags and self._remeasuring_s <= REMEASURE_SHARE * (start - self._start):
+            time.sleep(2 * INTERVAL_S)
+            health, flags, rows = self._attempt(points, first)
+            self._remeasuring_s += time.monotonic() - start
+        for row in rows:
+            row.flags += flags if row.repeats else []
+        self._heartbeat.task = first + len(rows)
+        return health, rows
+
+    def _attempt(
+        self, points: list[Point], first: int
+    ) -> tuple[Health, list[Flag], list[Measurement]]:
+        start, rows = time.monotonic(), []
+        for self._heartbeat.task, point in enumerate(points, first):
+            rows.append(self._row(point))
+            if time.monotonic() - start > BATCH_S:
+                break
+        health, flags = self.sensors.since(start)
+        trace = self._tracer.collect() or {}
+        for row in rows:
+            summarize(row, trace, timed=True)
+        return health, flags, rows
+
+    def _row(self, point: Point) -> Measurement:
+        row, key = Measurement(point.candidate), point.key
+        if fault := self._faults.get(key):
+            row.status, row.reason = fault.status, fault.reason
+        elif key.partition(" ")[2] in self._hopeless:
+            row.status = Status.SKIPPED
+            row.reason = f"it crashed or hung at {MAX_FAULTS} other sizes, and worked at none"
+        else:
+            try:
+                self._time(point, row)
+            except (DeviceFaultError, InputError):
+                raise
+            except (Exception, SystemExit) as error:
+                # This tells a lost context, which is a fault, from a mere refusal.
+                self._device.synchronize()
+                row.status = Status.NO_MEMORY if _is_out_of_memory(error) else Status.FAILED
+                row.status = Status.WRONG if isinstance(error, Mismatch) else row.status
+                row.reason, row.marks = _cause(error), []
+        if row.status == Status.WRONG:
+            # It may have written anywhere, so the expected result cannot be trusted either.
+            self._arrays = None
+        return row
+
+    def _time(self, point: Point, row: Measurement) -> None:
+        arrays = self._arrays_of(point.sizes)
+        self._heartbeat.beat(Phase.RUNNING, point.candidate, point.key)
+        call = self._binder.bind(point.variant.steps, point.scope(self._sweep, arrays.named))
+        arrays.reset()
+        self._device.synchronize()
+        start = time.perf_counter()
+        returned = call()
+        queueing_s = time.perf_counter() - start
+        self._device.synchronize()
+        first_s = time.perf_counter() - start
+        error, passes = arrays.error(returned)
+        del returned
+        self._stopwatch.time(row, call, queueing_s, first_s)
+        row.output_error = None if error is None else float(f"{error:.1g}")
+        if not passes:
+            row.status = Status.WRONG
+            row.reason = "the result holds NaN or infinity, or was not written"
+            if error is not None:
+                row.reason = f"the result differs from the reference's by {error:.1g}"
+
+    def _arrays_of(self, sizes: dict[str, Value]) -> Arrays:
+        if self._arrays is not None and self._arrays.sizes == sizes:
+            return self._arrays
+        self._heartbeat.beat(Phase.RUNNING)
+        self._arrays = None
+        arrays = Arrays(self._device, self._sweep, sizes)
+        if self._sweep.reference is not None:
+            try:
+                arrays.expect(self._reference(sizes, arrays))
+                self._device.synchronize()
+            except DeviceFaultError:
+                raise
+            except Exception as error:
+                self._device.synchronize()
+                if _is_out_of_memory(error):
+                    raise
+                cause = error if isinstance(error, InputError) else _cause(error)
+                raise InputError(f"the reference fails at {spelled(sizes)}: {cause}") from error
+        self._arrays = arrays
+        return arrays
+
+    def _reference(self, sizes: dict[str, Value], arrays: Arrays) -> Callable[[], object]:
+        """It is bound only when called, since a copy for the host must be of the reset arrays."""
+        sweep, reference = self._sweep, self._sweep.reference
+        scope = Values({**arrays.named, **sizes}, sweep.let)
+        if isinstance(reference, list):
+            return lambda: [formula(scope) for formula in reference]
+        if isinstance(reference, CallStep):
+            return partial(self._binder.result_of, reference, scope, arrays.outputs)
+        assert reference is not None
+        point = next(candidates_at(sweep, sizes, sweep.variants[reference]), None)
+        if point is None:
+            raise InputError(f"`where` leaves {reference} no setting")
+        return self._binder.bind(point.variant.steps, point.scope(sweep, arrays.named))

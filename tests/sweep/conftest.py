@@ -1,0 +1,54 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import fake_machine
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="g++ stands in for NVRTC")
+
+TWICE = """
+extern "C" __global__ void twice(const float* x, float* y, int n) {
+    const int at = blockIdx.x * blockDim.x + threadIdx.x;
+    if (at < n) y[at] = 2 * x[at];
+}
+"""
+DESCRIPTION = {
+    "sizes": {"n": [100, 300]},
+    "settings": {"threads": [32, 64]},
+    "inputs": {"x": ["n"]},
+    "outputs": {"y": ["n"]},
+    "reference": "2 * x",
+    "source": "twice.cu",
+    "kernel": "twice",
+    "grid": "ceil(n / threads)",
+    "block": "threads",
+}
+
+
+def write_sweep(folder, **changes):
+    """The description above, with None for a key to leave out."""
+    if not (folder / "twice.cu").exists():
+        (folder / "twice.cu").write_text(TWICE)
+    description = {**DESCRIPTION, **changes}
+    path = folder / "twice.json"
+    path.write_text(json.dumps({k: v for k, v in description.items() if v is not None}))
+    return path
+
+
+@pytest.fixture(scope="session")
+def machine(tmp_path_factory):
+    """The environment of a fake GPU whose CuPy has arrays and runs kernels."""
+    built = tmp_path_factory.mktemp("kernels")
+
+    def environment(**order):
+        env = fake_machine(**order)
+        env["PYTHONPATH"] = os.pathsep.join(
+            [str(Path(__file__).parent / "site"), env["PYTHONPATH"]]
+        )
+        env["PATH"] += os.pathsep + os.environ["PATH"]
+        return {**env, "FAKE_KERNELS": str(built)}
+
+    return environment
