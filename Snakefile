@@ -11,6 +11,7 @@ include: "workflow/rules/survey.smk"
 include: "workflow/rules/model.smk"
 include: "workflow/rules/operators.smk"
 include: "workflow/rules/paper.smk"
+include: "workflow/rules/kernels.smk"
 
 
 rule all:

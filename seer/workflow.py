@@ -26,6 +26,9 @@ SURVEYED_SETS = ("networks", "random")
 SURVEY_SEEDS = 1_000_000
 """Added to a run's seed, so that the survey asks about other problems than those measured."""
 
+KERNEL_EXAMPLES = {"matmul": 0.4, "convolution": 0.3, "dense": 0.3}
+"""The sweeps in kernels/, and each one's share of their budget."""
+
 PLANNED_GPUS = "SEER_PLANNED_GPUS"
 """A cluster's job reads the Snakefile again, on another machine. This keeps its plan the same."""
 
@@ -39,6 +42,7 @@ _OPTIONAL = {
     "datasets": list(DATASETS),
     "datasets_budget": "8m",
     "datasets_cut": True,
+    "kernels_budget": "3m",
 }
 _COUNTING_TIMEOUT_S = (30, 600)
 """For one call under ncu: a tenth of the budget, within these bounds."""
@@ -90,6 +94,10 @@ class Plan(NamedTuple):
     def surveyed(self) -> int:
         """The most problems of each surveyed set."""
         return min(math.ceil(self.survey_s * _MAX_ANSWERS_PER_S), MAX_PROBLEMS)
+
+    def sweep_s(self, example: str) -> float:
+        budget_s = parse_seconds(str(self.settings["kernels_budget"]))
+        return max(budget_s * KERNEL_EXAMPLES[example], MIN_BUDGET_S)
 
 
 def _survey_s(config: Mapping[str, Any]) -> float:
@@ -205,6 +213,7 @@ def make_plan(settings: Mapping[str, Any], planned_gpus: int | None = None) -> P
         if results.resolve().is_relative_to(kept.resolve()):
             raise InputError(f"the workflow never writes over {kept}: choose other results")
     _survey_s(config)
+    parse_seconds(str(config["kernels_budget"]))
     _check_earlier(config)
     cards = [] if config["measure"] == "never" else visible_cards()
     gpus = len(alike(cards)) if planned_gpus is None else planned_gpus

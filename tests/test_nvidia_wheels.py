@@ -156,7 +156,9 @@ def test_cupti_has_the_functions_that_are_called_directly():
             assert hasattr(library, name), name
 
 
-@pytest.mark.parametrize("source", ["gate.cu", "operands.cu"])
+@pytest.mark.parametrize(
+    "source", sorted(path.name for path in project_file("kernels").glob("*.cu"))
+)
 def test_the_kernels_compile_for_every_card_that_nvrtc_knows(source):
     ctypes.CDLL(library_of("libnvrtc-builtins.so.*"))
     nvrtc, count = ctypes.CDLL(library_of("libnvrtc.so.1?")), ctypes.c_int()
@@ -165,11 +167,12 @@ def test_the_kernels_compile_for_every_card_that_nvrtc_knows(source):
     nvrtc.nvrtcGetSupportedArchs(capabilities)
     assert {75, 80, 90} <= set(capabilities)
     code = project_file(f"kernels/{source}").read_bytes()
+    define = b"-DUNUSED" if b"const int THREADS" in code else b"-DTHREADS=256"
     for capability in capabilities:
         program = ctypes.c_void_p()
         nvrtc.nvrtcCreateProgram(ctypes.byref(program), code, b"a.cu", 0, None, None)
-        options = (ctypes.c_char_p * 1)(b"-arch=sm_%d" % capability)
-        assert nvrtc.nvrtcCompileProgram(program, 1, options) == 0, capability
+        options = (ctypes.c_char_p * 2)(b"-arch=sm_%d" % capability, define)
+        assert nvrtc.nvrtcCompileProgram(program, 2, options) == 0, capability
 
 
 def test_nvmls_names_and_reasons():

@@ -16,6 +16,9 @@ earlier: []
 datasets_budget: 8m
 datasets_cut: true
 
+# The sweeps of the examples in kernels/: `snakemake kernels`.
+kernels_budget: 3m
+
 sets:
   test: {count: 1200, weight: 5}
   networks: {count: 100000, weight: 8}

@@ -65,6 +65,9 @@ properties:
   datasets_cut:
     description: Whether the default run measures a very thin cut of the SEER data sets.
     type: boolean
+  kernels_budget:
+    description: The most time for sweeping the examples in kernels/, over all three.
+    type: [number, string]
   sets:
     description: The sets to measure, by their names in `seer generate --help`.
     type: object

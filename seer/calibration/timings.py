@@ -15,9 +15,9 @@ from seer.tabular.source import Record, Records
 
 MAX_ROWS = 200_000
 
-_TIME = re.compile(r"(measured|time|latency|duration)(?:in)?(ns|[uµμ]s|ms|s)")
+TIME = re.compile(r"(measured|time|latency|duration)(?:in)?(ns|[uµμ]s|ms|s)")
 _MICROSECONDS = {"ns": 1e-3, "ms": 1e3, "s": 1e6}
-_NO_TIME = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
+NO_TIME = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
 _SUCCEEDED = {"", "ok", "success", "cudnnstatussuccess", "pass", "passed", "done", "0"}
 _CANDIDATES = ("candidate", "ran", "engine", "algorithm", "algo")
 _ORDINAL = re.compile(r"(?i:cuda|gpu)?[: ]?[0-9]{0,2}")
@@ -68,11 +68,11 @@ def _from_neusight(records: Records) -> Records:
     return records._replace(names=names, rows=rows())
 
 
-def _time_column(place: str, names: Sequence[str]) -> tuple[int, float]:
+def time_column(place: str, names: Sequence[str]) -> tuple[int, float]:
     """Its position, and the microseconds in its unit."""
     if {"lowus", "highus"} <= set(map(_key, names)):
         raise InputError(f"{place}: this table holds predictions, not measurements")
-    found = {at: match for at, name in enumerate(names) if (match := _TIME.fullmatch(_key(name)))}
+    found = {at: match for at, name in enumerate(names) if (match := TIME.fullmatch(_key(name)))}
     if len(found) > 1:
         both = " and ".join(quoted(names[at]) for at in found)
         raise InputError(f"{place}: columns {both} each give a time: remove or rename all but one")
@@ -114,7 +114,7 @@ def _device(cells: dict[str, str]) -> str:
     return next((text for text in texts if not _ORDINAL.fullmatch(text)), "")
 
 
-def _is_usable(cells: dict[str, str]) -> bool:
+def is_usable(cells: dict[str, str]) -> bool:
     disturbed = Flag.CLOCK_DROP in cells.get("flags", "") or Flag.BUSY_GPU in cells.get("flags", "")
     failed = _key(cells.get("status", "")) not in _SUCCEEDED
     return not (disturbed or failed or cells.get("cache", "").lower() == "cold")
@@ -131,12 +131,12 @@ def _read(source: str, warn: Callable[[str], None]) -> Iterator[tuple[_Card, Tim
             records = _from_neusight(records)
         table = ProblemTable(_with_candidate(records))
         names = table.extra_columns
-        (column, unit), keys = _time_column(records.place, names), list(map(_key, names))
+        (column, unit), keys = time_column(records.place, names), list(map(_key, names))
         for count, row in enumerate(table, 1):
             if count > MAX_ROWS:
                 raise InputError(f"{row.place}: over {MAX_ROWS} rows; a sample of them will do")
             cells = dict(zip(keys, map(_text, row.extras), strict=True))
-            if (text := _text(row.extras[column])).lower() in _NO_TIME or not _is_usable(cells):
+            if (text := _text(row.extras[column])).lower() in NO_TIME or not is_usable(cells):
                 untimed += 1
                 continue
             card = _device(cells), _version(cells.get("cudnnversion", ""))

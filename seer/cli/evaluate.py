@@ -9,8 +9,11 @@ way to the next too, and the last to the other engines in the tables, in seer's 
 `first_measured` is the share of first picks that the tables have: far under 100%, the slowdowns
 are too high, and `seer generate test --guide` names the rows to add.
 
-example:
+A model of a sweep is scored on that sweep's tables, beside the best fixed setting.
+
+examples:
   seer evaluate data/h100 --level engine
+  seer evaluate results/twice --model twice-model
 """
 
 import argparse
@@ -19,6 +22,7 @@ from typing import Any, TextIO
 
 from seer.candidates import LEVELS
 from seer.cli import options
+from seer.cli.predict import sweep_model_in
 from seer.lookup import choose_model
 from seer.tabular.output import write_rows
 
@@ -56,6 +60,11 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     options.add_out(parser)
     options.add_format(parser)
     args = parser.parse_args(argv)
+    if folder := sweep_model_in(argv):
+        from seer.cli.sweep_models import evaluate as evaluate_sweep
+
+        evaluate_sweep(args, folder)
+        return
     from seer.training.dataset import load_dataset
     from seer.training.evaluate import COLUMNS, evaluate
 

@@ -4,10 +4,14 @@ examples:
   seer predict --gpu H100 --input 32x64x56x56 --filter 128x3x3 --pad 1 --dtype fp16 --layout nhwc
   seer predict --gpu H100 --problems layers.csv --top 1 --workspace 256MiB --format csv
   seer predict --gpu H100 --input 8x96x4000 --filter 96x7 --groups 4 --level engine --explain
+
+A model of your own kernels, from `seer sweep`, takes their sizes: see `--model DIR --help`.
 """
 
 import argparse
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from seer.candidates import BEST, LEVELS, candidate_name
 from seer.cli import options
@@ -15,6 +19,7 @@ from seer.cli.answers import Answers
 from seer.cli.predictions import print_for_people, print_rows
 from seer.errors import InputError, quoted
 from seer.lookup import choose_model
+from seer.model import registry
 from seer.problem import as_cudnn_runs_it, from_sizes, parse_axes
 from seer.selection import Demands
 from seer.tabular.row import ProblemRow
@@ -70,7 +75,23 @@ def one_problem(args: argparse.Namespace) -> ProblemRow:
     return ProblemRow(conv, name, (), "the problem")
 
 
+def sweep_model_in(argv: Sequence[str]) -> Path | None:
+    """The folder that `--model` names, if its model is of a sweep and so takes other options."""
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    finder.add_argument("--model", type=Path)
+    with suppress(argparse.ArgumentError, InputError):
+        if path := finder.parse_known_args(argv)[0].model:
+            folder: Path = path.parent if path.name == registry.FILE else path
+            return folder if "sweep" in registry.read_about(folder) else None
+    return None
+
+
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    if folder := sweep_model_in(argv):
+        from seer.cli.sweep_models import predict
+
+        predict(parser, argv, folder)
+        return
     _add_arguments(parser)
     args = parser.parse_args(argv)
     top = 1 if str(args.candidate).lower() == BEST else args.top

@@ -2,8 +2,13 @@
 
 The kernels' tables and the answers of `seer survey` are read too, where they lie among them.
 
-example:
+The tables of `seer sweep` give a model of your own kernels, and so does a plain table of sizes,
+settings and time_us. Its error and its picks on held-out sizes are printed.
+
+examples:
   seer train data/h100 --out my-model
+  seer train data/h100/kernels/matmul --out matmul-model
+  seer train timings.csv --settings threads,tile --out my-kernel-model
 """
 
 import argparse
@@ -11,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seer.cli import options
+from seer.errors import InputError
 from seer.model.bundle import save_model
 
 
@@ -23,7 +29,27 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         default=30,
         help="passes over the data; more take longer and predict a little better (%(default)s)",
     )
+    add = parser.add_argument_group("for your own kernels").add_argument
+    add("--sizes", metavar="A,B", help="a plain table's columns of sizes; default: by their names")
+    add("--settings", metavar="A,B", help="its columns that a pick may choose; default: likewise")
+    add(
+        "--all-sizes",
+        action="store_true",
+        help="after scoring, learn from the test sizes too, as under 40 sizes it always does",
+    )
+    options.add_format(parser)
     args = parser.parse_args(argv)
+    from seer.sweep.timings import holds_sweep
+
+    if holds_sweep(args.tables):
+        from seer.cli.sweep_models import train
+
+        train(args)
+        return
+    if args.sizes or args.settings or args.all_sizes:
+        raise InputError(
+            "--sizes, --settings and --all-sizes are for the timings of your own kernels"
+        )
     from seer.training.dataset import load_dataset, load_kernels, load_survey
     from seer.training.fit import fit_model
 

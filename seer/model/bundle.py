@@ -6,7 +6,8 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -138,8 +139,17 @@ def load_model(folder: Path) -> Model:
 
 
 def _built(folder: Path, stored: Stored) -> Model:
-    try:
+    if "sweep" in stored.about:
+        raise InputError(f"the model in {folder} is of a sweep, not of cuDNN's convolutions")
+    with as_damage(folder):
         return Model(*stored)
+
+
+@contextmanager
+def as_damage(folder: Path) -> Iterator[None]:
+    """What goes wrong in the block is the fault of the model's files."""
+    try:
+        yield
     except (KeyError, TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise InputError(f"the model in {folder} is damaged: {cause}") from error

@@ -13,6 +13,8 @@ from seer.model.specs import Spec, shipped_specs
 FORMAT = 3
 TRAINED_FORMAT = 2
 """A trained model needs nothing of format 3, and so an earlier seer reads it too."""
+SWEEP_FORMAT = 4
+"""A model of a user's own kernels, which `seer.sweep` reads."""
 REFERENCE = "H100"
 """The card whose model the others start from."""
 FILE = "model.json"
@@ -31,10 +33,10 @@ def read_about(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {error}") from error
     if not isinstance(about, dict) or type(about.get("format")) is not int or about["format"] < 1:
         raise InputError(f"{path} is damaged: it has no format version")
-    if about["format"] > FORMAT:
+    if about["format"] > SWEEP_FORMAT:
         raise InputError(
-            f"{path} has model format {about['format']}, and this seer reads up to {FORMAT}: "
-            "upgrade seer"
+            f"{path} has model format {about['format']}, and this seer reads up to "
+            f"{SWEEP_FORMAT}: upgrade seer"
         )
     return about
 

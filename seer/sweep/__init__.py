@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from seer.errors import InputError, quoted
 
 if TYPE_CHECKING:
+    from seer.sweep.model import Pick
     from seer.sweep.table import SweepTable
 
-__all__ = ["read", "run"]
+__all__ = ["predict", "read", "run"]
 
 
 def run(
@@ -60,3 +61,16 @@ def read(path: str | os.PathLike[str]) -> "SweepTable":
     from seer.sweep.table import read_sweep
 
     return read_sweep([Path(path)])
+
+
+def predict(model: str | os.PathLike[str], /, **values: int | float | str) -> list["Pick"]:
+    """Rank the variants and settings at a size, fastest first, by a model of `seer train`.
+
+    Every size must be given. A `variant` or a setting keeps only the picks that have it.
+    """
+    from seer.sweep.model import load_model
+    from seer.sweep.questions import question_of
+
+    loaded = load_model(Path(model))
+    question = question_of(loaded, values)
+    return [pick for pick in loaded.rank(question.sizes) if question.wants(pick)]

@@ -32,7 +32,7 @@ def _random(shaped: Shaped, low: Any, high: Any, seed: int) -> NDArray[Any]:
     generator = np.random.default_rng(seed)
     if shaped.dtype.kind != "f":
         return generator.integers(int(low), int(high), shaped.shape, dtype=shaped.dtype)
-    values: Any = generator.random(shaped.shape, "d" if shaped.dtype.itemsize > 4 else "f")  # type: ignore[call-overload]
+    values: Any = generator.random(shaped.shape, "d" if shaped.dtype.itemsize > 4 else "f")
     values *= high - low
     values += low
     return np.asarray(values, shaped.dtype)

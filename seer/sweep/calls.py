@@ -53,8 +53,8 @@ class Binder:
     def _compiled(self, source: Source, launch: Launch) -> Any:
         """The kernel, or the compiler's first complaint."""
         # CuPy's cache on disk does not look into headers, so their version is an option.
-        options = (f"-I{source.folder.absolute()}", f"-DSEER_SOURCE_{source.version}")
-        options += launch.options  # type: ignore[assignment]
+        own = (f"-I{source.folder.absolute()}", f"-DSEER_SOURCE_{source.version}")
+        options = (*own, *launch.options)
         standard = () if any("-std=" in option for option in options) else ("--std=c++17",)
         mangled = None if source.keeps_name(launch.name) else (launch.name,)
         key = (source, options, mangled)

@@ -1,4 +1,4 @@
-"""A user's CUDA sources and Python functions: their parameters and versions, without running them."""
+"""A user's CUDA sources and Python functions: their parameters and versions, read as text."""
 
 import ast
 import hashlib

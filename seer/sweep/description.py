@@ -18,8 +18,10 @@ _HANDED_DOWN = ("source", "grid", "block", "shared_bytes", "defines", "options",
 _STEP = (*_ACTIONS, *_HANDED_DOWN, "arguments")
 _VARIANT = (*_STEP, "steps", "settings", "where", "library")
 _ROLES = ("inputs", "outputs", "scratch")
-_TOP = ("sizes", "settings", "let", "where", *_ROLES, "dtype", "variants", "reference")
-_TOP += ("tolerance", "name", "steps", *_STEP)  # type: ignore[assignment]
+_TOP = (
+    *("sizes", "settings", "let", "where", *_ROLES, "dtype", "variants", "reference"),
+    *("tolerance", "name", "steps", *_STEP),
+)
 _RESERVED = {"variant", *MEASURED, *PREDICTED}
 _NAME = re.compile(r"\w[\w.+-]{0,59}")
 

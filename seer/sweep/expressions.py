@@ -5,6 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def _elementwise(name: str, of_number: Callable[[Any], Any]) -> Callable[[Any], 
 def _extreme(name: str, of_numbers: Callable[..., Any]) -> Callable[..., Any]:
     def extreme(*values: Any) -> Any:
         on_arrays = any(getattr(value, "ndim", 0) for value in values)
-        return getattr(np, name)(*values[:2]) if on_arrays else of_numbers(values)
+        return reduce(getattr(np, name), values) if on_arrays else of_numbers(values)
 
     return extreme
 
@@ -61,12 +62,24 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{kind: lambda value, kind=kind: typed(kind, value) for kind in SCALAR_TYPES},
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
-    **{ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
-    **{ast.Pow: operator.pow, ast.LShift: operator.lshift, ast.RShift: operator.rshift},
-    **{ast.MatMult: operator.matmul, ast.USub: operator.neg, ast.Not: operator.not_},
-    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
-    **{ast.Gt: operator.gt, ast.GtE: operator.ge},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.MatMult: operator.matmul,
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
 }
 
 
@@ -129,10 +142,10 @@ class Expression:
                 if len(tests) == 1:
                     ((apply, a, b),) = tests
                     return lambda scope: apply(a(scope), b(scope))
-                return lambda scope: all(test(a(scope), b(scope)) for test, a, b in tests)
+                return lambda scope: all(holds(a(scope), b(scope)) for holds, a, b in tests)
             case ast.IfExp():
-                test, a, b = map(self._node, (node.test, node.body, node.orelse))
-                return lambda scope: a(scope) if test(scope) else b(scope)
+                condition, a, b = map(self._node, (node.test, node.body, node.orelse))
+                return lambda scope: a(scope) if condition(scope) else b(scope)
             case ast.Call(func=ast.Name(id=name), keywords=[]) if name in _FUNCTIONS:
                 apply, parts = _FUNCTIONS[name], [*map(self._node, node.args)]
                 return lambda scope: apply(*(part(scope) for part in parts))
@@ -152,7 +165,8 @@ class Expression:
 
     def whole(self, scope: Scope, least: int = 1) -> int:
         value = self(scope)
-        if not isinstance(value, int | float | np.number) or value % 1 or value < least:
+        value = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, int | float) or value % 1 or not least <= value < 2**63:
             cure = ": round it with ceil()" if isinstance(value, float) and value % 1 else ""
             raise self.refusal(scope, f"is {quoted(value)}, not a whole number from {least}", cure)
         return int(value)

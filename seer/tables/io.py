@@ -122,6 +122,20 @@ def _about(path: Path, schema: pa.Schema, name: str) -> dict[str, Any]:
     return about
 
 
+def table_name(path: Path) -> str | None:
+    """Which of seer's tables a file holds: None for any other file, and "" if it is damaged."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        if file.read(4) != b"PAR1":
+            return None
+    try:
+        about = (pq.read_schema(path).metadata or {}).get(METADATA_KEY)
+        return None if about is None else str(json.loads(about)["table"])
+    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError):
+        return ""
+
+
 def find_tables(sources: Sequence[Path], name: str) -> list[Path]:
     """The files of one table in some folders, at any depth. A file stands for itself."""
     found: list[Path] = []

@@ -2,9 +2,9 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, zip_longest
-from typing import IO
+from typing import IO, NamedTuple
 
 from seer.errors import InputError, quoted
 from seer.tabular.columns import field_of
@@ -21,6 +21,21 @@ _CELL_ERROR = re.compile(r"#(#{2,}|[A-Z/0\u00a1]+[!?]?)")
 
 _Row = tuple[str, list[str], bool]
 """A row's place, its cells, and whether a line end closed it."""
+
+
+class Vocabulary(NamedTuple):
+    """The names that a table's header is known by."""
+
+    field_of: Callable[[str], str | None]
+    enough: int
+    """A line with so many of them is the header."""
+    example: str
+
+    def known(self, cells: Iterable[str]) -> int:
+        return len({self.field_of(cell) for cell in set(cells)} - {None})
+
+
+CONVOLUTIONS = Vocabulary(field_of, 5, "n,c,h,w,k,r,s")
 
 
 def _lines(text: IO[str], name: str) -> Iterator[str]:
@@ -40,11 +55,7 @@ def _split(line: str, separator: str) -> list[str]:
     return cells[:MAX_COLUMNS]
 
 
-def _known(cells: Iterable[str]) -> int:
-    return len({field_of(cell) for cell in set(cells)} - {None})
-
-
-def _find_header(lines: Iterator[str], name: str) -> tuple[list[str], int, str]:
+def _find_header(lines: Iterator[str], name: str, words: Vocabulary) -> tuple[list[str], int, str]:
     """The lines read in the search, the header's index among them, and its separator."""
     seen: list[str] = []
     separators = _SEPARATORS
@@ -56,11 +67,11 @@ def _find_header(lines: Iterator[str], name: str) -> tuple[list[str], int, str]:
             separators = declared[1] + _SEPARATORS
             continue
         splits = {separator: _split(line, separator) for separator in separators}
-        separator = max(splits, key=lambda mark: _known(splits[mark]))
-        known = _known(splits[separator])
+        separator = max(splits, key=lambda mark: words.known(splits[mark]))
+        known = words.known(splits[separator])
         comment = line.lstrip('" ').startswith(("#", "//"))
         # A comment or a sentence may list the columns too, so those wait for a better line.
-        if known >= 5 and separator != " " and not comment:
+        if known >= words.enough and separator != " " and not comment:
             return seen, index, separator
         if known and known >= best[0]:
             best = (known, index, separator)
@@ -74,7 +85,7 @@ def _find_header(lines: Iterator[str], name: str) -> tuple[list[str], int, str]:
         raise InputError(f"{name}: the file is empty")
     raise InputError(
         f"{name}: no header up to line {len(seen)}; a table starts with the names of its "
-        "columns, such as n,c,h,w,k,r,s"
+        f"columns, such as {words.example}"
     )
 
 
@@ -147,17 +158,17 @@ def _named_cells(row: _Row, header: list[str], separator: str, narrowest: int) -
 
 
 def _records(
-    rows: Iterable[_Row], header: list[str], separator: str, narrowest: int
+    rows: Iterable[_Row], header: list[str], separator: str, narrowest: int, words: Vocabulary
 ) -> Iterator[Record]:
     names: tuple[str, ...] = ()
     for row in rows:
         place, cells, _ = row
         if not names:
             names = tuple(filter(None, header))
-            used = [index for index, name in enumerate(header) if field_of(name)]
+            used = [index for index, name in enumerate(header) if words.field_of(name)]
         if _is_comment(cells, used):
             continue
-        if not any(map(str.isdigit, cells)) and _known(cells) >= 5:
+        if not any(map(str.isdigit, cells)) and words.known(cells) >= words.enough:
             # Tables joined end to end repeat the header, perhaps in another order.
             again = [cell.strip() for cell in cells]
             if len(again) == len(header):
@@ -171,9 +182,9 @@ def _records(
         yield Record(place, names, cells)
 
 
-def read_delimited(text: IO[str], name: str) -> Records:
+def read_delimited(text: IO[str], name: str, words: Vocabulary = CONVOLUTIONS) -> Records:
     lines = _lines(text, name)
-    seen, index, separator = _find_header(lines, name)
+    seen, index, separator = _find_header(lines, name, words)
     spaced = separator == " " or f"{separator} " in seen[index]
     rows = _rows(chain(seen[index:], lines), name, index + 1, separator, spaced)
     place, cells, _ = next(rows)
@@ -185,5 +196,5 @@ def read_delimited(text: IO[str], name: str) -> Records:
         if not title and any("".join(row[column : column + 1]).strip() for _, row, _ in first):
             header[column] = f"column_{column + 1}"
     narrowest = min((len(row) for _, row, _ in first), default=0)
-    records = _records(chain(first, rows), header, separator, narrowest)
+    records = _records(chain(first, rows), header, separator, narrowest, words)
     return Records(place, tuple(filter(None, header)), records, "." if separator == ";" else ",")

@@ -11,7 +11,7 @@ from seer.errors import InputError, quoted
 from seer.problem import Conv, as_cudnn_runs_it, format_axes
 from seer.tabular.cells import parse_cell
 from seer.tabular.columns import PER_AXIS, REQUIRED, fields_of
-from seer.tabular.delimited import read_delimited
+from seer.tabular.delimited import CONVOLUTIONS, Vocabulary, read_delimited
 from seer.tabular.json_rows import looks_like_json, read_json
 from seer.tabular.parquet_rows import read_parquet
 from seer.tabular.row import ProblemRow
@@ -146,14 +146,17 @@ class ProblemTable:
 
 
 @contextmanager
-def open_records(source: str | Path) -> Iterator[Records]:
+def open_records(source: str | Path, words: Vocabulary = CONVOLUTIONS) -> Iterator[Records]:
     """Open CSV, TSV, JSON or Parquet, told apart by content. `-` is standard input."""
     with open_source(source) as opened, ExitStack() as stack:
         if opened.head.startswith(b"PAR1"):
             records = read_parquet(opened, stack)
         else:
             start, text = open_text(opened)
-            records = (read_json if looks_like_json(start) else read_delimited)(text, opened.name)
+            if looks_like_json(start):
+                records = read_json(text, opened.name)
+            else:
+                records = read_delimited(text, opened.name, words)
         yield records
 
 

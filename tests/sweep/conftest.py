@@ -2,9 +2,12 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from seer.gpu.cards import Card
+from seer.measure.locks import card_lock_path
 from tests.conftest import fake_machine
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="g++ stands in for NVRTC")
@@ -52,3 +55,17 @@ def machine(tmp_path_factory):
         return {**env, "FAKE_KERNELS": str(built)}
 
     return environment
+
+
+@pytest.fixture
+def on_fake_gpu(cli, machine, monkeypatch):
+    """Run a command in this process, and its workers on the fake GPU."""
+    card = Card(0, "NVIDIA Fake GPU", f"GPU-sweep-{os.getpid()}", (9, 0), 132, 1, 1, {})
+    monkeypatch.setattr("seer.sweep.running.cards_for", lambda _: [card])
+
+    def run(*arguments, **order):
+        with mock.patch.dict(os.environ, machine(**order)):
+            return cli(*arguments)
+
+    yield run
+    card_lock_path(card).unlink(missing_ok=True)

@@ -1,0 +1,114 @@
+"""The smooth part of a sweep's model: a ridge trend, and a Gaussian process on its errors."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seer.errors import require
+from seer.sweep import features
+from seer.sweep.features import Matrix
+
+optimize = require("scipy.optimize", "workflow")
+linalg = require("scipy.linalg", "workflow")
+
+_RIDGE = 1e-3
+_TUNED_SIZES, _TUNED_GROUPS = 300, 8
+"""The process's scales are fitted to the largest groups, cut down to so many sizes."""
+_PRIOR = 0.3
+"""Pulls the scales' logarithms to their starting values, which matters with few sizes."""
+_FIRST_SCALE, _FIRST_NOISE = 3.0, 1e-2
+_BOUNDS = {"scale": (np.log(0.3), np.log(300)), "noise": (np.log(1e-5), np.log(10))}
+
+
+class Rows(NamedTuple):
+    size_of: NDArray[np.intp]
+    candidate_of: NDArray[np.intp]
+    log_time: Matrix
+
+    def where(self, mask: NDArray[np.bool_]) -> "Rows":
+        return Rows(self.size_of[mask], self.candidate_of[mask], self.log_time[mask])
+
+
+def fit_trend(terms: Matrix, launches: Matrix, numeric: int, rows: Rows) -> Matrix:
+    """Terms by candidates. Candidates share their weights through their variants and settings."""
+    centred = (launches - launches.mean(axis=0)) / np.maximum(launches.std(axis=0), 1)
+    traits = np.hstack([np.ones((len(launches), 1)), centred, centred[:, :numeric] ** 2])
+    middle = terms[rows.size_of].mean(axis=0) * (np.arange(terms.shape[1]) > 0)
+    count = terms.shape[1] * traits.shape[1]
+    gram, moments = np.zeros((count, count)), np.zeros(count)
+    level = rows.log_time.mean()
+    for part in np.array_split(np.arange(len(rows.log_time)), 1 + len(rows.log_time) // 4096):
+        products = (terms[rows.size_of[part]] - middle)[:, :, None] * traits[
+            rows.candidate_of[part], None
+        ]
+        design = products.reshape(len(part), count)
+        gram += design.T @ design
+        moments += design.T @ (rows.log_time[part] - level)
+    penalty = _RIDGE * max(len(rows.log_time), 100) ** 0.5 * np.eye(count)
+    trend = np.linalg.solve(gram + penalty, moments).reshape(terms.shape[1], -1) @ traits.T
+    trend[0] += level - middle @ trend
+    return np.asarray(trend)
+
+
+def _groups(rows: Rows) -> list[tuple[NDArray[np.intp], NDArray[np.intp]]]:
+    """Candidates that were timed at the same sizes share their algebra.
+
+    Gives each group's sizes, and the places of its rows as sizes by candidates.
+    """
+    order = np.lexsort((rows.size_of, rows.candidate_of))
+    alike = defaultdict(list)
+    for own in np.split(order, np.flatnonzero(np.diff(rows.candidate_of[order])) + 1):
+        alike[rows.size_of[own].tobytes()].append(own)
+    groups = [(rows.size_of[own[0]], np.array(own).T) for own in alike.values()]
+    return sorted(groups, key=lambda group: -group[1].size)
+
+
+def _covariance(places: Matrix, scales: Matrix, noise: float) -> Matrix:
+    return features.likeness(places, places, scales) + noise * np.eye(len(places))
+
+
+def _tuned(places: Matrix, groups: list[tuple[Any, Any]], errors: Matrix) -> tuple[Matrix, float]:
+    """The scales and the noise under which the errors are likeliest."""
+    start = np.log([*[_FIRST_SCALE] * places.shape[1], _FIRST_NOISE])
+    samples = [
+        (places[sizes[:_TUNED_SIZES]], errors[own[:_TUNED_SIZES]])
+        for sizes, own in groups[:_TUNED_GROUPS]
+    ]
+    count = sum(values.size for _, values in samples)
+
+    def cost(logs: Matrix) -> float:
+        squares = spread = 0.0
+        for own, values in samples:
+            lower = np.linalg.cholesky(_covariance(own, np.exp(logs[:-1]), np.exp(logs[-1])))
+            squares += (linalg.solve_triangular(lower, values, lower=True) ** 2).sum()
+            spread += values.shape[1] * np.log(np.diag(lower)).sum()
+        doubt = _PRIOR * ((logs - start) ** 2).sum()
+        return float(np.log(squares / count + 1e-12) / 2 + (spread + doubt) / count)
+
+    bounds = [*[_BOUNDS["scale"]] * places.shape[1], _BOUNDS["noise"]]
+    found = optimize.minimize(
+        cost, start, method="L-BFGS-B", bounds=bounds, options={"maxiter": 15}
+    )
+    return np.exp(found.x[:-1]), float(np.exp(found.x[-1]))
+
+
+class Process(NamedTuple):
+    scales: Matrix
+    noise: float
+    weights: Matrix
+    left_out: Matrix
+    """What each row's error would be, had its size been left out."""
+
+
+def fit_process(places: Matrix, rows: Rows, errors: Matrix, earlier: Process | None) -> Process:
+    """One for each candidate, all with the same scales, which an earlier fit may lend."""
+    groups = _groups(rows)
+    scales, noise = earlier[:2] if earlier else _tuned(places, groups, errors)
+    weights, left_out = np.empty_like(errors), np.empty_like(errors)
+    for sizes, own in groups:
+        inverse = np.linalg.inv(_covariance(places[sizes], scales, noise))
+        weights[own] = inverse @ errors[own]
+        left_out[own] = weights[own] / np.diag(inverse)[:, None]
+    return Process(scales, noise, weights, left_out)
