@@ -138,7 +138,9 @@ class Expression:
                 return lambda scope: join(part(scope) for part in parts)
             case ast.Compare(ops=ops) if all(type(op) in _OPERATORS for op in ops):
                 parts = [self._node(part) for part in (node.left, *node.comparators)]
-                tests = [(_OPERATORS[type(op)], *parts[at : at + 2]) for at, op in enumerate(ops)]
+                tests = list(
+                    zip([_OPERATORS[type(op)] for op in ops], parts, parts[1:], strict=False)
+                )
                 if len(tests) == 1:
                     ((apply, a, b),) = tests
                     return lambda scope: apply(a(scope), b(scope))

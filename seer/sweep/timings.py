@@ -104,6 +104,15 @@ def _chosen(names: Sequence[str], asked: Sequence[str], place: str) -> list[str]
     return list(dict.fromkeys(by_key[key_of(name)] for name in asked))
 
 
+def _is_remark(values: list[Value | None], others: list[list[Value | None]]) -> bool:
+    """A constant, or text that tells no two points apart."""
+    if len(set(values)) == 1:
+        return True
+    is_text = all(isinstance(value, str | None) for value in values)
+    count = len(set(zip(*others, strict=True)))
+    return is_text and count == len(set(zip(values, *others, strict=True)))
+
+
 def _roles(
     columns: dict[str, list[Value | None]],
     header: Sequence[str],
@@ -136,6 +145,15 @@ def _roles(
         if name != variant
         and not (key_of(name) in _OWN or fits(_NEITHER, name) or is_outcome(columns[name]))
     ]
+    for name in [name for name in rest if not fits(_SIZE, name) and not fits(_SETTING, name)]:
+        others = [
+            *sizes,
+            *settings,
+            *filter(None, [variant]),
+            *(key for key in rest if key != name),
+        ]
+        if _is_remark(columns[name], [columns[key] for key in others]):
+            rest.remove(name)
     if not sizes and not settings:
         settings = [name for name in rest if fits(_SETTING, name) or fits(_VARIANT, name)]
         unclear = [name for name in rest if name not in settings and not fits(_SIZE, name)]

@@ -126,6 +126,7 @@ def test_a_small_table_is_scored_on_held_out_sizes_and_then_learnt_whole(cli, tm
 def test_a_table_as_a_spreadsheet_saves_it_reads_the_same(tmp_path):
     (tmp_path / "clean.csv").write_text(clean := table(SIZES[:3]))
     saved = clean.replace(",", ";").replace(".", ",").replace("time_us", "Time (µs)")
+    saved = saved.replace("\n", ";looked at\n")
     (tmp_path / "saved.csv").write_text(f"My kernels\n\n{saved};;;;;\n", "cp1252", newline="\r\n")
     first, second = (read_timings([tmp_path / name]).times for name in ("clean.csv", "saved.csv"))
     assert first == second
@@ -135,7 +136,7 @@ def test_a_table_as_a_spreadsheet_saves_it_reads_the_same(tmp_path):
     ("text", "words"),
     [
         ("n,threads\n1,2\n", "such as n,threads,time_us"),
-        ("n,knob,time_us\n1,2,3\n2,2,4\n", "is 'knob' a size or a setting?"),
+        ("n,knob,time_us\n1,2,3\n2,3,4\n", "is 'knob' a size or a setting?"),
         ("n,threads,time_us\n1,32,-1\n", "line 2, column 'time_us'"),
         ("n,threads,time_us\n1,32,5\n2,32,5\n3x,32,5\n", "line 4, column 'n'"),
         ("n,threads,time_us\n1,32,5\n1,64,6\n", "two sizes or more"),
