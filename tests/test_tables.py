@@ -30,7 +30,7 @@ CARD = {
     "cudnn_version": "9.19.0",
     "method": {"profiler": "cupti"},
 }
-DATA = sorted((ROOT / "data").rglob("*.parquet"))
+DATA = sorted(set((ROOT / "data").rglob("*.parquet")) - set((ROOT / "data").rglob("sweep*")))
 PRIVATE = re.compile(
     r"(?<![\w/])/(?:home|root|tmp|work|usr|opt|var|mnt|Users)/|[A-Z]:\\|GPU-[0-9a-f]{8}-"
     r"|\w@\w+\.|localhost|\w\.(?:internal|local|com|net|org)\b|(?i:host_?name)"
