@@ -13,6 +13,7 @@ include: "workflow/rules/report.smk"
 include: "workflow/rules/operators.smk"
 include: "workflow/rules/paper.smk"
 include: "workflow/rules/notebooks.smk"
+include: "workflow/rules/kernels.smk"
 
 
 rule all:
