@@ -37,6 +37,8 @@ _HEIGHT, _BAR_HEIGHT, _TILE_HEIGHT, _AXIS_HEIGHT = 400, 22, 28, 60
 _LABEL, _TOOLTIP = 34, 120
 """Characters, at most."""
 _FEW_POINTS = 200
+_FEW_TICKS, _MANY_TICKS = 5, 300
+"""The ratios of a scale's ends between which steps of 1, 2 and 5 suit it."""
 
 
 Columns = dict[str, list[Any]]
@@ -161,6 +163,13 @@ def _range(values: Sequence[float], log: bool) -> tuple[float, float]:
     return min(low, 0), 1.08 * high or 1
 
 
+def _tick_short_scale(axis: Any, low: float, high: float) -> None:
+    """Under two decades Bokeh spaces a logarithmic scale's ticks evenly, and so at one end."""
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    if _FEW_TICKS < high / low < _MANY_TICKS:
+        axis.ticker = [digit * 10.0**power for power in powers for digit in (1, 2, 5)]
+
+
 def _points(chart: Points, canvas: _Canvas) -> Drawing:
     x, y = canvas.fields[chart.x], canvas.fields[chart.y]
     across, up = canvas.rows[chart.x].tolist(), canvas.rows[chart.y].tolist()
@@ -171,6 +180,8 @@ def _points(chart: Points, canvas: _Canvas) -> Drawing:
         settings[f"{axis}_axis_type"] = "log" if axis in chart.log else "linear"
         settings[f"{axis}_range"] = _range(values, axis in chart.log)
     figure = canvas.figure(_HEIGHT, "box_zoom,reset", **settings)
+    for axis in chart.log:
+        _tick_short_scale(getattr(figure, f"{axis}axis"), *settings[f"{axis}_range"])
     shapes = dict(zip(canvas.colours, cycle(_SHAPES), strict=False))
     canvas.signs = {name: _SHAPES[shape] for name, shape in shapes.items()}
     if chart.joined:
