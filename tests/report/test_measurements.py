@@ -171,11 +171,15 @@ def test_a_page_says_what_its_tables_lack(shard, change, card, words):
     assert any(isinstance(item, Table) for item in page.sections[-1].parts)
 
 
-def test_without_the_plotting_library_the_page_keeps_its_tables(cli, shard, tmp_path, monkeypatch):
+@pytest.fixture
+def no_bokeh(monkeypatch):
     def missing():
         raise SeerError("this needs bokeh")
 
     monkeypatch.setattr(rendering, "_drawing", missing)
+
+
+def test_without_bokeh_the_page_keeps_its_tables(cli, shard, tmp_path, monkeypatch, no_bokeh):
     monkeypatch.chdir(tmp_path)
     done = cli("report", shard(algorithms, cudnn_version="9.0.0"), "--split", "validation")
     text = (tmp_path / "report.html").read_text("utf-8")
@@ -188,7 +192,7 @@ def test_without_the_plotting_library_the_page_keeps_its_tables(cli, shard, tmp_
     assert "<figure" not in text
 
 
-def test_a_runs_results_are_scored_with_their_own_model(cli, shard):
+def test_a_runs_results_are_scored_with_their_own_model(cli, shard, no_bokeh):
     results = shard(lambda rows: algorithms(rows).query("split == 'test'").head(50))
     shutil.copytree(ROOT / "tests/fixtures/formats/model-1", results / "model")
     done = cli("report", results, "--out", "-")
