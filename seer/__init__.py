@@ -15,13 +15,19 @@ __all__ = [
     "SeerError",
     "__version__",
     "parse",
+    "phase",
     "predict",
     "shapes",
 ]
 
-_LOADED_ON_USE = {"parse": "seer.traces.table", "shapes": "seer.sources"}
+_LOADED_ON_USE = {
+    "parse": "seer.traces.table",
+    "phase": "seer.monitoring.phases",
+    "shapes": "seer.sources",
+}
 
 if TYPE_CHECKING:
+    from seer.monitoring.phases import phase
     from seer.sources import shapes
     from seer.traces.table import parse
 else:

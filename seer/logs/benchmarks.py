@@ -30,7 +30,7 @@ _PRECISION = re.compile(
     re.IGNORECASE,
 )
 _RESULT = re.compile(
-    r"(?<![\w.,])(\d[\d.,]{0,30}(?:e-?\d\d?)?) ?(?:(?:\+/?-|\u00b1) ?[\d.,]{1,30} ?)?"
+    r"(?<![\w.+])(?<!\d,)(\d[\d.,]{0,30}(?:e-?\d\d?)?) ?(?:(?:\+/?-|\u00b1) ?[\d.,]{1,30} ?)?"
     rf"(?:([a-z]{{2,12}})(?:/| per )s(?:ec(?:ond)?)?|(fps)|({'|'.join(SECONDS)}))\b",
     re.IGNORECASE,
 )

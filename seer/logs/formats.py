@@ -32,10 +32,11 @@ def read_structured(lines: Iterator[str], name: str, warn: Warn) -> Log | None:
     return None
 
 
-def read_output(lines: Iterator[str], name: str) -> Log:
+def read_output(lines: Iterator[str], name: str, results: bool = True) -> Log:
     """The steps and results amid whatever else a program printed."""
-    steps, results = tf_benchmarks.Reader(name), benchmarks.Reader(name)
+    steps, timed = tf_benchmarks.Reader(name), benchmarks.Reader(name)
     for line in lines:
-        if not steps.take(line):
-            results.take(line)
-    return Log(runs=steps.runs(), timings=results.timings)
+        if not steps.take(line) and results:
+            timed.take(line)
+    runs = steps.runs()
+    return Log(runs, timings=[timing for timing in timed.timings if timing.precision or not runs])

@@ -176,13 +176,22 @@ def groups(labels: Floats) -> list[np.typing.NDArray[np.intp]]:
     return np.split(order, 1 + np.diff(labels[order]).nonzero()[0])
 
 
+def _heads_columns(line: str, below: Sequence[str]) -> bool:
+    """Any sentence has spaces, so a header must have no number, and a row as wide below it."""
+    titles = line.lstrip("# ").split()
+    row = next((row for row in below if not _NO_ROW.match(row)), line.lstrip("# "))
+    return len(row.split()) == len(titles) and not any(t[0].isdigit() or ":" in t for t in titles)
+
+
 def candidates(name: str, head: Sequence[str], rest: Iterator[str]) -> Iterator[Table]:
     """Each way to take one of the first lines as a header, then the way to take none."""
     for at, line in enumerate(head):
         if len(line) < _MAX_HEADER and re.match(r"[\W_]*[^\W\d]", line):
             marks = [mark for mark in _SEPARATORS[:-1] if mark in line]
-            for separator in sorted(marks, key=line.count, reverse=True) or " ":
+            for separator in sorted(marks, key=line.count, reverse=True):
                 yield Table(name, head, rest, at, separator)
+            if not marks and _heads_columns(line, head[at + 1 :]):
+                yield Table(name, head, rest, at, " ")
     lines = [line for line in head if not _NO_ROW.match(line)]
     for separator in _SEPARATORS:
         rows = [split(line, separator) for line in lines]

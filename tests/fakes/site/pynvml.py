@@ -1,11 +1,13 @@
 """The part of NVML that seer uses. `neighbour` is another process's use of the SMs."""
 
+import itertools
 import os
 from types import SimpleNamespace
 
-from fake_gpu import ORDER
+from fake_gpu import MEMORY, ORDER
 
 NVML_CLOCK_SM, NVML_CLOCK_MEM, NVML_TEMPERATURE_GPU = 1, 2, 0
+_energy_mj = itertools.count(7_000_000, 2500)
 
 
 class NVMLError(Exception):
@@ -13,7 +15,39 @@ class NVMLError(Exception):
 
 
 def nvmlInit():
-    pass
+    if ORDER.get("no_nvml"):
+        raise NVMLError("NVML Shared Library Not Found")
+
+
+def nvmlDeviceGetCount():
+    return len(ORDER.get("cards", [None]))
+
+
+def nvmlDeviceGetHandleByIndex(index):
+    if index == ORDER.get("barred"):
+        raise NVMLError("Insufficient Permissions")
+    return index
+
+
+def nvmlDeviceGetIndex(card):
+    """The fake driver begins a UUID with the card's number, as a character."""
+    return card if isinstance(card, int) else int(card[5])
+
+
+def nvmlDeviceGetName(card):
+    return ORDER.get("cards", ["NVIDIA Fake GPU"])[nvmlDeviceGetIndex(card)]
+
+
+def nvmlDeviceGetMemoryInfo(card):
+    return SimpleNamespace(total=MEMORY, used=3 << 30)
+
+
+def nvmlDeviceGetUtilizationRates(card):
+    return SimpleNamespace(gpu=97, memory=40)
+
+
+def nvmlDeviceGetTotalEnergyConsumption(card):
+    return next(_energy_mj)
 
 
 def nvmlSystemGetDriverVersion():

@@ -1,0 +1,159 @@
+"""How much `seer monitor` and `seer.phase` slow a training loop, and a loop with a stall in it.
+
+A process's speed varies more from start to start than the effect sought. So one loop runs
+throughout, and for every other block of its steps a real `seer monitor` reads the card. That wraps
+a command that only waits: all it ever does to its command is to read NVML beside it.
+
+examples:
+  python benchmarks/monitoring.py
+  seer monitor --out run.jsonl -- python benchmarks/monitoring.py --log steps.csv --stall-at 60
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+
+import seer
+
+MONITOR = [sys.executable, "-m", "seer", "monitor", "--quiet", "--out"]
+LOOPS = {"resnet50": (128, "the GPU"), "resnet18": (8, "the host")}
+"""Each network's batch size, and what then limits its speed."""
+
+Scope = Callable[[str], AbstractContextManager[Any]]
+
+
+class Loop:
+    def __init__(self, network: str, device: str, size: int) -> None:
+        batch, form = LOOPS[network][0], torch.channels_last
+        self._model = torchvision.models.get_model(network).to(device, memory_format=form)
+        self._optimizer = torch.optim.SGD(self._model.parameters(), 0.001, momentum=0.9)
+        self._images = torch.randn(batch, 3, size, size, device=device).to(memory_format=form)
+        self._labels = torch.randint(1000, (batch,), device=device)
+        for _ in range(5):
+            self.step()
+
+    def step(self, scope: Scope = nullcontext) -> float:
+        """Its seconds. It reads the loss, as a loop that logs it does."""
+        start, on_gpu = time.perf_counter(), self._images.is_cuda
+        self._optimizer.zero_grad()
+        with scope("forward"), torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
+            loss = torch.nn.functional.cross_entropy(self._model(self._images), self._labels)
+        with scope("backward"):
+            loss.backward()  # type: ignore[no-untyped-call]
+        with scope("optimizer"):
+            self._optimizer.step()
+        loss.item()
+        return time.perf_counter() - start
+
+    def mean_step(self, seconds: float, scope: Scope = nullcontext) -> float:
+        times = [self.step(scope)]
+        while sum(times) < seconds:
+            times.append(self.step(scope))
+        return statistics.mean(times)
+
+
+@contextmanager
+def monitored(loop: Loop, record: Path) -> Iterator[None]:
+    """The loop runs on while the monitor starts and ends, so that the card stays warm."""
+    record.unlink(missing_ok=True)
+    with subprocess.Popen([*MONITOR, str(record), "--", "cat"], stdin=subprocess.PIPE) as monitor:
+        while not (record.exists() and '"power_w"' in record.read_text()):
+            if monitor.poll() is not None or (
+                record.exists() and '"gpus":[]' in record.read_text()
+            ):
+                raise SystemExit("seer monitor reads no GPU")
+            loop.step()
+        yield
+        assert monitor.stdin
+        monitor.stdin.close()
+        while monitor.poll() is None:
+            loop.step()
+
+
+def report(title: str, pairs: list[tuple[float, float]]) -> None:
+    from scipy import stats  # Slow to load, and --log does not need it.
+
+    without, with_it = np.array(pairs).T
+    changes = with_it / without - 1
+    margin = stats.t.ppf(0.975, len(changes) - 1) * stats.sem(changes)
+    print(
+        f"  {title}: {1000 * without.mean():.2f} ms a step without, {1000 * with_it.mean():.2f} "
+        f"with: {changes.mean():+.2%} +/- {margin:.2%} (95%, {len(pairs)} pairs)",
+        flush=True,
+    )
+
+
+def interleaved(
+    without: Callable[[], float], with_it: Callable[[], float], seconds: float
+) -> list[tuple[float, float]]:
+    """Each goes first in every other pair, which cancels a drift."""
+    pairs, end = [], time.monotonic() + seconds
+    while time.monotonic() < end:
+        first, second, third, fourth = without(), with_it(), with_it(), without()
+        pairs += [(first, second), (fourth, third)]
+    return pairs
+
+
+def overhead(loop: Loop, seconds: float, block: float, record: Path) -> None:
+    def under_monitor() -> float:
+        with monitored(loop, record):
+            return loop.mean_step(block)
+
+    report("seer monitor", interleaved(lambda: loop.mean_step(block), under_monitor, seconds))
+    loop.step(seer.phase)
+    seer.phase.reset()
+    loop.step(seer.phase)
+    report("three phases", interleaved(loop.step, lambda: loop.step(seer.phase), seconds / 8))
+    seer.phase.reset()
+
+
+def log_steps(loop: Loop, path: Path, steps: int, stall_at: int | None) -> None:
+    with path.open("w") as log:
+        log.write("step,step_time,timestamp\n")
+        for step in range(1, steps + 1):
+            start = time.perf_counter()
+            if step == stall_at:
+                time.sleep(1.5)
+            loop.step(seer.phase)
+            log.write(f"{step},{time.perf_counter() - start:.5f},{time.time():.3f}\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--networks", nargs="+", choices=LOOPS, default=list(LOOPS))
+    parser.add_argument("--seconds", type=float, default=20, help="for each network")
+    parser.add_argument("--block", type=float, default=0.4, help="the seconds of a block of steps")
+    parser.add_argument("--log", type=Path, help="only run the first network, and log its steps")
+    parser.add_argument("--steps", type=int, default=100, help="with --log")
+    parser.add_argument("--stall-at", type=int, help="with --log: sleep 1.5 s in this step")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--size", type=int, default=224, help="of an image")
+    args = parser.parse_args()
+    if args.log:
+        loop = Loop(args.networks[0], args.device, args.size)
+        return log_steps(loop, args.log, args.steps, args.stall_at)
+    with tempfile.TemporaryDirectory() as folder:
+        record = Path(folder, "record.jsonl")
+        for network in args.networks:
+            print("{}, batch {}, limited by {}".format(network, *LOOPS[network]))
+            overhead(Loop(network, args.device, args.size), args.seconds, args.block, record)
+        start = time.perf_counter()
+        subprocess.run([*MONITOR, str(record), "--", "true"], check=True)
+        print(f"starting and ending seer monitor: {time.perf_counter() - start:.2f} s")
+
+
+if __name__ == "__main__":
+    main()

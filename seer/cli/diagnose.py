@@ -1,0 +1,40 @@
+"""Say why a run was slow: a stall, throttling, a slow precision, copies or a waiting host.
+
+It reads step logs (tf_cnn_benchmarks, or CSV such as step,time), benchmark lines, nvidia-smi's
+query and dmon logs, records of `seer monitor`, and profiles, and tells each by its content. Give a
+run's steps and readings together, and they are lined up. It advises, and never changes a setting.
+
+examples:
+  seer diagnose train.log
+  seer diagnose steps.csv seer-monitor-*.jsonl --format json
+  seer diagnose trace.json.gz
+"""
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from seer.cli import options
+from seer.diagnosis.finding import Finding
+from seer.diagnosis.report import diagnose
+from seer.tabular.output import write_rows
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    parser.add_argument("files", nargs="*", metavar="FILE", help="- or none for standard input")
+    options.add_format(parser)
+    args = parser.parse_intermixed_args(argv)
+    if not args.files and (sys.stdin is None or sys.stdin.isatty()):
+        parser.error("the following arguments are required: FILE")
+    findings = diagnose(args.files or ["-"], options.say, options.warn)
+    if args.format == "table":
+        print("\n\n".join(map(_paragraph, findings)) or "No findings.")
+    else:
+        write_rows(Finding._fields, findings, args.format, sys.stdout)
+
+
+def _paragraph(finding: Finding) -> str:
+    place = finding.file + (f", run {finding.run}" if finding.run else "")
+    message = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in finding.message)
+    return f"{finding.kind}: {place}\n" + textwrap.indent(textwrap.fill(message, 78), "  ")

@@ -1,0 +1,75 @@
+"""Reading a file that may be a log, a profile, or a program's output with both."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from seer.diagnosis.profiles import Profile
+from seer.errors import InputError
+from seer.logs.contents import Log
+from seer.logs.formats import read_output, read_structured
+from seer.logs.lines import Warn, clean_lines
+from seer.traces import chrome, opening
+from seer.traces.damage import Damaged, Findings
+from seer.traces.table import read_blocks
+
+_NO_PROFILE = "the file ends without a table"
+_KNOWN = (
+    "the output of tf_cnn_benchmarks, a table with columns such as step,time, lines such as "
+    "`vgg16 at fp16: 12 ms`, nvidia-smi's CSV or dmon log with its header, a record of "
+    "`seer monitor`, or a profile that `seer parse` reads"
+)
+
+
+@contextmanager
+def _lines(path: str, name: str, warn: Warn) -> Iterator[Iterator[str] | None]:
+    """None for a file that can only be a profile."""
+    damage = Findings(name)
+    with opening.opened(path, damage) as trace:
+        head = trace.source.head
+        start = head.decode(opening.encoding_of(head), "replace")
+        binary = (
+            sum(char < " " and char not in "\t\r\n\b\x1b" for char in start) > 2 + len(start) / 50
+        )
+        is_trace = chrome.resembles(start) and "seer_monitor" not in start[:40]
+        yield None if binary or is_trace else clean_lines(opening.decoded(trace.source), name)
+    try:
+        damage.raise_faults()
+    except Damaged as error:
+        warn(str(error))
+
+
+def _read(path: str, name: str, warn: Warn) -> tuple[Log, Profile | None]:
+    with _lines(path, name, warn) as lines:
+        if lines and (log := read_structured(lines, name, warn)):
+            return log, None
+    try:
+        profile = Profile(name, read_blocks(path, warn, strict=False, demangle=False))
+    except Damaged as error:
+        if _NO_PROFILE not in str(error):
+            raise
+        profile, hint = None, str(error).rpartition("profiler)")[2]
+    with _lines(path, name, lambda repeated: None) as lines:
+        log = read_output(lines, name, results=profile is None) if lines else Log()
+    if not (profile or log.runs or log.timings):
+        raise InputError(f"{name}: nothing to diagnose{hint or f'; give {_KNOWN}'}")
+    return log, profile
+
+
+def read_file(path: str, warn: Warn) -> tuple[Log, Profile | None]:
+    """Telling the format may take several readings, so a pipe is first copied."""
+    name = opening.name_of(path)
+    if path != "-" and os.path.isfile(path):  # noqa: PTH113 (it takes any text)
+        return _read(path, name, warn)
+    with ExitStack() as stack:
+        source = stack.enter_context(opening.opened(path, Findings(name))).source
+        copy = str(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seer-")), "input"))
+        with Path(copy).open("wb") as file:
+            shutil.copyfileobj(source.stream, file)
+        try:
+            return _read(copy, name, lambda message: warn(message.replace(copy, name)))
+        except InputError as error:
+            raise InputError(str(error).replace(copy, name)) from error
