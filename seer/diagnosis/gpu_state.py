@@ -46,7 +46,7 @@ def busy(readings: Readings) -> Mask:
     bits = reason_bits(readings)
     working = ~(power < _IDLE_POWER * highest(power)) & ~(clock < _IDLE_CLOCK * highest(clock))
     limited = bits & HOLDING_BACK & ~THROTTLE_BITS["application_clocks"] > 0
-    return (working | limited) & (bits & _IDLE_BIT == 0)
+    return np.asarray((working | limited) & (bits & _IDLE_BIT == 0))
 
 
 def typical(values: Floats) -> float:

@@ -22,12 +22,12 @@ def _finding(low: Timing, high: Timing) -> Finding:
         "The library probably lacks a good kernel for it on this card: try another version or "
         "layout, or let it tune."
         if slowdown >= _BAD_KERNEL
-        else "Casts or the host's launches may outweigh the gain: try a larger batch, or profile it."
+        else "Casts or launches may outweigh the gain: try a larger batch, or profile it."
     )
     return Finding(
         "anomaly",
-        f"{low.name or 'The benchmark'} takes {amount(slowdown, 2)} times as long in {low.precision} "
-        f"as in {high.precision}: {_result(low)} against {_result(high)}. {cause}",
+        f"{low.name or 'The benchmark'} takes {amount(slowdown, 2)} times as long in "
+        f"{low.precision} as in {high.precision}: {_result(low)} against {_result(high)}. " + cause,
         low.file,
         name=low.name,
         seconds_lost=rounded(low.value - high.value) if low.unit == "s" else None,
@@ -36,7 +36,7 @@ def _finding(low: Timing, high: Timing) -> Finding:
 
 
 def compare_precisions(timings: Sequence[Timing]) -> Iterator[Finding]:
-    """Within each file, since files may be from different cards; and among those of one precision."""
+    """Within a file, since files may be from different cards, unless it has one precision."""
     named = [timing for timing in timings if timing.precision]
     in_file = defaultdict(set)
     for timing in named:

@@ -67,7 +67,7 @@ class Profile:
             counted = timed & ((categories != _BLOCKING) | (calls == 1) | (calls >= _MANY_CALLS))
             self._times += np.bincount(categories[counted], durations[counted], 8)
             self._calls += np.bincount(categories[counted], calls[counted], 8)
-            for row in np.flatnonzero(counted & (categories == _BLOCKING)):
+            for row in np.flatnonzero(counted & (categories == _BLOCKING)).tolist():
                 self._blocking[block.names[row]] += int(durations[row])
             on_device = timed & (categories < _LAUNCH)
             placed = on_device & (starts != MISSING)

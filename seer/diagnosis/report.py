@@ -11,7 +11,6 @@ from seer.diagnosis.sensors import Observation, observe
 from seer.diagnosis.steps import explain
 from seer.logs.contents import Log, Run
 from seer.logs.lines import Warn
-
 from seer.traces.opening import name_of
 
 
@@ -71,20 +70,19 @@ def diagnose(files: Sequence[str], say: Callable[[str], None], warn: Warn) -> li
         told = explain(run, episodes, [*own, *aligned.values()])
         findings += told
         for at, alignment in aligned.items():
-            lined_up.add(alignment.readings.file)
+            lined_up.add(file := alignment.readings.file)
             observed[at] = [
                 seen for seen in observed[at] if not _is_told(seen, run, alignment, told)
             ]
             if alignment.assumption:
-                notes[
-                    f"{run.file} is lined up with {alignment.readings.file} by {alignment.assumption}"
-                ] = None
+                notes[f"{run.file} is lined up with {file} by {alignment.assumption}"] = None
     for note in notes:
         say(note)
     for file in dict.fromkeys(readings.file for readings in whole.readings):
         if whole.runs and file not in lined_up:
             warn(
-                f"{file} covers other times than the steps, so they are judged apart; timestamps in both logs line them up"
+                f"{file} covers other times than the steps, so they are judged apart; "
+                "timestamps in both logs line them up"
             )
     findings += [seen.finding for observations in observed for seen in observations]
     findings += compare_precisions(whole.timings)

@@ -33,7 +33,7 @@ def _lengths(readings: Readings) -> Floats:
     """The time that each reading stands for. A pause in the log belongs to none."""
     gaps = np.diff(readings.times)
     usual = float(np.median(gaps[gaps > 0]))
-    return np.minimum(np.r_[gaps, usual], 3 * usual)
+    return np.append(gaps, usual).clip(max=3 * usual)
 
 
 def _when(readings: Readings, rows: slice) -> str:

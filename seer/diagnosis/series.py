@@ -1,6 +1,7 @@
 """Stretches and levels in a noisy series."""
 
 from collections import deque
+from itertools import pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -45,7 +46,9 @@ def noise(values: Floats) -> float:
 
 def wandering_noise(values: Floats) -> float:
     """The noise that means of many rows have, per row. It is larger where slow rows cluster."""
-    most, size = noise(values), 1
+    # A pattern, such as an update every fourth step, hides from a median.
+    changes = np.sort(np.diff(values) ** 2)[: -max(3, len(values) // 50)]
+    most, size = max(noise(values), float(np.sqrt(changes.mean() / 2)) if len(changes) else 0), 1
     while len(values) >= 2 * _BLOCKS_FOR_NOISE:
         values, size = values[: len(values) // 2 * 2].reshape(-1, 2).mean(axis=1), 2 * size
         most = max(most, noise(values) * size**0.5)
@@ -87,7 +90,7 @@ def levels(values: Floats, sd: float) -> list[slice]:
             least = _LEAST_CHANGE * (width * (1 - width / (high - low))) ** 0.5
             if width < high - low and score > max(SIGNIFICANT * sd, least):
                 cuts = (low, low + start, low + stop, high)
-                waiting.extend((a, b) for a, b in zip(cuts, cuts[1:], strict=False) if a < b)
+                waiting.extend((a, b) for a, b in pairwise(cuts) if a < b)
                 continue
         done.append((low, high))
     return [slice(*pair) for pair in sorted(done)]

@@ -53,9 +53,9 @@ def _first(table: Table, patterns: tuple[str, ...]) -> int | None:
 
 def fits(table: Table) -> bool:
     sensors = [_first(table, titles) for titles in _SENSORS.values()]
-    if table.find("gpu|timestamp") is not None:
-        if any(column is not None and table.sample(column) for column in sensors):
-            return True
+    has_sensor = any(column is not None and table.sample(column) for column in sensors)
+    if has_sensor and table.find("gpu|time(stamp)?") is not None:
+        return True
     if {"gpu", "fb", "bar1"} <= set(table.keys):
         return True
     fields = sum(bool(_QUERY_FIELD.fullmatch(title)) for title in table.titles)

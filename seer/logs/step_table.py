@@ -27,7 +27,10 @@ _DURATION = (
     rf"{_IN_UNIT}|{_UNIT}_per_{_A_STEP}|{_A_STEP}_{_UNIT}"
 )
 _MOMENT = rf"(time_?stamp|ts|date_?time|(unix|epoch|end)_time|unix){_IN_UNIT}"
-_EITHER = rf"(t|time|(time_)?elapsed|(elapsed|wall|total|run|cumulative)(_?(clock|time))*){_IN_UNIT}|{_UNIT}"
+_EITHER = (
+    rf"(t|time|(time_)?elapsed|(elapsed|wall|total|run|cumulative)(_?(clock|time))*)"
+    rf"{_IN_UNIT}|{_UNIT}"
+)
 """Titles that people give both to a step's duration and to the time since the start."""
 _RATE = r"(\w+_)?(throughput|speed|ips|fps)|\w+_per_(s|sec|second)"
 _STEP_RATE = rf"{_A_STEP}s?_per_\w+"

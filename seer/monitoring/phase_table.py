@@ -1,6 +1,7 @@
 """The table that `seer.phase` fills."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,15 +42,21 @@ class PhaseTable:
             "reserved",
             "nvml",
         )
-        write_rows(columns, map(_cells, self.rows), "table", out)
+        write_rows(columns, map(_cells, _indented(self.rows), self.rows), "table", out)
         if any(row.allocated_bytes is not None for row in self.rows):
             out.write("Memory is in MiB: in tensors, held by the framework, and used on the card.")
         return out.getvalue().rstrip()
 
 
-def _cells(row: PhaseRow) -> list[object]:
-    *around, name = row.name.split("/")
-    name = "  " * len(around) + name
+def _indented(rows: list[PhaseRow]) -> Iterator[str]:
+    around: list[str] = []
+    for row in rows:
+        around = [prefix for prefix in around if row.name.startswith(prefix)]
+        yield "  " * len(around) + row.name.removeprefix(around[-1] if around else "")
+        around.append(f"{row.name}/")
+
+
+def _cells(name: str, row: PhaseRow) -> list[object]:
     name = name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 3] + "..."
     times = (row.gpu_ms, row.host_ms, 100 * row.share)
     sizes = (row.allocated_bytes, row.reserved_bytes, row.nvml_bytes)

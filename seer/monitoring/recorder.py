@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
@@ -21,7 +21,8 @@ class Tally:
 
     def __init__(self, card: dict[str, Any]) -> None:
         self._card, self._readings = card, 0
-        self._sums, self._counts, self._reasons = Counter[str](), Counter[str](), Counter[str]()
+        self._counts, self._reasons = Counter[str](), Counter[str]()
+        self._sums: dict[str, float] = defaultdict(float)
         self._most: dict[str, Any] = {}
 
     def add(self, reading: dict[str, Any]) -> None:
