@@ -27,6 +27,7 @@ _SEPARATORS = ",;\t| "
 _MAX_HEADER = 1 << 14
 _LARGEST = 1e20
 _ABSENT = re.compile(r"-*|\[.*\]|#?n/?a|<na>|nan|null|none|not supported|err!|[\u2013\u2014]", re.I)
+_PLAIN = re.compile(r"[0-9]{1,19}(\.[0-9]*)?")
 _QUANTITY = re.compile(r"'?([-+]?[\d.,][\d.,' \u2019\u202f]*+(?:[eE][-+]?\d+)?) ?([^\d]{0,20})")
 _NO_ROW = re.compile(
     r"[\s,;|:=\"-]*$|\W*(?:(?:grand )?total|sum|mean|average)\b|[\s\"]*(#|//|```)", re.I
@@ -76,7 +77,7 @@ class Table:
         self._header = head[at].strip() if at >= 0 else ""
         self.titles = split(head[at].lstrip("# "), separator) if at >= 0 else ["step", "time"]
         self.keys = [key_of(title) for title in self.titles]
-        self._numbers = LocalNumbers()
+        self._numbers, self._has_point = LocalNumbers(), True
 
     def find(self, pattern: str) -> int | None:
         return next((at for at, key in enumerate(self.keys) if re.fullmatch(pattern, key)), None)
@@ -99,9 +100,12 @@ class Table:
         self._numbers.learn(digits)
         if self._separator == ";" and any("," in text for text in digits):
             self._numbers.learn(["0,5"])
+        self._has_point = self._numbers.read("1.234") < 2
 
     def number(self, cell: str) -> float:
         """Whatever unit follows it."""
+        if self._has_point and _PLAIN.fullmatch(cell):
+            return float(cell)
         parts = quantity(cell)
         value = self._numbers.read(parts[0].removeprefix("+")) if parts else math.nan
         if not abs(value) < _LARGEST:
