@@ -2,7 +2,8 @@
 
 A process's speed varies more from start to start than the effect sought. So one loop runs
 throughout, and for every other block of its steps a real `seer monitor` reads the card. That wraps
-a command that only waits: all it ever does to its command is to read NVML beside it.
+a command that only waits: all it ever does to its command is to read NVML beside it. Starting it
+takes longer than a block, so a second comparison, which pauses it instead, has more rounds.
 
 examples:
   python benchmarks/monitoring.py
@@ -10,6 +11,7 @@ examples:
 """
 
 import argparse
+import signal
 import statistics
 import subprocess
 import sys
@@ -25,9 +27,10 @@ import torch
 import torchvision
 
 import seer
+from seer.cli.monitor import INTERVAL_S
 
 MONITOR = [sys.executable, "-m", "seer", "monitor", "--quiet", "--out"]
-LOOPS = {"resnet50": (128, "the GPU"), "resnet18": (8, "the host")}
+LOOPS = {"resnet50": (256, "the GPU"), "resnet18": (8, "the host")}
 """Each network's batch size, and what then limits its speed."""
 
 Scope = Callable[[str], AbstractContextManager[Any]]
@@ -64,7 +67,7 @@ class Loop:
 
 
 @contextmanager
-def monitored(loop: Loop, record: Path) -> Iterator[None]:
+def monitored(loop: Loop, record: Path) -> Iterator["subprocess.Popen[bytes]"]:
     """The loop runs on while the monitor starts and ends, so that the card stays warm."""
     record.unlink(missing_ok=True)
     with subprocess.Popen([*MONITOR, str(record), "--", "cat"], stdin=subprocess.PIPE) as monitor:
@@ -74,47 +77,63 @@ def monitored(loop: Loop, record: Path) -> Iterator[None]:
             ):
                 raise SystemExit("seer monitor reads no GPU")
             loop.step()
-        yield
+        yield monitor
         assert monitor.stdin
         monitor.stdin.close()
         while monitor.poll() is None:
             loop.step()
 
 
-def report(title: str, pairs: list[tuple[float, float]]) -> None:
+def report(title: str, rounds: list[tuple[float, float]]) -> None:
     from scipy import stats  # Slow to load, and --log does not need it.
 
-    without, with_it = np.array(pairs).T
+    without, with_it = np.array(rounds).T
     changes = with_it / without - 1
     margin = stats.t.ppf(0.975, len(changes) - 1) * stats.sem(changes)
     print(
         f"  {title}: {1000 * without.mean():.2f} ms a step without, {1000 * with_it.mean():.2f} "
-        f"with: {changes.mean():+.2%} +/- {margin:.2%} (95%, {len(pairs)} pairs)",
+        f"with: {changes.mean():+.2%} +/- {margin:.2%} (95%, {len(rounds)} rounds)",
         flush=True,
     )
 
 
 def interleaved(
-    without: Callable[[], float], with_it: Callable[[], float], seconds: float
+    without: Callable[[], float], twice_with: Callable[[], list[float]], seconds: float
 ) -> list[tuple[float, float]]:
-    """Each goes first in every other pair, which cancels a drift."""
-    pairs, end = [], time.monotonic() + seconds
-    while time.monotonic() < end:
-        first, second, third, fourth = without(), with_it(), with_it(), without()
-        pairs += [(first, second), (fourth, third)]
-    return pairs
+    """Blocks run without, with, with and without, which cancels a drift. Four make a round."""
+    rounds, end = [], time.monotonic() + seconds
+    while time.monotonic() < end or len(rounds) < 2:
+        first, middle, last = without(), twice_with(), without()
+        rounds.append(((first + last) / 2, statistics.mean(middle)))
+    return rounds
 
 
-def overhead(loop: Loop, seconds: float, block: float, record: Path) -> None:
-    def under_monitor() -> float:
+def overhead(loop: Loop, seconds: float, record: Path) -> None:
+    def block() -> float:
+        return loop.mean_step(INTERVAL_S)
+
+    def started() -> list[float]:
         with monitored(loop, record):
-            return loop.mean_step(block)
+            return [block(), block()]
 
-    report("seer monitor", interleaved(lambda: loop.mean_step(block), under_monitor, seconds))
-    loop.step(seer.phase)
-    seer.phase.reset()
-    loop.step(seer.phase)
-    report("three phases", interleaved(loop.step, lambda: loop.step(seer.phase), seconds / 8))
+    def resumed() -> list[float]:
+        monitor.send_signal(signal.SIGCONT)
+        try:
+            return [block(), block()]
+        finally:
+            monitor.send_signal(signal.SIGSTOP)
+
+    report("seer monitor, started and ended", interleaved(block, started, 0.35 * seconds))
+    with monitored(loop, record) as monitor:
+        monitor.send_signal(signal.SIGSTOP)
+        try:
+            report("seer monitor, paused and resumed", interleaved(block, resumed, 0.55 * seconds))
+        finally:
+            monitor.send_signal(signal.SIGCONT)
+    for _ in range(10):
+        loop.step(seer.phase)
+    phased = interleaved(loop.step, lambda: [loop.step(seer.phase) for _ in range(2)], seconds / 10)
+    report("three phases", phased)
     seer.phase.reset()
 
 
@@ -134,8 +153,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--networks", nargs="+", choices=LOOPS, default=list(LOOPS))
-    parser.add_argument("--seconds", type=float, default=20, help="for each network")
-    parser.add_argument("--block", type=float, default=0.4, help="the seconds of a block of steps")
+    parser.add_argument("--seconds", type=float, default=60, help="for each network")
     parser.add_argument("--log", type=Path, help="only run the first network, and log its steps")
     parser.add_argument("--steps", type=int, default=100, help="with --log")
     parser.add_argument("--stall-at", type=int, help="with --log: sleep 1.5 s in this step")
@@ -149,7 +167,7 @@ def main() -> None:
         record = Path(folder, "record.jsonl")
         for network in args.networks:
             print("{}, batch {}, limited by {}".format(network, *LOOPS[network]))
-            overhead(Loop(network, args.device, args.size), args.seconds, args.block, record)
+            overhead(Loop(network, args.device, args.size), args.seconds, record)
         start = time.perf_counter()
         subprocess.run([*MONITOR, str(record), "--", "true"], check=True)
         print(f"starting and ending seer monitor: {time.perf_counter() - start:.2f} s")

@@ -16,12 +16,11 @@ class Framework(Protocol):
     def device(self) -> int: ...
 
     def record(self) -> Any:
-        """A new event in the current stream."""
+        """A new event in the current stream. Its `synchronize` waits for it."""
 
     def reached(self, event: Any) -> bool: ...
 
-    def elapsed_ms(self, start: Any, end: Any) -> float:
-        """Waits for both events."""
+    def elapsed_ms(self, start: Any, end: Any) -> float: ...
 
     def memory(self, device: int) -> Memory: ...
 
@@ -45,8 +44,6 @@ class PyTorch:
         return bool(event.query())
 
     def elapsed_ms(self, start: Any, end: Any) -> float:
-        start.synchronize()
-        end.synchronize()
         return float(start.elapsed_time(end))
 
     def memory(self, device: int) -> Memory:
@@ -74,8 +71,6 @@ class CuPy:
         return bool(event.done)
 
     def elapsed_ms(self, start: Any, end: Any) -> float:
-        start.synchronize()
-        end.synchronize()
         return float(self._cuda.get_elapsed_time(start, end))
 
     def memory(self, device: int) -> Memory:

@@ -12,7 +12,7 @@ _NAME_WIDTH = 20
 
 
 class PhaseRow(NamedTuple):
-    """Times include the phases inside. Memory is the most that the end of any call saw."""
+    """Times include the phases inside. Memory is the most that was read at the end of a call."""
 
     name: str
     """With the phases around it: `forward/attention`."""

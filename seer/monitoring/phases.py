@@ -22,6 +22,10 @@ from seer.monitoring.phase_table import OTHER, PhaseRow, PhaseTable
 
 _NVML_AGE_S = 1.0
 """NVML is slow, so it is asked again only after this long, or when the framework's pool changes."""
+_BATCH = 128
+"""Events are read this many at a time, which costs a loop less than a few at each phase."""
+_FIRST_CALLS, _MEMORY_AGE_S = 8, 0.25
+"""Memory is read at the end of a phase's first calls, and then of a call this much later."""
 
 Path = tuple[str, ...]
 _BETWEEN: Path = ()
@@ -40,6 +44,7 @@ class _Totals:
     host_ms: float = 0.0
     gpu_ms: float | None = None
     memory: tuple[int | None, ...] = (None, None, None)
+    memory_at: float = 0.0
 
 
 class _CardMemory:
@@ -83,7 +88,10 @@ class _Ledger:
     def _collect(self, framework: frameworks.Framework, wait: bool) -> None:
         while self._pending:
             totals, start, end = self._pending[0]
-            if not (wait or (framework.reached(end.event) and framework.reached(start.event))):
+            if wait:
+                start.event.synchronize()
+                end.event.synchronize()
+            elif not (framework.reached(end.event) and framework.reached(start.event)):
                 return
             self._pending.popleft()
             # Events in two streams may be passed in either order.
@@ -97,7 +105,8 @@ class _Ledger:
         stack = self._open.setdefault(threading.get_ident(), [])
         path = (*(stack[-1][0] if stack else ()), name)
         stack.append((path, mark))
-        self._totals.setdefault(path, _Totals())
+        if path not in self._totals:
+            self._totals[path] = _Totals()
         self._left = None
 
     def leave(self) -> None:
@@ -112,13 +121,16 @@ class _Ledger:
         self._add(totals, start, end)
         self._left, self.unseen = None if self._open else end, True
         if end.framework:
-            self._note_memory(totals, end, end.framework.memory(end.device))
-            self._collect(end.framework, wait=False)
+            if totals.calls <= _FIRST_CALLS or end.at - totals.memory_at > _MEMORY_AGE_S:
+                self._note_memory(totals, end, end.framework.memory(end.device))
+            if len(self._pending) >= _BATCH:
+                self._collect(end.framework, wait=False)
 
     def _note_memory(self, totals: _Totals, end: _Mark, memory: frameworks.Memory) -> None:
         if end.device not in self._cards:
             self._cards[end.device] = _CardMemory(end.device)
         sizes = (*memory, self._cards[end.device].used(end.at, memory.reserved))
+        totals.memory_at = end.at
         totals.memory = tuple(
             most if size is None else max(size, most or 0)
             for size, most in zip(sizes, totals.memory, strict=True)

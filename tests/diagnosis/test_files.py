@@ -66,6 +66,17 @@ def test_a_step_log_in_any_spelling(diagnose, log):
     assert found["seconds_lost"] == approx(5, abs=0.03)
 
 
+@pytest.mark.parametrize("name", ["monitor-1.jsonl", "query.csv", "dmon.log", "dmon-dated.log"])
+def test_a_sleep_in_a_real_loop_with_each_kind_of_readings(diagnose, name):
+    """All five files are of one run on an H100, which slept 1.5 s in step 61."""
+    (found,) = diagnose(FIXTURES / "h100-steps.csv", FIXTURES / f"h100-{name}")
+    assert (found["kind"], found["first_step"], found["last_step"]) == ("stall", 61, 61)
+    assert (found["seconds_lost"], found["sm_clock_mhz"]) == (approx(1.5, abs=0.05), 1980)
+    assert "The GPU was waiting" in found["message"]
+    alone = [finding["kind"] for finding in diagnose(FIXTURES / f"h100-{name}")]
+    assert alone == ([] if "dmon" in name else ["stall"])
+
+
 def test_runs_are_told_apart(diagnose):
     calm = steady(1, 80, seconds=0.5)
     for write in (step_csv, tf_log):

@@ -89,7 +89,8 @@ def test_events_do_not_pile_up(cuda):
         with seer.phase("step"):
             cuda.queued_ms += 1
         cuda.done_ms = cuda.queued_ms - 3
-    assert len(phases._ledger._pending) < 10
+    assert len(phases._ledger._pending) < 200
+    assert cuda.waits == 0
     assert seer.phase.table().rows[0].gpu_ms == 1000
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 
 import pytest
 
@@ -33,8 +34,8 @@ def phases():
     return {row.name: row for row in table.rows}
 
 
+@pytest.mark.skipif(not find_spec("torchvision"), reason="the loop needs torchvision")
 def test_a_planted_stall_is_found_at_its_step_with_the_gpu_idle(tmp_path, cli):
-    pytest.importorskip("torchvision")
     steps, record = tmp_path / "steps.csv", tmp_path / "record.jsonl"
     loop = [sys.executable, ROOT / "benchmarks" / "monitoring.py", "--log", steps, "--stall-at", 61]
     done = run_seer("monitor", "--out", record, "--", *loop)
