@@ -101,7 +101,7 @@ def interleaved(
     without: Callable[[], float], twice_with: Callable[[], list[float]], seconds: float
 ) -> list[tuple[float, float]]:
     """Blocks run without, with, with and without, which cancels a drift. Four make a round."""
-    rounds, end = [], time.monotonic() + seconds
+    rounds, end = list[tuple[float, float]](), time.monotonic() + seconds
     while time.monotonic() < end or len(rounds) < 2:
         first, middle, last = without(), twice_with(), without()
         rounds.append(((first + last) / 2, statistics.mean(middle)))
