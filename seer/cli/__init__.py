@@ -26,6 +26,8 @@ COMMANDS = {
     "measure": "time a table of problems on this machine's GPU",
     "survey": "ask cuDNN what it would pick and what can run, without timing",
     "parse": "turn any profiler's output into a table of launches",
+    "monitor": "record the GPUs' clocks, power, temperature and memory while a command runs",
+    "diagnose": "say why a run was slow, from its step log, sensor readings or profile",
     "tables": "merge measured shards into one set of tables",
     "train": "fit a model to measurements",
     "evaluate": "score a model beside cuDNN's heuristic and a roofline",
