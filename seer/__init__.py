@@ -16,6 +16,7 @@ __all__ = [
     "__version__",
     "compare",
     "parse",
+    "phase",
     "predict",
     "shapes",
 ]
@@ -23,11 +24,13 @@ __all__ = [
 _LOADED_ON_USE = {
     "compare": "seer.comparison",
     "parse": "seer.traces.table",
+    "phase": "seer.monitoring.phases",
     "shapes": "seer.sources",
 }
 
 if TYPE_CHECKING:
     from seer.comparison import compare
+    from seer.monitoring.phases import phase
     from seer.sources import shapes
     from seer.traces.table import parse
 else:
