@@ -27,6 +27,7 @@ _SEPARATORS = ",;\t| "
 _MAX_HEADER = 1 << 14
 _LARGEST = 1e20
 _ABSENT = re.compile(r"-*|\[.*\]|#?n/?a|<na>|nan|null|none|not supported|err!|[\u2013\u2014]", re.I)
+_PLAIN = re.compile(r"[0-9]{1,19}(\.[0-9]*)?")
 _QUANTITY = re.compile(r"'?([-+]?[\d.,][\d.,' \u2019\u202f]*+(?:[eE][-+]?\d+)?) ?([^\d]{0,20})")
 _NO_ROW = re.compile(
     r"[\s,;|:=\"-]*$|\W*(?:(?:grand )?total|sum|mean|average)\b|[\s\"]*(#|//|```)", re.I
@@ -76,7 +77,7 @@ class Table:
         self._header = head[at].strip() if at >= 0 else ""
         self.titles = split(head[at].lstrip("# "), separator) if at >= 0 else ["step", "time"]
         self.keys = [key_of(title) for title in self.titles]
-        self._numbers = LocalNumbers()
+        self._numbers, self._has_point = LocalNumbers(), True
 
     def find(self, pattern: str) -> int | None:
         return next((at for at, key in enumerate(self.keys) if re.fullmatch(pattern, key)), None)
@@ -99,9 +100,12 @@ class Table:
         self._numbers.learn(digits)
         if self._separator == ";" and any("," in text for text in digits):
             self._numbers.learn(["0,5"])
+        self._has_point = self._numbers.read("1.234") < 2
 
     def number(self, cell: str) -> float:
         """Whatever unit follows it."""
+        if self._has_point and _PLAIN.fullmatch(cell):
+            return float(cell)
         parts = quantity(cell)
         value = self._numbers.read(parts[0].removeprefix("+")) if parts else math.nan
         if not abs(value) < _LARGEST:
@@ -176,13 +180,22 @@ def groups(labels: Floats) -> list[np.typing.NDArray[np.intp]]:
     return np.split(order, 1 + np.diff(labels[order]).nonzero()[0])
 
 
+def _heads_columns(line: str, below: Sequence[str]) -> bool:
+    """Any sentence has spaces, so a header must have no number, and a row as wide below it."""
+    titles = line.lstrip("# ").split()
+    row = next((row for row in below if not _NO_ROW.match(row)), line.lstrip("# "))
+    return len(row.split()) == len(titles) and not any(t[0].isdigit() or ":" in t for t in titles)
+
+
 def candidates(name: str, head: Sequence[str], rest: Iterator[str]) -> Iterator[Table]:
     """Each way to take one of the first lines as a header, then the way to take none."""
     for at, line in enumerate(head):
         if len(line) < _MAX_HEADER and re.match(r"[\W_]*[^\W\d]", line):
             marks = [mark for mark in _SEPARATORS[:-1] if mark in line]
-            for separator in sorted(marks, key=line.count, reverse=True) or " ":
+            for separator in sorted(marks, key=line.count, reverse=True):
                 yield Table(name, head, rest, at, separator)
+            if not marks and _heads_columns(line, head[at + 1 :]):
+                yield Table(name, head, rest, at, " ")
     lines = [line for line in head if not _NO_ROW.match(line)]
     for separator in _SEPARATORS:
         rows = [split(line, separator) for line in lines]
