@@ -145,7 +145,8 @@ def _series(written: dict[str, Any], place: str) -> list[Value]:
     if not times:
         return [plain(round(first + at * step, 12)) for at in places]
     digits = None if first % 1 == 0 == last % 1 else 12
-    return [plain(round(first * times**at, digits)) for at in places]
+    values = (plain(round(first * times**at, digits)) for at in range(len(places) + 1))
+    return [value for value in values if float(value) <= last]
 
 
 def values_of(written: Any, place: str) -> list[Value]:

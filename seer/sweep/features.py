@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ _PAIRED_SIZES = 6
 """Beyond so many sizes, their products in pairs are too many features."""
 _BENDS = (0.25, 0.5, 0.75)
 """Where in the range of the sizes' product the trend may turn, as from latency to throughput."""
+_LEAST_UNEVEN, _MOST_TWOS = 4, 10
 _ABSENT = -1.0
 
 
@@ -24,7 +25,16 @@ def axis_of(values: Sequence[Value | None]) -> dict[str, Any]:
     known = {value for value in values if value is not None}
     if any(isinstance(value, str) for value in known):
         return {"words": sorted(set(map(str, known)))}
-    return {"positive": all(float(value) > 0 for value in known)}
+    axis: dict[str, Any] = {"positive": all(float(value) > 0 for value in known)}
+    # Among powers of two, alignment cannot be told from size.
+    if sum(isinstance(value, int) and value.bit_count() > 1 for value in known) >= _LEAST_UNEVEN:
+        axis["twos"] = [min(map(_twos, known)), max(map(_twos, known))]
+    return axis
+
+
+def _twos(value: Value) -> int:
+    """How often 2 divides a size, which decides whether tiles, vectors and banks fit."""
+    return min((value & -value).bit_length() - 1, _MOST_TWOS) if isinstance(value, int) else 0
 
 
 def _number(axis: dict[str, Any], value: Any) -> float:
@@ -67,27 +77,38 @@ def likeness(first: Matrix, second: Matrix, scales: Matrix) -> Matrix:
     return (1 + apart) * np.exp(-apart)
 
 
-def alignments(axes: Sequence[dict[str, Any]], rows: Sequence[Sequence[Value]]) -> Matrix:
-    """How often 2 divides each size, which decides whether tiles and vector loads fit."""
+class Places(NamedTuple):
+    """Some sizes, a row for each."""
 
-    def twos(value: Value) -> int:
-        return (value & -value).bit_length() - 1 if isinstance(value, int) else -1
+    plain: Matrix
+    """Their coordinates."""
+    products: Matrix
+    """Of all the numbers, and then of each pair, as sums of logarithms."""
+    alignments: Matrix
 
-    numeric = [at for at, axis in enumerate(axes) if "words" not in axis]
-    return np.array([[min(twos(row[at]), 10) for at in numeric] for row in rows], dtype=float)
+    @property
+    def whole(self) -> Matrix:
+        return np.hstack(self)
 
 
-def tree_inputs(
-    sizes: Matrix, aligned: Matrix, candidates: Matrix, settings: int, smooth: Matrix
-) -> NDArray[np.float32]:
+def places_of(axes: Sequence[dict[str, Any]], rows: Sequence[Sequence[Value]]) -> Places:
+    plain, numeric = coordinates(axes, rows), count_numeric(axes)
+    pairs = itertools.combinations(range(min(numeric, _PAIRED_SIZES)), 2) if numeric > 2 else ()
+    products = [plain[:, :numeric].sum(axis=1), *(plain[:, a] + plain[:, b] for a, b in pairs)]
+    alignments = [
+        np.clip([_twos(row[at]) for row in rows], *axis["twos"])
+        for at, axis in enumerate(axes)
+        if "twos" in axis
+    ]
+    return Places(plain, np.array(products).T, np.reshape(alignments, (-1, len(rows))).T)
+
+
+def tree_inputs(places: Places, launches: Matrix, settings: int) -> NDArray[np.float32]:
     """For pairs of a size and a candidate, whose first `settings` columns are numbers.
 
-    Sums of logarithms are products, and their differences the work for each thread or block.
+    The differences of logarithms are the work that falls to each thread or block.
     """
-    logs, launch = sizes[:, : aligned.shape[1]], candidates[:, :settings]
-    pairs = itertools.combinations(range(min(logs.shape[1], _PAIRED_SIZES)), 2)
-    total = logs.sum(axis=1, keepdims=True)
-    work = np.hstack([logs, total, *(logs[:, [a]] + logs[:, [b]] for a, b in pairs)])
+    work, launch = np.hstack([places.plain, places.products]), launches[:, :settings]
     workers = launch.sum(axis=1, keepdims=True)
-    parts = [sizes, aligned, candidates, workers, work, work - workers, total - launch]
-    return np.hstack([*parts, smooth[:, None]]).astype(np.float32)
+    parts = [places.whole, launches, workers, work - workers, places.products[:, :1] - launch]
+    return np.hstack(parts).astype(np.float32)

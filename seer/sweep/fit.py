@@ -1,4 +1,4 @@
-"""Fitting a sweep's model. The validation sizes set the number of trees and the intervals."""
+"""Fitting a sweep's model. Validation sizes set the trees' number and share, and the intervals."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from seer.sweep import features
 from seer.sweep.features import Matrix
 from seer.sweep.layout import size_hash, split_of
 from seer.sweep.model import Smooth
-from seer.sweep.smoothing import Process, Rows, fit_process, fit_trend
+from seer.sweep.smoothing import Rows, fit_process, fit_trend
 from seer.sweep.timings import Timings
 from seer.training.trees import Examples, constant, fit_boosted, fit_rule
 from seer.version import __version__
@@ -25,10 +25,11 @@ FEW_SIZES = 40
 MAX_WORDS = 100
 COVERAGE = 0.9
 
-_TREES = {"objective": "reg:pseudohubererror", "huber_slope": 0.1, "eta": 0.06, "max_depth": 6}
-_TREES |= {"subsample": 0.8, "colsample_bynode": 0.5, "min_child_weight": 5}
-_MAX_TREES = 500
-_LEAST_VALIDATION_SIZES = 4
+_TREES = {"objective": "reg:pseudohubererror", "huber_slope": 0.3, "eta": 0.08, "max_depth": 7}
+_TREES |= {"subsample": 0.8, "colsample_bynode": 0.5, "min_child_weight": 3}
+_MAX_TREES = 400
+_SHARES = (0.0, 0.35, 0.5, 0.65, 1.0)
+_LEAST_VALIDATION_SIZES = 6
 _LEAST_ERROR, _UNKNOWN_ERROR = 0.02, 0.7
 _RULE_DEPTH = 8
 
@@ -38,12 +39,11 @@ class TooFewSizesError(InputError):
 
 
 class _Stage(NamedTuple):
-    """The smooth part, with what it leaves for the trees in each row that has a time."""
+    """The smooth part, and the errors that it leaves in each row that has a time."""
 
     arrays: dict[str, NDArray[Any]]
-    process: Process
-    inputs: NDArray[np.float32]
-    errors: Matrix
+    of_trend: Matrix
+    of_process: Matrix
     """Out of sample: a size that the process has learnt from is left out for its own rows."""
 
 
@@ -85,10 +85,9 @@ class _Fitter:
         for name, axis in zip(layout.point, axes, strict=True):
             if len(axis.get("words", ())) > MAX_WORDS:
                 raise InputError(f"{name} has over {MAX_WORDS} values that are not numbers")
-        self._places = features.coordinates(axes[: len(layout.sizes)], self._sizes)
-        self._numeric = features.count_numeric(axes[: len(layout.sizes)])
-        self._numeric_settings = features.count_numeric(axes[len(layout.sizes) :])
-        logs = self._places[:, : self._numeric]
+        size_axes = axes[: len(layout.sizes)]
+        self._places = features.places_of(size_axes, self._sizes)
+        logs = self._places.plain[:, : features.count_numeric(size_axes)]
         self._extents = np.column_stack([logs, logs.sum(axis=1)])
         self._about: dict[str, Any] = {
             "format": SWEEP_FORMAT,
@@ -103,37 +102,32 @@ class _Fitter:
         }
         self._shape = Smooth(self._about, {})
 
-    def _stage(self, learns: NDArray[np.bool_], earlier: Process | None) -> _Stage:
-        rows = self._rows
-        terms = features.trend_terms(self._places, self._numeric, self._about["span"])
-        launches = self._shape.launches
-        trend = fit_trend(terms, launches, self._numeric_settings, rows.where(learns))
-        errors = rows.log_time - (terms[rows.size_of] * trend.T[rows.candidate_of]).sum(axis=1)
+    def _stage(self, learns: NDArray[np.bool_]) -> _Stage:
+        rows, shape = self._rows, self._shape
+        terms = features.trend_terms(self._places.plain, shape.numeric, self._about["span"])
+        trend = fit_trend(terms, shape.launches, shape.numeric_settings, rows.where(learns))
+        of_trend = rows.log_time - (terms[rows.size_of] * trend.T[rows.candidate_of]).sum(axis=1)
         anchored = learns & (rows.size_of < MAX_ANCHORS)
-        process = fit_process(self._places, rows.where(anchored), errors[anchored], earlier)
+        process = fit_process(self._places, rows.where(anchored), of_trend[anchored])
         arrays: dict[str, NDArray[Any]] = {
             "trend": trend,
-            "anchors": self._places[:MAX_ANCHORS],
+            "anchors": self._places.whole[:MAX_ANCHORS],
             "scales": process.scales,
             "anchor_of": rows.size_of[anchored].astype(np.int32),
             "candidate_of": rows.candidate_of[anchored].astype(np.int32),
             "weights": process.weights,
         }
-        errors[anchored] = process.left_out
-        smooth = Smooth(self._about, arrays)
-        for size in np.unique(rows.size_of[~anchored]):
+        of_process, smooth = of_trend.copy(), Smooth(self._about, arrays)
+        of_process[anchored] = process.left_out
+        for size in np.unique(rows.size_of[~learns]):
             own = slice(*np.searchsorted(rows.size_of, [size, size + 1]))
-            errors[own] = (
-                rows.log_time[own] - smooth.at(self._places[[size]])[0, rows.candidate_of[own]]
-            )
-        inputs = smooth.tree_inputs(self._sizes, *rows[:2], rows.log_time - errors)
-        return _Stage(arrays, process, inputs, errors)
+            _, (added,) = smooth.at(features.Places(*(part[[size]] for part in self._places)))
+            of_process[own] -= added[rows.candidate_of[own]]
+        return _Stage(arrays, of_trend, of_process)
 
     def _failures(self) -> list[Tree]:
-        """A rule from the sizes and settings alone, since a failed call has no time to compare."""
-        tried = self._tried
-        inputs = self._shape.tree_inputs(self._sizes, *tried[:2], np.zeros(len(tried.log_time)))
-        return fit_rule(Examples(inputs, np.isnan(tried.log_time)), _RULE_DEPTH)
+        inputs = self._shape.tree_inputs(self._places, *self._tried[:2])
+        return fit_rule(Examples(inputs, np.isnan(self._tried.log_time)), _RULE_DEPTH)
 
     def _variants(self, errors: Matrix, known: NDArray[np.bool_]) -> dict[str, Any]:
         """Each one's measured ranges, and the error that 90% of its predictions stay within."""
@@ -154,39 +148,55 @@ class _Fitter:
         return variants
 
     def _reach(self) -> float:
-        """The farthest that a measured size lies from the nearest other one."""
-        apart = features.distances(
-            self._places[:, : self._numeric], self._places[:MAX_ANCHORS, : self._numeric]
+        """The farthest that a measured size lies from the nearest one that the process holds."""
+        logs = self._extents[:, :-1]
+        farthest = 1.0
+        for part in np.array_split(logs, 1 + len(logs) // MAX_ANCHORS):
+            apart = features.distances(part, logs[:MAX_ANCHORS])
+            nearest = np.where(apart > 1e-5, apart, np.inf).min(axis=1)
+            farthest = nearest.max(initial=farthest, where=np.isfinite(nearest))
+        return float(farthest)
+
+    def _validated(
+        self, inputs: NDArray[np.float32], checks: NDArray[np.bool_]
+    ) -> tuple[int, float, Matrix]:
+        """The number of trees, their share in the blend, and its errors where `checks` holds."""
+        stage = self._stage(~checks)
+        train, validation = (
+            Examples(inputs[part], stage.of_trend[part]) for part in (~checks, checks)
         )
-        return float(np.where(apart > 1e-6, apart, np.inf).min(axis=1).clip(1, 64).max())
+        trees = fit_boosted(train, validation, _MAX_TREES, _TREES)
+        count = len(validation.target)
+        forest = Forest.of([trees], inputs.shape[1])
+        of_trees = validation.target - forest.sums(validation.matrix, range(count), [0] * count)
+        blends = {
+            share: share * of_trees + (1 - share) * stage.of_process[checks] for share in _SHARES
+        }
+        share = min(blends, key=lambda share: abs(blends[share]).mean())
+        return len(trees) - 1, share, blends[share]
 
     def fit(self) -> Stored:
         rows = self._rows
-        every, checks = np.ones(len(rows.log_time), bool), self._validates[rows.size_of]
-        trees, process, errors = constant(0), None, None
-        counts = [len(np.unique(rows.size_of[part])) for part in (checks, ~checks)]
-        if min(counts) >= _LEAST_VALIDATION_SIZES:
-            _, process, inputs, errors = self._stage(~checks, None)
-            parts = (Examples(inputs[part], errors[part]) for part in (~checks, checks))
-            trees = fit_boosted(next(parts), next(parts), _MAX_TREES, _TREES)
-            places = np.flatnonzero(checks).tolist()
-            errors[checks] -= Forest.of([trees], inputs.shape[1]).sums(
-                inputs, places, [0] * len(places)
-            )
-        stage = self._stage(every, process)
-        if len(trees) > 1:
-            nothing = Examples(stage.inputs[:0], stage.errors[:0])
-            trees = fit_boosted(
-                Examples(stage.inputs, stage.errors), nothing, len(trees) - 1, _TREES
-            )
+        inputs = self._shape.tree_inputs(self._places, *rows[:2])
+        every, checks = np.ones(len(inputs), bool), self._validates[rows.size_of]
+        stage = self._stage(every)
+        trees, share, errors, known = constant(0), 0.0, stage.of_process, rows.size_of < MAX_ANCHORS
+        if all(
+            len(np.unique(rows.size_of[part])) >= _LEAST_VALIDATION_SIZES
+            for part in (checks, ~checks)
+        ):
+            count, share, errors[checks] = self._validated(inputs, checks)
+            known = checks
+            if share:
+                nothing = Examples(inputs[:0], stage.of_trend[:0])
+                trees = fit_boosted(Examples(inputs, stage.of_trend), nothing, count, _TREES)
         about = {
             **self._about,
-            "variants": self._variants(
-                *((stage.errors, every) if errors is None else (errors, checks))
-            ),
+            "variants": self._variants(errors, known),
             "reach": self._reach(),
-            "tree_inputs": stage.inputs.shape[1],
-            "trained_on": {"measurements": len(rows.log_time), "problems": len(self._sizes)},
+            "tree_inputs": inputs.shape[1],
+            "tree_share": share,
+            "trained_on": {"measurements": len(inputs), "problems": len(self._sizes)},
         }
         return Stored(about, {**stage.arrays, **pack([trees, self._failures()])})
 

@@ -1,4 +1,4 @@
-"""A sweep's time model: a trend, what the nearest measured sizes add to it, and trees on top."""
+"""A sweep's time model: a trend, corrected by a blend of a Gaussian process and trees."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from seer.model.forest import Forest
 from seer.model.registry import FILE
 from seer.sweep import features
 from seer.sweep.expressions import Expression, Values
-from seer.sweep.features import Matrix
+from seer.sweep.features import Matrix, Places
 from seer.sweep.layout import Layout, Value
 
 CORRECTION, FAILS = 0, 1
@@ -49,30 +49,28 @@ class Smooth:
         own_axes = about["axes"][len(self.size_axes) :]
         self.launches = features.coordinates(own_axes, self.candidates)
         self.numeric = features.count_numeric(self.size_axes)
-        self._numeric_settings = features.count_numeric(own_axes)
+        self.numeric_settings = features.count_numeric(own_axes)
         self._span, self._arrays = about["span"], arrays
 
-    def at(self, places: Matrix) -> Matrix:
-        """Sizes by candidates."""
+    def at(self, places: Places) -> tuple[Matrix, Matrix]:
+        """The trend, and what the process adds to it, as sizes by candidates."""
         arrays = self._arrays
-        times = features.trend_terms(places, self.numeric, self._span) @ arrays["trend"]
-        near = features.likeness(places, arrays["anchors"], arrays["scales"])
-        for row, own in zip(times, near, strict=True):
-            pulls = own[arrays["anchor_of"]] * arrays["weights"]
-            row += np.bincount(arrays["candidate_of"], pulls, len(row))
-        return np.asarray(times)
+        trend = features.trend_terms(places.plain, self.numeric, self._span) @ arrays["trend"]
+        added = [
+            np.bincount(
+                arrays["candidate_of"],
+                near[arrays["anchor_of"]] * arrays["weights"],
+                trend.shape[1],
+            )
+            for near in features.likeness(places.whole, arrays["anchors"], arrays["scales"])
+        ]
+        return trend, np.array(added)
 
     def tree_inputs(
-        self,
-        sizes: Sequence[Sequence[Value]],
-        size_of: NDArray[np.intp],
-        candidate_of: NDArray[np.intp],
-        smooth: Matrix,
+        self, places: Places, size_of: NDArray[np.intp], candidate_of: NDArray[np.intp]
     ) -> NDArray[np.float32]:
-        places = features.coordinates(self.size_axes, sizes)[size_of]
-        aligned = features.alignments(self.size_axes, sizes)[size_of]
-        launches = self.launches[candidate_of]
-        return features.tree_inputs(places, aligned, launches, self._numeric_settings, smooth)
+        own = Places(*(part[size_of] for part in places))
+        return features.tree_inputs(own, self.launches[candidate_of], self.numeric_settings)
 
 
 class SweepModel:
@@ -83,7 +81,8 @@ class SweepModel:
         self.variant_column: str | None = about["variant_column"]
         self.columns = [*layout.sizes, *filter(None, [self.variant_column]), *layout.settings]
         self.learnt_from = {tuple(sizes) for sizes in about["sizes"]}
-        self._anchors, self._reach = arrays["anchors"], float(about["reach"])
+        self._anchors, self._reach = arrays["anchors"][:, : smooth.numeric], float(about["reach"])
+        self._tree_share = float(about["tree_share"])
         self._forest = Forest(arrays, range(int(about["tree_inputs"])))
         variants = [candidate[0] for candidate in smooth.candidates]
         self._errors = np.array([about["variants"][name]["error"] for name in variants], float)
@@ -136,20 +135,22 @@ class SweepModel:
         logs = place[0, : self.smooth.numeric]
         extents = np.append(logs, logs.sum())
         outside = np.maximum(self._ranges[:, 0] - extents, extents - self._ranges[:, 1]).max(axis=1)
-        lonely = features.distances(place, self._anchors).min() - self._reach
+        lonely = features.distances(logs[None], self._anchors).min() - self._reach
         return np.asarray(np.maximum(outside, max(lonely, 0)))
 
     def estimate(self, sizes: Sequence[Value]) -> tuple[Matrix, NDArray[np.bool_], Matrix]:
         """Each candidate's log time, whether it is likely to work, and how far off the size is."""
-        place = features.coordinates(self.smooth.size_axes, [sizes])
-        smooth = self.smooth.at(place)[0]
-        every = np.arange(len(smooth))
-        inputs = self.smooth.tree_inputs([sizes], np.zeros_like(every), every, smooth)
+        place = features.places_of(self.smooth.size_axes, [sizes])
+        (trend,), (added,) = self.smooth.at(place)
+        every = np.arange(len(trend))
+        inputs = self.smooth.tree_inputs(place, np.zeros_like(every), every)
         ensembles = [CORRECTION] * len(every) + [FAILS] * len(every)
         correction, fails = np.reshape(self._forest.sums(inputs, [*every] * 2, ensembles), (2, -1))
         allowed = np.array([self._allowed(sizes, at) for at in range(len(every))])
-        times = np.clip(smooth + correction, -_LONGEST, _LONGEST)
-        return times, allowed & (fails <= 0.5), self._beyond(place)
+        times = np.clip(
+            trend + added + self._tree_share * (correction - added), -_LONGEST, _LONGEST
+        )
+        return times, allowed & (fails <= 0.5), self._beyond(place.plain)
 
     def margins(self, beyond: Matrix) -> Matrix:
         """Half the width of each candidate's interval, in logarithms."""

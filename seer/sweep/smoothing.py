@@ -11,14 +11,15 @@ from seer.sweep import features
 from seer.sweep.features import Matrix
 
 optimize = require("scipy.optimize", "workflow")
-linalg = require("scipy.linalg", "workflow")
 
 _RIDGE = 1e-3
 _TUNED_SIZES, _TUNED_GROUPS = 300, 8
 """The process's scales are fitted to the largest groups, cut down to so many sizes."""
 _PRIOR = 0.3
 """Pulls the scales' logarithms to their starting values, which matters with few sizes."""
-_FIRST_SCALE, _FIRST_NOISE = 3.0, 1e-2
+_FIRST_SCALES = (4.0, 8.0, 40.0)
+"""In doublings: of the sizes, their products and their alignments."""
+_FIRST_NOISE, _STEPS = 1e-2, 30
 _BOUNDS = {"scale": (np.log(0.3), np.log(300)), "noise": (np.log(1e-5), np.log(10))}
 
 
@@ -69,46 +70,61 @@ def _covariance(places: Matrix, scales: Matrix, noise: float) -> Matrix:
     return features.likeness(places, places, scales) + noise * np.eye(len(places))
 
 
-def _tuned(places: Matrix, groups: list[tuple[Any, Any]], errors: Matrix) -> tuple[Matrix, float]:
+def _tuned(
+    places: Matrix, groups: list[tuple[Any, Any]], errors: Matrix, first_scales: Matrix
+) -> tuple[Matrix, float]:
     """The scales and the noise under which the errors are likeliest."""
-    start = np.log([*[_FIRST_SCALE] * places.shape[1], _FIRST_NOISE])
+    start = np.log([*first_scales, _FIRST_NOISE])
     samples = [
         (places[sizes[:_TUNED_SIZES]], errors[own[:_TUNED_SIZES]])
         for sizes, own in groups[:_TUNED_GROUPS]
     ]
     count = sum(values.size for _, values in samples)
 
-    def cost(logs: Matrix) -> float:
-        squares = spread = 0.0
+    def cost(logs: Matrix) -> tuple[float, Matrix]:
+        """The negative log likelihood of a row, with the variance at its best, and the gradient."""
+        scales, noise = np.exp(logs[:-1]), np.exp(logs[-1])
+        squares, spread = 1e-12, _PRIOR * ((logs - start) ** 2).sum()
+        of_squares, of_spread = np.zeros_like(logs), 2 * _PRIOR * (logs - start)
         for own, values in samples:
-            lower = np.linalg.cholesky(_covariance(own, np.exp(logs[:-1]), np.exp(logs[-1])))
-            squares += (linalg.solve_triangular(lower, values, lower=True) ** 2).sum()
-            spread += values.shape[1] * np.log(np.diag(lower)).sum()
-        doubt = _PRIOR * ((logs - start) ** 2).sum()
-        return float(np.log(squares / count + 1e-12) / 2 + (spread + doubt) / count)
+            covariance = _covariance(own, scales, noise)
+            inverse = np.linalg.inv(covariance)
+            weights = inverse @ values
+            squares += (weights * values).sum()
+            spread += values.shape[1] * np.linalg.slogdet(covariance)[1] / 2
+            of_squares -= _slopes(own / scales, noise, weights @ weights.T)
+            of_spread += values.shape[1] * _slopes(own / scales, noise, inverse) / 2
+        return np.log(squares) / 2 + spread / count, of_squares / squares / 2 + of_spread / count
 
-    bounds = [*[_BOUNDS["scale"]] * places.shape[1], _BOUNDS["noise"]]
+    bounds = [*[_BOUNDS["scale"]] * len(first_scales), _BOUNDS["noise"]]
     found = optimize.minimize(
-        cost, start, method="L-BFGS-B", bounds=bounds, options={"maxiter": 15}
+        cost, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": _STEPS}
     )
     return np.exp(found.x[:-1]), float(np.exp(found.x[-1]))
 
 
+def _slopes(scaled: Matrix, noise: float, factors: Matrix) -> Matrix:
+    """Of the covariance's sum under symmetric factors, by the logarithms of scales and noise."""
+    pulls = 3 * factors * np.exp(-np.sqrt(3) * features.distances(scaled, scaled))
+    by_scale = 2 * (pulls.sum(axis=1) @ scaled**2 - (scaled * (pulls @ scaled)).sum(axis=0))
+    return np.append(by_scale, noise * np.trace(factors))
+
+
 class Process(NamedTuple):
     scales: Matrix
-    noise: float
     weights: Matrix
     left_out: Matrix
     """What each row's error would be, had its size been left out."""
 
 
-def fit_process(places: Matrix, rows: Rows, errors: Matrix, earlier: Process | None) -> Process:
-    """One for each candidate, all with the same scales, which an earlier fit may lend."""
-    groups = _groups(rows)
-    scales, noise = earlier[:2] if earlier else _tuned(places, groups, errors)
+def fit_process(sizes: features.Places, rows: Rows, errors: Matrix) -> Process:
+    """One for each candidate, all with the same scales."""
+    groups, places = _groups(rows), sizes.whole
+    first_scales = np.repeat(_FIRST_SCALES, [part.shape[1] for part in sizes])
+    scales, noise = _tuned(places, groups, errors, first_scales)
     weights, left_out = np.empty_like(errors), np.empty_like(errors)
-    for sizes, own in groups:
-        inverse = np.linalg.inv(_covariance(places[sizes], scales, noise))
+    for timed, own in groups:
+        inverse = np.linalg.inv(_covariance(places[timed], scales, noise))
         weights[own] = inverse @ errors[own]
         left_out[own] = weights[own] / np.diag(inverse)[:, None]
-    return Process(scales, noise, weights, left_out)
+    return Process(scales, weights, left_out)
