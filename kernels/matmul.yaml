@@ -1,6 +1,6 @@
 # Naive and shared-memory matrix products, plain and with either side transposed, beside cuBLAS.
 sizes:
-  - m: {from: 16, to: 1448, times: 2 ** 0.5}
+  - m: {from: 16, to: 1024, times: 2 ** 0.5}
     n: m
     k: m
     form: &forms [nn, tn, nt]
@@ -9,7 +9,7 @@ sizes:
     k: *sides
     form: *forms
     sample: 110
-where: m * n * k <= 2 ** 30 or m == n == k
+where: m * n * k <= 2 ** 30
 settings:
   threads: [64, 128, 256, 512, 1024]
   blocks: [64, 256, 1024, 4096]

@@ -1,0 +1,53 @@
+"""The H100's recorded sweeps, and files as released versions wrote them."""
+
+import json
+import shutil
+
+import pytest
+
+import seer.sweep
+from seer.sweep.description import load
+from seer.sweep.grid import points_of
+from seer.workflow import KERNEL_EXAMPLES
+from tests.conftest import ROOT, assert_refused
+from tests.test_stored_files import STORED, edit
+from tests.test_tables import PRIVATE
+
+RECORDED = ROOT / "data/h100/kernels"
+
+
+@pytest.mark.parametrize("name", KERNEL_EXAMPLES)
+def test_a_recorded_sweep_is_of_its_example_and_tells_nothing_of_its_machine(name):
+    table, sweep = seer.sweep.read(RECORDED / name), load(ROOT / f"kernels/{name}.yaml")
+    assert table.layout[:4] == sweep.layout[:4]
+    sizes = {tuple(point.sizes.values()) for point in points_of(sweep)}
+    assert set(table.frame[list(table.sizes)].itertuples(index=False, name=None)) <= sizes
+    own = table.frame[~table.frame["variant"].isin(table.libraries)]
+    assert set(own["status"]) == {"ok"}
+    assert not PRIVATE.search(json.dumps([table.provenance, *table.frame["reason"].dropna()]))
+
+
+def test_the_picks_for_held_out_sizes_are_within_five_percent_of_the_best(cli, tmp_path):
+    done = cli("train", RECORDED / "dense", "--out", tmp_path, "--format=json")
+    own, fixed = (row for row in json.loads(done.stdout) if row["group"] == "all")
+    assert own["mean_slowdown"] < 1.05 < fixed["mean_slowdown"]
+
+
+def test_stored_files_give_the_answers_that_they_gave():
+    assert seer.sweep.read(STORED / "sweep-1").frame.shape == (60, 22)
+    best = seer.sweep.predict(STORED / "model-4", batch=300, hidden=100)[0]
+    assert (best.variant, best.settings) == ("cublas", {"threads": 128, "blocks": 1024})
+    assert best.time_us == pytest.approx(56.32, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda about, _: about.pop("axes"),
+        lambda about, _: about.update(sweep=[1]),
+        lambda _, arrays: arrays.update(trend=arrays["trend"][1:]),
+    ],
+)
+def test_a_damaged_model_is_refused(cli, tmp_path, damage):
+    edit(model := shutil.copytree(STORED / "model-4", tmp_path / "model"), damage)
+    assert_refused(cli("predict", "--model", model, "batch=1", "hidden=100"), "is damaged")
