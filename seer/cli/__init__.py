@@ -22,7 +22,7 @@ COMMANDS = {
     "compare": "compare two implementations, GPUs, library versions or profiles",
     "gpus": "list the GPUs that seer can predict for, or add one",
     "doctor": "say what is missing on this machine, and how to get it",
-    "workflow": "run the Snakemake workflow: generate, measure, train, evaluate",
+    "workflow": "run the Snakemake workflow: generate, measure, train, evaluate, report",
     "generate": "make a seeded set of problems",
     "measure": "time a table of problems on this machine's GPU",
     "survey": "ask cuDNN what it would pick and what can run, without timing",
@@ -32,6 +32,7 @@ COMMANDS = {
     "tables": "merge measured shards into one set of tables",
     "train": "fit a model to measurements",
     "evaluate": "score a model beside cuDNN's heuristic and a roofline",
+    "report": "write one HTML page about measurements and their model, or about a network",
     "operators": "measure and model PyTorch's other operators, for `seer network`",
     "paper": "the published SEER method: its data sets, its model and their scores",
 }
