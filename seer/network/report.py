@@ -1,6 +1,6 @@
 """The prediction of a step: its time by layer and by kind, its memory, and what bounds it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,7 @@ from seer.operators.pieces import DEPTHWISE
 from seer.problem import Conv
 from seer.units import format_bytes
 
+_DOUBTFUL_SHARE = 0.1
 _CUBLAS_BYTES = 32 << 20
 """PyTorch keeps so much for each thread that has multiplied matrices."""
 _OWN_KERNEL = "pytorch"
@@ -133,6 +134,23 @@ def host_us(trace: Trace, card: Card) -> float:
     return sum(cost * counts[name] for name, cost in card.times.host_us.items())
 
 
+def _doubtful_pick(report: Report, tasks: Sequence[Task], timed: Sequence[Timed]) -> list[str]:
+    """Names the pass that would cost the step most if seer has guessed cuDNN's engine wrongly."""
+    more_us: dict[Conv | None, float] = defaultdict(float)
+    names = {}
+    for task, item in zip(tasks, timed, strict=True):
+        if item.choice and (slowest := item.choice.slowest):
+            more_us[task.piece.conv] += slowest.time_us * item.in_step - item.time_us
+            names[task.piece.conv] = f"{slowest.candidate} for {task.layer} ({task.piece.role})"
+    worst = max(more_us, key=more_us.__getitem__, default=None)
+    if more_us[worst] < _DOUBTFUL_SHARE * report.device_us:
+        return []
+    return [
+        f"cuDNN may well pick the slow engine {names[worst]}, which would make the step "
+        f"{(report.device_us + more_us[worst]) / 1e3:.3g} ms; seer.torch.optimize avoids it"
+    ]
+
+
 def _warnings(report: Report, card: Card, timed: Sequence[Timed]) -> list[str]:
     told = card.caveats()
     if report.host_bound:
@@ -199,4 +217,5 @@ def report_of(trace: Trace, card: Card, limits: Limits) -> Report:
         warnings=[],
     )
     report.warnings = [*trace.warnings, *_warnings(report, card, timed)]
+    report.warnings += _doubtful_pick(report, tasks, timed)
     return report

@@ -10,6 +10,8 @@ from seer.operators.heuristic import Guess, Heuristic
 from seer.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
 from seer.selection import Demands, forecasts
 
+_FAIR_CHANCE = 0.15
+
 
 class Choice(NamedTuple):
     default: Estimate
@@ -17,6 +19,8 @@ class Choice(NamedTuple):
     chance: float
     """That PyTorch takes this engine. 0 where the fastest candidate stands in for its choice."""
     extrapolated: bool
+    slowest: Estimate | None = None
+    """Of the engines that PyTorch takes with a fair chance."""
 
 
 def runs_as(conv: Conv, model: Model) -> Conv:
@@ -65,7 +69,10 @@ def choices(model: Model, heuristic: Heuristic | None, layers: Sequence[Conv]) -
         timed = forecasts(model, Demands("engine"), convs, names)
         for layer, own, forecast in zip(layers, guesses, timed, strict=True):
             if blend := _blend(own, forecast.estimates):
-                found[layer] = Choice(*blend, forecast.extrapolated)
+                likely = {guess.engine for guess in own if guess.chance >= _FAIR_CHANCE}
+                slow_first = sorted(forecast.estimates, key=lambda item: -item.time_us)
+                slowest = next((item for item in slow_first if item.candidate in likely), None)
+                found[layer] = Choice(*blend, forecast.extrapolated, slowest)
     rest = [layer for layer in layers if layer not in found]
     for layer, forecast in zip(rest, ranked(model, rest), strict=True):
         if not forecast.estimates:

@@ -71,7 +71,7 @@ def context_matrix(pieces: Sequence[Piece], choices: Sequence[Choice]) -> NDArra
             *(default.time_us, default.launches, chance, default.high_us / default.time_us),
             default.workspace_bytes / size,
         )
-        for piece, (default, chance, _), size in zip(
+        for piece, (default, chance, *_), size in zip(
             pieces, choices, matrix[:, COLUMN["bytes"]], strict=True
         )
     ]

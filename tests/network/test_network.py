@@ -11,6 +11,7 @@ from seer import InputError, network
 from seer.model.registry import find_model
 from seer.network import picking
 from seer.operators import tables
+from seer.operators.heuristic import Guess, Heuristic
 from tests.conftest import ROOT, assert_refused
 
 torch = pytest.importorskip("torch")
@@ -40,6 +41,16 @@ def test_a_step_adds_up_by_layer_kind_and_direction(training):
         ("first", "convolution_wgrad"),
     ]
     assert not report.unmodelled and not report.host_bound and not report.warnings
+
+
+@pytest.mark.parametrize(("chance", "warned"), [(0.3, True), (0.05, False)])
+def test_a_slow_engine_that_cudnn_may_pick_is_named(monkeypatch, chance, warned):
+    fast, slow = "eng67_k2=16_k13=0_k18=0_k25=1_k27=2_k28=1", "eng70_k2=2_k18=0"
+    guesses = [Guess(fast, 1 - chance), Guess(slow, chance)]
+    monkeypatch.setattr(Heuristic, "guesses", lambda _, convs: [guesses] * len(convs))
+    layer = torch.nn.Sequential(torch.nn.Conv2d(48, 48, 3, 2, 1, groups=2, bias=False))
+    told = network.predict(layer, (64, 48, 112, 112), "H100").warnings
+    assert any(f"{slow} for 0 (fwd)" in line for line in told) == warned
 
 
 def test_tensors_are_held_only_as_long_as_pytorch_holds_them():
