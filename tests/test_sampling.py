@@ -152,7 +152,7 @@ def test_every_implemented_algorithm_has_a_set_and_a_turn():
     turns = [(sample.conv.pass_, sample.candidate) for sample in samples("algorithms")]
     assert turns[: 2 * len(pairs)] == 2 * pairs
     own_sets = {f"{pass_}-{name.lower()}" for pass_, name in pairs}
-    assert SETS.keys() == {*MAIN_SETS, "extremes", *own_sets}
+    assert SETS.keys() == {*MAIN_SETS, "extremes", "workloads", *own_sets}
     for pass_, name in pairs:
         for conv, _, candidate in generate(f"{pass_}-{name.lower()}", 20):
             assert (conv.pass_, candidate, conv.transposed) == (pass_, name, False)
