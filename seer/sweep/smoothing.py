@@ -88,7 +88,7 @@ def _tuned(
         of_squares, of_spread = np.zeros_like(logs), 2 * _PRIOR * (logs - start)
         for own, values in samples:
             covariance = _covariance(own, scales, noise)
-            inverse = np.linalg.inv(covariance)
+            inverse = np.asarray(np.linalg.inv(covariance), float)
             weights = inverse @ values
             squares += (weights * values).sum()
             spread += values.shape[1] * np.linalg.slogdet(covariance)[1] / 2
