@@ -24,6 +24,7 @@ COMMANDS = {
     "workflow": "run the Snakemake workflow: generate, measure, train, evaluate",
     "generate": "make a seeded set of problems",
     "measure": "time a table of problems on this machine's GPU",
+    "sweep": "time your own CUDA kernel or Python callable over sizes and launch settings",
     "survey": "ask cuDNN what it would pick and what can run, without timing",
     "parse": "turn any profiler's output into a table of launches",
     "tables": "merge measured shards into one set of tables",
