@@ -1,7 +1,8 @@
 """Finding each variant's kernel, tile and blocks per wave in the traces."""
 
 import itertools
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,38 +21,46 @@ _PACKED_CHANNELS = (1, 16, 32, 64, 128)
 _STAND_IN = (64, 64, 16)
 _CLUSTER_KNOBS = (27, 28)
 """`CUDNN_KNOB_TYPE_TILE_CGA_M` and `TILE_CGA_N`."""
-_NUMBERS = [
-    *("blocks", "threads", "registers", "shared_bytes", "kernel_calls"),
-    *("parts", "buffers", "cudnn_rank"),
-]
-_OTHERS = ["variant", "level", "kernel", "notes"]
+_LAUNCH = ["blocks", "threads", "registers", "shared_bytes"]
+_NUMBERS = [*_LAUNCH, "kernel_calls", "parts", "buffers", "cudnn_rank"]
 _SAMPLE = 200
 _EXPLAINED = 0.5
 """A tile that gives this share of the grids exactly is taken to be the kernel's."""
 
 _Tiling = tuple[tuple[int, ...], tuple[int, ...]]
 """A tile and a cluster."""
+_Rows = dict[str, NDArray[Any]]
+"""By column. Each variant's few rows are cut many times, which pandas is slow at."""
 
 
-def _grids(matrix: NDArray[np.float32], tile: tuple[int, ...], cluster: tuple[int, ...]) -> Any:
+def _cut(rows: _Rows, kept: Any) -> _Rows:
+    return {name: column[kept] for name, column in rows.items()}
+
+
+def _commonest(names: Iterable[str]) -> str:
+    counts = Counter(names)
+    return max(sorted(counts), key=counts.__getitem__)
+
+
+def _grids(matrix: NDArray[np.float32], options: Sequence[_Tiling]) -> Any:
+    """A row of blocks for each option."""
     rows, columns, groups, packs = (
         matrix[:, COLUMN[name]].astype(float)
         for name in ("rows", "columns", "groups", "packs_groups")
     )
-    along_m, along_n = (
-        np.ceil(size / (side * together)) * together
-        for size, side, together in zip((rows, columns), tile, cluster, strict=False)
-    )
-    if tile[1] == FLAT:
-        return np.ceil(rows * columns * groups / tile[0])
-    return along_m * along_n * np.ceil(groups / np.maximum(packs * tile[3] // columns, 1))
+    numbers = np.array([(*tile, *cluster) for tile, cluster in options], dtype=float)
+    tile_m, tile_n, _, room, cluster_m, cluster_n = numbers.T[..., None]
+    along_m = np.ceil(rows / (tile_m * cluster_m)) * cluster_m
+    along_n = np.ceil(columns / (tile_n * cluster_n)) * cluster_n
+    tiled = along_m * along_n * np.ceil(groups / np.maximum(packs * room // columns, 1))
+    return np.where(tile_n == FLAT, np.ceil(rows * columns * groups / tile_m), tiled)
 
 
 def _fit_tile(
-    launches: pd.DataFrame, matrix: NDArray[np.float32], cluster: tuple[int, ...], sm_count: int
+    launches: _Rows, matrix: NDArray[np.float32], cluster: tuple[int, ...], sm_count: int
 ) -> tuple[tuple[int, ...], tuple[int, ...], bool]:
     """The tile and cluster that explain the most grids, and whether they explain enough."""
-    named = tile_of(launches["kernel"].iloc[0])
+    named = tile_of(launches["kernel"][0])
     m, n, k = named or _STAND_IN
     # A kernel's name gives the filter gradient's output channels first.
     if matrix[0, COLUMN["pass"]] == 2:
@@ -60,52 +69,49 @@ def _fit_tile(
     if not named:
         shapes += [(sides, cluster) for sides in itertools.product(_SIDES, repeat=2)]
         shapes += [((1 << power, FLAT), cluster) for power in range(12)]
-    seen = (launches["blocks"] * launches["kernel_calls"] / launches["parts"]).to_numpy(float)
-    persistent = launches["blocks"].max() <= sm_count
-
-    def score(option: _Tiling) -> float:
-        grids = _grids(matrix, *option)
-        exact = seen == grids
-        return float((exact | (persistent & (grids > sm_count))).mean() + 0.01 * exact.mean())
-
     options = [((*sides, k, g), together) for g in _PACKED_CHANNELS for sides, together in shapes]
+    grids = _grids(matrix, options)
+    exact = grids == launches["blocks"] * launches["kernel_calls"] / launches["parts"]
+    persistent = launches["blocks"].max() <= sm_count
+    scores = (exact | (persistent & (grids > sm_count))).mean(axis=1) + 0.01 * exact.mean(axis=1)
     # A name is the better evidence where few grids tell the options apart.
-    best = max(options, key=lambda option: score(option) + 0.05 * (option == options[0]))
-    if named or score(best) >= _EXPLAINED:
-        return *best, True
+    best = int((scores + [0.05 * (option == options[0]) for option in options]).argmax())
+    if named or scores[best] >= _EXPLAINED:
+        return *options[best], True
     return *options[0], False
 
 
-def _slots(launches: pd.DataFrame, card: Mapping[str, Any]) -> int:
+def _slots(launches: _Rows, card: Mapping[str, Any]) -> int:
     """A persistent kernel launches one wave and no more, which clusters can leave short."""
     sm_count, most = int(card["sm_count"]), int(launches["blocks"].max())
     threads, registers, shared = (
-        int(launches[name].median()) for name in ("threads", "registers", "shared_bytes")
+        int(np.median(launches[name])) for name in ("threads", "registers", "shared_bytes")
     )
     resident = blocks_per_sm(card, threads, registers, shared)
     return most if resident == 1 and 0.75 * sm_count < most <= sm_count else resident * sm_count
 
 
 def _variant(
-    pass_: str, name: str, rows: pd.DataFrame, matrix: NDArray[np.float32], card: Mapping[str, Any]
+    pass_: str, name: str, rows: _Rows, matrix: NDArray[np.float32], card: Mapping[str, Any]
 ) -> Variant:
     knobs = dict(parse_engine(with_split(name, 1, 1)).knobs) if level_of(name) == "engine" else {}
     cluster = tuple(max(1, knobs.get(knob, 1)) for knob in _CLUSTER_KNOBS)
-    traced = rows.dropna(subset=["kernel", "blocks", "threads", "registers", "shared_bytes"])
+    traced = _cut(rows, rows["traced"])
     tile: tuple[int, ...] = (*_STAND_IN, 1)
     kernel, share, tiled, slots = "", 0.0, False, int(card["sm_count"])
-    if len(traced):
-        families = traced["kernel"].map(family_of)
-        launches = traced[families == families.mode().iloc[0]]
-        kernel, share = plain_name(launches["kernel"].mode().iloc[0]), len(launches) / len(traced)
+    if families := list(map(family_of, traced["kernel"])):
+        launches = _cut(traced, np.array(families, dtype=object) == _commonest(families))
+        kernel = plain_name(_commonest(launches["kernel"]))
+        share = len(launches["kernel"]) / len(families)
         slots = _slots(launches, card)
-        sample = launches.head(_SAMPLE)
-        described = matrix[sample["problem"].to_numpy()]
+        sample = _cut(launches, slice(_SAMPLE))
+        described = matrix[sample["problem"]]
         tile, cluster, tiled = _fit_tile(sample, described, cluster, int(card["sm_count"]))
     if level_of(name) == "engine":
-        rows = rows[rows["level"] == "engine"]
-    notes = "|".join(rows["notes"].dropna().head(1))
-    listed = rows[rows["cudnn_rank"].notna()] if rows["cudnn_rank"].notna().any() else rows
+        rows = _cut(rows, rows["is_engine"])
+    notes = next((text for text in rows["notes"] if isinstance(text, str)), "")
+    is_listed = ~np.isnan(rows["cudnn_rank"])
+    listed = _cut(rows, is_listed) if is_listed.any() else rows
     return Variant(
         pass_=pass_,
         name=name,
@@ -119,8 +125,8 @@ def _variant(
         compiled="runtime_compilation" in notes,
         deterministic=bool(rows["deterministic"].all()),
         splits=(int(listed["parts"].min()), int(listed["parts"].max())),
-        buffer_share=round(float((listed["buffers"] / listed["parts"]).median()), 2),
-        measurements=len(rows),
+        buffer_share=round(float(np.median(listed["buffers"] / listed["parts"])), 2),
+        measurements=len(rows["parts"]),
     )
 
 
@@ -128,11 +134,16 @@ def fit_catalog(
     timed: pd.DataFrame, matrix: NDArray[np.float32], card: Mapping[str, Any]
 ) -> list[Variant]:
     """A variant for each that was timed. The rows have the columns of `with_launches`."""
-    # Each variant's rows are cut several times, which costs by the column.
-    narrow = timed[_NUMBERS].astype(float).join(timed[_OTHERS].astype(object))
-    narrow = narrow.assign(problem=timed["problem"], deterministic=timed["deterministic"])
+    rows: _Rows = {
+        **{name: timed[name].to_numpy(float, na_value=np.nan) for name in _NUMBERS},
+        **{name: timed[name].to_numpy(object) for name in ("kernel", "notes")},
+        "problem": timed["problem"].to_numpy(),
+        "deterministic": timed["deterministic"].to_numpy(bool, na_value=True),
+        "is_engine": (timed["level"] == "engine").to_numpy(bool),
+        "traced": timed[["kernel", *_LAUNCH]].notna().all(axis=1).to_numpy(),
+    }
+    places: Mapping[Any, Any] = timed.groupby(["cudnn_pass", "variant"]).indices
     return [
-        _variant(pass_, str(name), rows, matrix, card)
-        for pass_ in PASSES
-        for name, rows in narrow[timed["cudnn_pass"] == pass_].groupby("variant")
+        _variant(pass_, name, _cut(rows, places[pass_, name]), matrix, card)
+        for pass_, name in sorted(places, key=lambda key: (PASSES.index(key[0]), key[1]))
     ]
