@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from seer.errors import InputError, SeerError
 from seer.problem import Conv
-from seer.selection import Prediction, predict
 from seer.version import __version__
 
 __all__ = [
@@ -19,9 +18,15 @@ __all__ = [
     "shapes",
 ]
 
-_LOADED_ON_USE = {"parse": "seer.traces.table", "shapes": "seer.sources"}
+_LOADED_ON_USE = {
+    "Prediction": "seer.selection",
+    "parse": "seer.traces.table",
+    "predict": "seer.selection",
+    "shapes": "seer.sources",
+}
 
 if TYPE_CHECKING:
+    from seer.selection import Prediction, predict
     from seer.sources import shapes
     from seer.traces.table import parse
 else:
@@ -29,7 +34,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LOADED_ON_USE:
             raise AttributeError(f"module 'seer' has no attribute {name!r}")
-        return getattr(importlib.import_module(_LOADED_ON_USE[name]), name)
+        found = globals()[name] = getattr(importlib.import_module(_LOADED_ON_USE[name]), name)
+        return found
 
 
 def __dir__() -> list[str]:

@@ -108,11 +108,12 @@ def descend(
         updates, state = optimizer.update(jax.grad(loss)(weights, batch), state, weights)
         return optax.apply_updates(weights, updates), state
 
-    compiled, stop = jax.jit(step), threading.Event()
+    compiled, first_state, stop = jax.jit(step), jax.jit(optimizer.init), threading.Event()
     compiling, done = threading.Lock(), itertools.count(1)
 
     def fit(start: Start) -> Weights:
-        weights, state = start.weights, optimizer.init(start.weights)
+        with compiling:
+            weights, state = start.weights, first_state(start.weights)
         for at, batch in enumerate(itertools.islice(start.batches, steps)):
             with nullcontext() if at else compiling:
                 weights, state = jax.block_until_ready(compiled(weights, state, batch))
