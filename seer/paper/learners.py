@@ -50,13 +50,13 @@ def fit_tree(inputs: Sequence[Terms], answers: Sequence[float], labels: bool, se
 
     def grown(leaf_size: int, rows: Any) -> Any:
         tree = kind(max_leaf_nodes=_MAX_SPLITS + 1, min_samples_leaf=leaf_size, random_state=seed)
-        return tree.fit(matrix[rows], target[rows])
+        return tree.fit(matrix[rows], target[rows], check_input=False)
 
     def loss(leaf_size: int) -> float:
         guesses = np.empty(len(target))
         for fold in range(_FOLDS):
             held = folds == fold
-            guesses[held] = grown(leaf_size, ~held).predict(matrix[held])
+            guesses[held] = grown(leaf_size, ~held).predict(matrix[held], check_input=False)
         return float(np.mean(guesses != target if labels else (guesses - target) ** 2))
 
     tunable = len(target) >= _FOLDS and len(set(answers)) > 1

@@ -25,6 +25,11 @@ COLUMNS = (
 
 _BATCH = 512
 _ESTIMATED = ["time_us", "low_us", "high_us", "workspace_bytes"]
+_SCORED = [
+    *("problem", "ndim", "source", "c", "groups", "pass", "cudnn_pass", "dtype", "level"),
+    *("candidate", "status", "supported", "timed", "time_us", "workspace_bytes", "cudnn_rank"),
+]
+"""The rows are cut for each group and score, which costs by the column."""
 
 Estimator = Callable[[NDArray[np.float32], NDArray[np.intp]], list[list[Estimate]]]
 """From the features and the numbers of some problems to each one's estimates."""
@@ -112,7 +117,7 @@ def evaluate(
 ) -> list[dict[str, Any]]:
     """A row for each group of problems and each of seer, cuDNN and the roofline."""
     rows = dataset.rows
-    rows = rows[(rows["split"] == split) & (rows["level"] == level)]
+    rows = rows[_SCORED][(rows["split"] == split) & (rows["level"] == level)]
     if not rows["timed"].any():
         raise InputError(
             f"the tables have no timed {'algorithm' if level == 'algo' else level} in the {split} "

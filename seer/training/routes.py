@@ -68,7 +68,8 @@ def with_routes(timed: pd.DataFrame) -> pd.DataFrame:
     # Without a twin, the kernel names the engine if other problems had one with such a kernel.
     names = algos["kernel"].unique()
     families = algos["kernel"].map(dict(zip(names, map(_template, names), strict=True)))
-    for _, alike in routed.loc[algos.index].groupby(["cudnn_pass", "candidate", families]):
+    narrow = routed[["cudnn_pass", "candidate", "twin", "parts", "variant"]].loc[algos.index]
+    for _, alike in narrow.groupby(["cudnn_pass", "candidate", families]):
         known = alike.loc[alike["twin"] & (alike["parts"] == 1), "variant"].value_counts()
         if len(known) and known.iloc[0] >= max(_LEAST_MATCHES, 0.8 * alike["twin"].sum()):
             routed.loc[alike.index[~alike["twin"]], "variant"] = known.index[0]
@@ -93,7 +94,8 @@ def fit_kinds(rows: pd.DataFrame, routed: pd.DataFrame) -> dict[Case, Kind]:
     """For each case in which an algorithm's engine follows from cuDNN's list."""
     lists = _lists(rows)
     algos = routed[(routed["level"] == "algo") & routed["problem"].isin(lists.index)]
-    algos = algos[algos["kernel"].notna()]
+    described = ["problem", "cudnn_pass", "candidate", "variant", "layout", "dtype", "ndim"]
+    algos = algos.loc[algos["kernel"].notna(), described]
     kinds = {}
     for (pass_, name), own in algos.groupby(["cudnn_pass", "candidate"]):
         own_lists = lists[own["problem"]].tolist()
