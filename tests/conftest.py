@@ -1,8 +1,10 @@
+import gc
+import importlib.metadata
 import json
 import os
+import secrets
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import pytest
@@ -17,11 +19,29 @@ SLOWEST_FILES += ("test_adapting.py", "test_shipped_model.py")
 
 # The tests' nets take so few steps that compiling them costs more than running them.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# Its older code generator takes a third of the time. XLA aborts at a flag that it does not know.
+if any(jax.version.startswith("0.10.") for jax in importlib.metadata.distributions(name="jaxlib")):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# With PyTorch, JAX and pandas loaded, a search of all objects for garbage takes half a second.
+gc.set_threshold(100_000)
 
 
 def pytest_collection_modifyitems(items):
     """pytest-xdist deals out files in this order. A slow one at the end would leave cores idle."""
     items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_fake_cards():
+    """Their identities end alike, by which their locks are found and removed."""
+    owner = os.environ["FAKE_GPU_OWNER"] = secrets.token_hex(6)
+    yield
+    for lock in Path("/tmp").glob(f"seer-GPU-*{owner}.lock"):
+        lock.unlink()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,7 +78,7 @@ def fake_machine(profilers=True, **order):
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, (FAKES / "site", ROOT))),
         "PATH": os.pathsep.join(map(str, folders)),
-        "FAKE_GPU": json.dumps({"uuid": uuid.UUID(int=os.getpid()).hex[16:], **order}),
+        "FAKE_GPU": json.dumps(order),
     }
 
 

@@ -73,7 +73,9 @@ def test_its_engines_beat_cudnns_on_held_out_problems(dataset):
 def test_its_tiles_give_the_grids_of_held_out_launches(dataset):
     model, rows = load_model(find_model("H100")), dataset.rows
     rows = rows[(rows["split"] == "test") & (rows["level"] == "engine") & rows["timed"]][:20_000]
-    rows = with_launches(with_variants(rows), load_kernels([ROOT / "data/h100"]))
+    kernels = load_kernels([ROOT / "data/h100"])
+    kernels = kernels[kernels["problem_id"].isin(rows["problem_id"].unique())]
+    rows = with_launches(with_variants(rows), kernels)
     catalog = model.view.catalog
     rows = with_numbers(rows, catalog)
     # Hopper's own kernels are persistent: they launch one wave, however many tiles there are.

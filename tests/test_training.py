@@ -12,6 +12,7 @@ from seer.problem import COLUMNS, from_row
 from seer.tables.io import read_table, write_shard
 from seer.training.scores import error_scores, limited_scores, pick_scores
 from tests.conftest import ROOT, assert_refused, fake_machine, read_shard, run_seer
+from tests.fakes.site.small_nets import shrink
 
 
 @pytest.fixture(scope="module")
@@ -20,21 +21,31 @@ def recorded():
     return table._replace(frame=table.frame[table.frame["problem_id"] < "1"])
 
 
-def train(folder, table, rows):
+def in_a_new_process(*arguments):
+    return run_seer(*arguments, env=fake_machine())
+
+
+@pytest.fixture
+def in_this_process(cli, monkeypatch):
+    shrink(monkeypatch.setattr)
+    return cli
+
+
+def train(run, folder, table, rows):
     kernels = read_shard(ROOT / "data/h100/default", "kernels")
     kernels = kernels[kernels["problem_id"].isin(rows["problem_id"])]
     write_shard(folder, {"measurements": rows, "kernels": kernels}, table.provenance)
-    done = run_seer("train", folder, "--out", folder / "model", "--epochs", 1, env=fake_machine())
+    done = run("train", folder, "--out", folder / "model", "--epochs", 1)
     assert done.returncode == 0, done.stderr
     return folder
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, recorded):
-    return train(tmp_path_factory.mktemp("trained"), recorded, recorded.frame)
+    return train(in_a_new_process, tmp_path_factory.mktemp("trained"), recorded, recorded.frame)
 
 
-def test_the_test_split_has_no_part_in_a_model(tmp_path, recorded, trained):
+def test_the_test_split_has_no_part_in_a_model(in_this_process, tmp_path, recorded, trained):
     rows = recorded.frame.copy()
     held_out = rows["split"] == "test"
     assert held_out.sum() > 100
@@ -42,12 +53,14 @@ def test_the_test_split_has_no_part_in_a_model(tmp_path, recorded, trained):
     rows.loc[held_out, "workspace_bytes"] = 1
     rows.loc[held_out & (rows["algo"] == 0), "status"] = "wrong"
     rows["split"] = "train"  # The stored split is not trusted.
-    train(tmp_path, recorded, rows)
+    train(in_this_process, tmp_path, recorded, rows)
     # The name of the arrays in it is a hash of their content.
     assert (tmp_path / "model/model.json").read_text() == (trained / "model/model.json").read_text()
 
 
-def test_a_candidate_is_never_offered_where_it_computed_wrongly(tmp_path, recorded, trained):
+def test_a_candidate_is_never_offered_where_it_computed_wrongly(
+    in_this_process, tmp_path, recorded, trained
+):
     rows = recorded.frame.copy()
     plain = (rows["r"] == 3) & (rows["pass"] == "fwd") & (rows["transposed"] == 0)
     ran = (rows["candidate"] == "IMPLICIT_PRECOMP_GEMM") & (rows["status"] == "ok")
@@ -56,7 +69,7 @@ def test_a_candidate_is_never_offered_where_it_computed_wrongly(tmp_path, record
     engine_at = engines["time_us"].idxmin()
     rows.loc[[at, engine_at], "status"] = "wrong"
     cells = {name: None if rows.loc[at, name] is pd.NA else rows.loc[at, name] for name in COLUMNS}
-    train(tmp_path, recorded, rows)
+    train(in_this_process, tmp_path, recorded, rows)
 
     def offered(folder, **changes):
         ranked = seer.predict(from_row({**cells, **changes}), model=folder / "model")

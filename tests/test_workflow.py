@@ -22,11 +22,17 @@ from tests.fakes.runs import calls, workflow_machine
 
 DEFAULTS = yaml.safe_load((ROOT / "workflow" / "config.yaml").read_text())
 SNAKEMAKE = [sys.executable, "-m", "snakemake", "--cores", "4"]
+UNHURRIED = """
+import seer.paper.budget, seer.workflow
+seer.paper.budget._STARTS_S = (600, 600, 600)
+seer.workflow._MAX_ANSWERS_PER_S = 0.5
+"""
+"""Stages and surveys end when their few points are done, however busy the cores are."""
 
 
 def checkout(folder, **settings):
     """The workflow's own files with other default settings, so that the command stays bare."""
-    shutil.copy(ROOT / "Snakefile", folder)
+    (folder / "Snakefile").write_text(UNHURRIED + (ROOT / "Snakefile").read_text())
     for name in ("workflow", "profiles"):
         shutil.copytree(ROOT / name, folder / name)
     (folder / "workflow" / "config.yaml").write_text(yaml.safe_dump({**DEFAULTS, **settings}))
@@ -70,8 +76,7 @@ def measured(tmp_path_factory):
         "random": {"count": 40, "shards": 2},
         "algorithms": {"count": 6, "profiler": "nsys", "counters": 1},
     }
-    folder = checkout(tmp_path_factory.mktemp("a checkout"), sets=sets, repeats=2, survey=6)
-    # On busy cores, four processes could spend a survey's seconds on starting.
+    folder = checkout(tmp_path_factory.mktemp("a checkout"), sets=sets, repeats=2, survey=400)
     command = (*SNAKEMAKE, "--set-threads", "survey=1")
     messages = run(folder, *command, log=str(folder / "log"), engines=4)
     return folder, messages
@@ -120,7 +125,7 @@ def test_a_bare_run_includes_a_thin_cut_of_the_seer_data_sets(measured):
     assert not (folder / "results" / "paper").exists()
 
 
-def test_seer_datasets_estimates_first_and_keeps_the_raw_traces(tmp_path):
+def test_seer_datasets_estimates_first_and_keeps_the_raw_traces(cli, tmp_path):
     settings = ("--config", "datasets_budget=45s", "datasets=[algo1,algo6,Test-set-II]")
     messages = run(checkout(tmp_path), *SNAKEMAKE, "seer_datasets", "Test-set-I", *settings)
     assert messages.index("time estimate") < messages.index("measurements of")
@@ -135,8 +140,9 @@ def test_seer_datasets_estimates_first_and_keeps_the_raw_traces(tmp_path):
     for trace in ("timed/nsys-*/*.sqlite", "counted/ncu-*/*.csv"):
         assert list((paper / "journals").glob(trace))
 
-    run(tmp_path, *SEER, "tables", paper / "timed", paper / "counted", "--out", "kept")
-    run(tmp_path, *SEER, "paper", "export", "kept", "--out", "again", no_device=True)
+    kept = tmp_path / "kept"
+    assert cli("tables", paper / "timed", paper / "counted", "--out", kept).returncode == 0
+    assert cli("paper", "export", kept, "--out", tmp_path / "again").returncode == 0
     for table in (paper / "tables").rglob("*.*"):
         again = tmp_path / "again" / table.relative_to(paper / "tables")
         assert again.read_bytes() == table.read_bytes()
@@ -162,7 +168,7 @@ def test_a_second_run_does_nothing(measured):
 )
 def test_the_gpu_limit_and_the_cards_lock_each_keep_shards_apart(tmp_path, limit, lock):
     """A measuring job takes every core as well, so here it is given one."""
-    checkout(tmp_path, sets={"random": {"count": 1000, "shards": 2}}, budget=3)
+    checkout(tmp_path, sets={"random": {"count": 100, "shards": 2}}, budget=3)
     arguments = ["--until", "measure", "--set-threads", "measure=1"]
     arguments += [] if limit else ["--resources", "gpu=2"]
     order = {"log": str(tmp_path / "log"), "unlockable": not lock, "sleep": 0.005}

@@ -50,6 +50,8 @@ def _supervise(arguments, env):
         mock.patch.dict(os.environ, env, clear=True),
         mock.patch.dict(driver.ORDER, json.loads(env["FAKE_GPU"]), clear=True),
         mock.patch("seer.gpu.cards.ctypes", faked),
+        # On busy cores, lines of progress would get among the messages.
+        mock.patch("seer.measure.shard._LOG_INTERVAL_S", 3600),
         redirect_stdout(io.StringIO()) as out,
         redirect_stderr(io.StringIO()) as err,
     ):
@@ -78,6 +80,7 @@ def wait_until(condition, seconds=60):
 
 def workflow_machine(folder, **order):
     env = {**fake_machine(**order), "XDG_CACHE_HOME": str(folder / ".cache")}
+    env["LEAST_STEPS"] = "4"
     env["PATH"] += os.pathsep + os.defpath  # Snakemake needs bash.
     return env
 

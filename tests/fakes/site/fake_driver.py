@@ -35,9 +35,15 @@ def cuDeviceGetName(name, room, device):
 
 
 def cuDeviceGetUuid(identity, device):
-    """With `unlockable`, each process is told another identity, which defeats the card's lock."""
-    text = f"fake-{os.getpid()}" if ORDER.get("unlockable") else ORDER.get("uuid", "fake")
-    ctypes.memmove(identity, b"%d" % visible_cards()[device][0] + text.encode()[-15:].ljust(15), 16)
+    """With `unlockable`, each process is told another identity, which defeats the card's lock.
+
+    It ends in FAKE_GPU_OWNER, so that runs of the tests never wait for each other's cards.
+    """
+    text = str(os.getpid()) if ORDER.get("unlockable") else ORDER.get("uuid", "fake")
+    owner = bytes.fromhex(os.environ.get("FAKE_GPU_OWNER", "00" * 6))
+    ctypes.memmove(
+        identity, b"%d%9s" % (visible_cards()[device][0], text.encode()[-9:]) + owner, 16
+    )
     return 0
 
 

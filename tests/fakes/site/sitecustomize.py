@@ -1,9 +1,12 @@
 """Puts a fake GPU under every Python process that has this folder on its PYTHONPATH.
 
-There `seer train` fits small nets, in a fraction of the time, unless FULL_SIZE_NETS is set.
+There `seer train` fits small nets, in a fraction of the time, unless FULL_SIZE_NETS is set. Even
+on little data they take a hundred steps, or LEAST_STEPS if that is set.
 """
 
+import atexit
 import ctypes
+import gc
 import importlib
 import os
 import sys
@@ -28,9 +31,14 @@ def _faking(real):
 
 ctypes.CDLL, ctypes.PyDLL = _faking(ctypes.CDLL), _faking(ctypes.PyDLL)
 
-if sys.orig_argv[1:4] == ["-m", "seer", "train"] and "FULL_SIZE_NETS" not in os.environ:
-    from seer.training import chooser, timer
+# These processes are short, and would spend a fifth of their time on searching modules for garbage.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
 
-    for net in (chooser, timer):
-        net.SIZE = net.SIZE._replace(width=32, gates=16, blocks=dict.fromkeys(net.SIZE.blocks, 1))
-    chooser.BATCH_PER_PASS, timer.BATCH_ROWS, timer.MEMBERS = 64, 256, 2
+if sys.orig_argv[1:4] == ["-m", "seer", "train"]:
+    from small_nets import chooser, shrink, timer
+
+    if "FULL_SIZE_NETS" not in os.environ:
+        shrink(setattr)
+    if "LEAST_STEPS" in os.environ:
+        chooser.LEAST_STEPS = timer.LEAST_STEPS = int(os.environ["LEAST_STEPS"])
