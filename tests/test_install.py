@@ -7,6 +7,7 @@ import site
 import subprocess
 import sys
 import venv
+from importlib.util import find_spec
 
 import pytest
 
@@ -35,7 +36,9 @@ def install(folder, source):
 def from_wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     # By way of the source distribution, so that it must hold all that the wheel needs.
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
+    # The install from a git URL shows that it builds in an environment of its own too.
+    here = ["--no-isolation"] if find_spec("hatchling") else []
+    run(sys.executable, "-m", "build", *here, "--outdir", folder, ROOT, cwd=folder)
     return install(folder, *folder.glob("*.whl"))
 
 
@@ -69,8 +72,9 @@ def test_a_wheel_with_the_extra_runs_the_workflow(from_wheel, tmp_path):
     borrowed = packages / "borrowed.pth"
     borrowed.write_text("\n".join(site.getsitepackages()))
     arguments = ("workflow", "--cores", 2, "--config", "measure=never", "epochs=1")
+    briefly = {"PYTHONPATH": str(FAKES / "site"), "LEAST_STEPS": "4"}
     try:
-        done = run(from_wheel, *arguments, cwd=tmp_path, PYTHONPATH=str(FAKES / "site"))
+        done = run(from_wheel, *arguments, cwd=tmp_path, **briefly)
     finally:
         borrowed.unlink()
     assert str(packages / "seer/_bundled/data") in done.stderr

@@ -146,4 +146,6 @@ def fit_catalog(
     return [
         _variant(pass_, name, _cut(rows, places[pass_, name]), matrix, card)
         for pass_, name in sorted(places, key=lambda key: (PASSES.index(key[0]), key[1]))
+        # An algorithm can be known to run an engine that only another split has timed.
+        if level_of(name) == "algo" or rows["is_engine"][places[pass_, name]].any()
     ]

@@ -37,8 +37,7 @@ def pick_scores(rows: pd.DataFrame, order: str) -> dict[str, float]:
     A pick that does not run, or computes wrongly, gives way to the next in order. With none
     left, it scores as the slowest candidate.
     """
-    kept = list(dict.fromkeys(("problem", "time_us", order)))
-    ran = rows[kept][_comparable(rows) & rows["timed"]]
+    ran = rows[_comparable(rows) & rows["timed"]]
     if ran.empty:
         return {}
     ordered = ran.sort_values([order, "time_us"], ascending=[True, False], na_position="last")
