@@ -16,7 +16,6 @@ from seer.training.inheritance import Base
 from seer.training.launches import with_launches, with_variants
 from tests.calibration.conftest import PROBLEM, ROUND, rows_of
 from tests.conftest import ROOT, assert_refused, fake_machine, read_shard, run_seer
-from tests.fakes.site.small_nets import shrink
 
 SMALL = ROOT / "tests/fixtures/formats/model-2"
 WITHOUT_FITTING = """
@@ -37,7 +36,6 @@ sys.exit(main())
 
 def test_a_small_model_learns_another_cards_engines(cli, predict, tmp_path, recorded, monkeypatch):
     monkeypatch.setattr(adapting, "LEAST_PROBLEMS", 100)
-    shrink(monkeypatch.setattr)
     card = {"gpu": "S1", "device_name": "NVIDIA S1", "capability": [10, 0]}
     tables = {name: read_shard(ROUND, name) for name in ("measurements", "kernels")}
     tables = {name: rows[rows["problem_id"] < "4"].copy() for name, rows in tables.items()}
