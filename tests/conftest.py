@@ -15,7 +15,8 @@ ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"
 SEER = [sys.executable, "-m", "seer"]
 SLOWEST_FILES = ("test_workflow.py", "test_install.py", "test_training.py", "test_resuming.py")
-SLOWEST_FILES += ("test_adapting.py", "test_shipped_model.py")
+SLOWEST_FILES += ("test_adapting.py", "test_shipped_model.py", "test_commands.py")
+SLOWEST_FILES += ("test_paper_model.py",)
 
 # The tests' nets take so few steps that compiling them costs more than running them.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.conftest import FAKES, ROOT
+from tests.test_workflow import assert_finished
 
 PREDICT = ("predict", "--gpu", "H100", "--input", "8x64x56x56", "--filter", "64x3x3")
 
@@ -78,6 +79,7 @@ def test_a_wheel_with_the_extra_runs_the_workflow(from_wheel, tmp_path):
     finally:
         borrowed.unlink()
     assert str(packages / "seer/_bundled/data") in done.stderr
+    assert_finished(tmp_path / "results")
     assert "all,cudnn," in (tmp_path / "results/evaluation.csv").read_text()
     assert "H100" in run(from_wheel, *PREDICT, "--model", "results/model", cwd=tmp_path).stdout
     assert (packages / "seer/_bundled/kernels/gate.cu").is_file()

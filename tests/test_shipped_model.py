@@ -6,10 +6,17 @@ from seer.model.bundle import load_model
 from seer.model.features import feature_matrix
 from seer.model.geometry import geometry
 from seer.model.registry import find_model, read_about
+from seer.model.weights import Matrix
 from seer.training.dataset import load_dataset, load_kernels
 from seer.training.evaluate import evaluate
 from seer.training.launches import with_launches, with_numbers, with_variants
 from tests.conftest import ROOT
+
+
+@pytest.fixture(autouse=True)
+def whole_products(monkeypatch):
+    """They are quicker than products row by row, and differ only in how they round."""
+    monkeypatch.setattr(Matrix, "__rmatmul__", lambda own, rows: rows.astype("f4") @ own._array)
 
 
 @pytest.fixture(scope="module")

@@ -98,7 +98,16 @@ def test_a_later_run_is_guided_by_the_model_and_learns_from_both(measured):
     sets = "sets={random: {count: 5, shards: 1}, test: {count: 0}, algorithms: {count: 0}}"
     settings = ("earlier=[results]", "results=later", "datasets_cut=false", "survey=0", sets)
     settings += ("epochs=2",)
-    run(folder, *SNAKEMAKE, "--until", "train", "--config", *settings, engines=4)
+    run(
+        folder,
+        *SNAKEMAKE,
+        "--until",
+        "train",
+        "--config",
+        *settings,
+        engines=4,
+        variables={"FULL_SIZE_NETS": "1"},
+    )
     with (folder / "later" / "problems" / "random-0.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert {row["seed"] for row in rows} == {"1"}
@@ -189,17 +198,16 @@ def test_without_counter_privileges_it_says_so_and_goes_on(tmp_path):
 
 
 def test_without_a_gpu_it_says_so_and_rebuilds_from_recorded_data(tmp_path):
-    """Through `seer workflow`, in a folder that is no checkout, with nets of full size."""
+    """Through `seer workflow`, in a folder that is no checkout. test_install.py goes on to the end."""
     recorded = tmp_path / "recorded data"
     for name in ("measurements", "kernels"):
         frame, provenance, _ = read_table(ROOT / f"data/h100/default/{name}.parquet", name)
         write_shard(recorded, {name: frame[frame["problem_id"] < "08"]}, provenance)
     before = state_of(recorded)
-    command = (*SEER, "workflow", "--cores", 1, "--config", f"recorded={recorded}")
-    messages = run(tmp_path, *command, variables={"FULL_SIZE_NETS": "1"}, no_device=True)
+    command = (*SEER, "workflow", "--until", "tables", "--config", f"recorded={recorded}")
+    messages = run(tmp_path, *command, no_device=True)
     assert f"seer: no GPU was found: rebuilding from the measurements in {recorded}" in messages
     assert read_shard(tmp_path / "results" / "tables").equals(read_shard(recorded))
-    assert_finished(tmp_path / "results")
     assert "Nothing to be done" in run(tmp_path, *command, no_device=True)
     assert state_of(recorded) == before
 

@@ -23,7 +23,7 @@ COLUMNS = (
     *("slowdown_top_3", "first_measured", "first_runs", "first_unlisted"),
 )
 
-_BATCH = 512
+_BATCH = 64
 _ESTIMATED = ["time_us", "low_us", "high_us", "workspace_bytes"]
 _SCORED = [
     *("problem", "ndim", "source", "c", "groups", "pass", "cudnn_pass", "dtype", "level"),

@@ -20,6 +20,10 @@ from tests.conftest import ROOT, assert_refused, fake_machine, read_shard, run_s
 SMALL = ROOT / "tests/fixtures/formats/model-2"
 WITHOUT_FITTING = """
 import sys
+from unittest.mock import Mock
+
+learners = "jax", "jax.numpy", "optax", "xgboost", "sklearn.tree", "sklearn.linear_model"
+sys.modules.update(dict.fromkeys(learners, Mock([])))
 from seer.calibration import adapting, on_card
 from seer.cli import calibrate, main
 
