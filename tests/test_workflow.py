@@ -198,7 +198,7 @@ def test_without_counter_privileges_it_says_so_and_goes_on(tmp_path):
 
 
 def test_without_a_gpu_it_says_so_and_rebuilds_from_recorded_data(tmp_path):
-    """Through `seer workflow`, in a folder that is no checkout. test_install.py goes on to the end."""
+    """Through `seer workflow`, in a folder that is no checkout. test_install.py trains too."""
     recorded = tmp_path / "recorded data"
     for name in ("measurements", "kernels"):
         frame, provenance, _ = read_table(ROOT / f"data/h100/default/{name}.parquet", name)
