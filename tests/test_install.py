@@ -76,9 +76,11 @@ def test_a_wheel_with_the_extra_runs_the_workflow(from_wheel, tmp_path):
     briefly = {"PYTHONPATH": str(FAKES / "site"), "LEAST_STEPS": "4"}
     try:
         done = run(from_wheel, *arguments, cwd=tmp_path, **briefly)
+        again = run(from_wheel, *arguments, cwd=tmp_path, **briefly)
     finally:
         borrowed.unlink()
     assert str(packages / "seer/_bundled/data") in done.stderr
+    assert "Nothing to be done" in again.stderr
     assert_finished(tmp_path / "results")
     assert "all,cudnn," in (tmp_path / "results/evaluation.csv").read_text()
     assert "H100" in run(from_wheel, *PREDICT, "--model", "results/model", cwd=tmp_path).stdout

@@ -208,7 +208,6 @@ def test_without_a_gpu_it_says_so_and_rebuilds_from_recorded_data(tmp_path):
     messages = run(tmp_path, *command, no_device=True)
     assert f"seer: no GPU was found: rebuilding from the measurements in {recorded}" in messages
     assert read_shard(tmp_path / "results" / "tables").equals(read_shard(recorded))
-    assert "Nothing to be done" in run(tmp_path, *command, no_device=True)
     assert state_of(recorded) == before
 
 
