@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from seer.errors import InputError, SeerError
 from seer.problem import Conv
-from seer.selection import Prediction, predict
 from seer.version import __version__
 
 __all__ = [
@@ -22,15 +21,18 @@ __all__ = [
 ]
 
 _LOADED_ON_USE = {
+    "Prediction": "seer.selection",
     "compare": "seer.comparison",
     "parse": "seer.traces.table",
     "phase": "seer.monitoring.phases",
+    "predict": "seer.selection",
     "shapes": "seer.sources",
 }
 
 if TYPE_CHECKING:
     from seer.comparison import compare
     from seer.monitoring.phases import phase
+    from seer.selection import Prediction, predict
     from seer.sources import shapes
     from seer.traces.table import parse
 else:
@@ -38,7 +40,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LOADED_ON_USE:
             raise AttributeError(f"module 'seer' has no attribute {name!r}")
-        return getattr(importlib.import_module(_LOADED_ON_USE[name]), name)
+        found = globals()[name] = getattr(importlib.import_module(_LOADED_ON_USE[name]), name)
+        return found
 
 
 def __dir__() -> list[str]:

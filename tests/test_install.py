@@ -7,10 +7,12 @@ import site
 import subprocess
 import sys
 import venv
+from importlib.util import find_spec
 
 import pytest
 
 from tests.conftest import FAKES, ROOT
+from tests.test_workflow import assert_finished
 
 PREDICT = ("predict", "--gpu", "H100", "--input", "8x64x56x56", "--filter", "64x3x3")
 
@@ -35,7 +37,9 @@ def install(folder, source):
 def from_wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     # By way of the source distribution, so that it must hold all that the wheel needs.
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
+    # The install from a git URL shows that it builds in an environment of its own too.
+    here = ["--no-isolation"] if find_spec("hatchling") else []
+    run(sys.executable, "-m", "build", *here, "--outdir", folder, ROOT, cwd=folder)
     return install(folder, *folder.glob("*.whl"))
 
 
@@ -70,11 +74,15 @@ def test_a_wheel_with_the_extra_runs_the_workflow(from_wheel, tmp_path):
     borrowed = packages / "borrowed.pth"
     borrowed.write_text("\n".join(site.getsitepackages()))
     arguments = ("workflow", "--cores", 2, "--config", "measure=never", "epochs=1")
+    briefly = {"PYTHONPATH": str(FAKES / "site"), "LEAST_STEPS": "4"}
     try:
-        done = run(from_wheel, *arguments, cwd=tmp_path, PYTHONPATH=str(FAKES / "site"))
+        done = run(from_wheel, *arguments, cwd=tmp_path, **briefly)
+        again = run(from_wheel, *arguments, cwd=tmp_path, **briefly)
     finally:
         borrowed.unlink()
     assert str(packages / "seer/_bundled/data") in done.stderr
+    assert "Nothing to be done" in again.stderr
+    assert_finished(tmp_path / "results")
     assert "all,cudnn," in (tmp_path / "results/evaluation.csv").read_text()
     assert "H100" in run(from_wheel, *PREDICT, "--model", "results/model", cwd=tmp_path).stdout
     assert (packages / "seer/_bundled/kernels/gate.cu").is_file()

@@ -36,6 +36,13 @@ def test_extremes_reach_what_the_other_sets_seldom_do():
         assert share(extremes, holds) > max(0.02, 3 * share(usual, holds))
 
 
+def test_workloads_are_heavier_than_measured_layers_and_never_of_the_test_split():
+    workloads = [sample.conv for sample in generate("workloads", 300)]
+    assert "test" not in set(map(split_of, workloads))
+    assert share(workloads, lambda conv: rough_cost_us(conv) > 100) > 0.2
+    assert share(convs("networks"), lambda conv: rough_cost_us(conv) > 100) < 0.1
+
+
 def test_the_test_set_is_frozen():
     text = "\n".join(f"{problem_id(sample.conv)} {sample.source}" for sample in samples("test"))
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "85363c5578b1230f"

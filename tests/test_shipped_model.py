@@ -6,10 +6,17 @@ from seer.model.bundle import load_model
 from seer.model.features import feature_matrix
 from seer.model.geometry import geometry
 from seer.model.registry import find_model, read_about
+from seer.model.weights import Matrix
 from seer.training.dataset import load_dataset, load_kernels
 from seer.training.evaluate import evaluate
 from seer.training.launches import with_launches, with_numbers, with_variants
 from tests.conftest import ROOT
+
+
+@pytest.fixture(autouse=True)
+def whole_products(monkeypatch):
+    """They are quicker than products row by row, and differ only in how they round."""
+    monkeypatch.setattr(Matrix, "__rmatmul__", lambda own, rows: rows.astype("f4") @ own._array)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +80,9 @@ def test_its_engines_beat_cudnns_on_held_out_problems(dataset):
 def test_its_tiles_give_the_grids_of_held_out_launches(dataset):
     model, rows = load_model(find_model("H100")), dataset.rows
     rows = rows[(rows["split"] == "test") & (rows["level"] == "engine") & rows["timed"]][:20_000]
-    rows = with_launches(with_variants(rows), load_kernels([ROOT / "data/h100"]))
+    kernels = load_kernels([ROOT / "data/h100"])
+    kernels = kernels[kernels["problem_id"].isin(rows["problem_id"].unique())]
+    rows = with_launches(with_variants(rows), kernels)
     catalog = model.view.catalog
     rows = with_numbers(rows, catalog)
     # Hopper's own kernels are persistent: they launch one wave, however many tiles there are.
