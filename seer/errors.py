@@ -17,15 +17,17 @@ def install_hint(extra: str) -> str:
     return f"run `pip install '.[{extra}]'` in seer's source folder"
 
 
+def missing(module: str, error: ImportError, extra: str, hint: str) -> SeerError:
+    cause = str(error).strip().partition("\n")[0]
+    return SeerError(f"this needs {module}, from the '{extra}' extra ({cause}): {hint}")
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import a module that comes with an extra, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise SeerError(
-            f"this needs {module}, from the '{extra}' extra ({cause}): {install_hint(extra)}"
-        ) from error
+        raise missing(module, error, extra, install_hint(extra)) from error
 
 
 def quoted(value: object) -> str:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import NamedTuple
 
-from seer.errors import SeerError
+from seer.errors import SeerError, missing
 from seer.gpu.cards import Card, driver_cuda_major, visible_cards
 
 EXTRAS = {13: "gpu", 12: "gpu-cuda12"}
@@ -59,10 +59,8 @@ def require_gpu(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        cause, wheels = str(error).strip().partition("\n")[0], needed_wheels()
-        raise SeerError(
-            f"this needs {module}, from the '{wheels.extra}' extra ({cause}): {wheels.hint}"
-        ) from error
+        wheels = needed_wheels()
+        raise missing(module, error, wheels.extra, wheels.hint) from error
 
 
 def mismatch(card: Card, cudnn_number: int, cuda_major: int) -> tuple[str, str] | None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from seer.candidates import level_of
 from seer.errors import InputError
+from seer.model.gains import DOUBT, doubt_us
 from seer.network import picking
 from seer.network.card import Card
 from seer.network.subjects import Calls, Change, Trace, with_layers
@@ -17,11 +18,10 @@ from seer.operators.defaults import runs_as
 from seer.operators.pieces import Piece
 from seer.problem import Conv
 from seer.selection import Demands, forecasts
-from seer.sources.operands import Sizes, changed
+from seer.sources.operands import MULTIPLE, Sizes, changed, padded
 
 Subject = Trace | Calls
 
-_MULTIPLE = 8
 _GROUP_WIDTHS = (8, 16, 32, 64)
 _NEAR_BATCH, _NEAR_SIZE = 0.25, 0.15
 _DEVIATIONS = 1.64
@@ -56,10 +56,6 @@ class _Idea(NamedTuple):
     """Over the present step's."""
     growth: dict[Piece, float] | None = None
     """Factors on the times of pieces that are not timed anew."""
-
-
-def _padded(channels: int) -> int:
-    return -(-channels // _MULTIPLE) * _MULTIPLE
 
 
 def _convs(tasks: Sequence[Task]) -> list[Conv]:
@@ -97,25 +93,25 @@ def _settings(subject: Subject, card: Card) -> Iterator[_Idea]:
 
 
 def _padding(tasks: Sequence[Task], kind: str, counts: set[int]) -> Iterator[_Idea]:
-    if not (counts := {count for count in counts if count % _MULTIPLE}):
+    if not (counts := {count for count in counts if count % MULTIPLE}):
         return
 
     def pad(conv: Conv) -> Conv:
         wide: Any = {
-            name: _padded(count) for name in "ck" if (count := getattr(conv, name)) in counts
+            name: padded(count) for name in "ck" if (count := getattr(conv, name)) in counts
         }
         return changed(conv, wide) if conv.groups == 1 else conv
 
     growth = {
-        piece: _padded(first.sizes[1]) / first.sizes[1]
+        piece: padded(first.sizes[1]) / first.sizes[1]
         for piece in {task.piece for task in tasks if not task.piece.conv}
         for first in piece.call.inputs[:1]
         if len(first.sizes) > 2 and first.sizes[1] in counts
     }
     value = " ".join(map(str, sorted(counts)))
-    steps = ", ".join(f"{count} to {_padded(count)}" for count in sorted(counts))
+    steps = ", ".join(f"{count} to {padded(count)}" for count in sorted(counts))
     what = "the input's channels" if kind == "input_channels" else "the layers' channels"
-    message = f"pad {what} to a multiple of {_MULTIPLE}: {steps}"
+    message = f"pad {what} to a multiple of {MULTIPLE}: {steps}"
     yield _Idea(kind, value, "architecture", message, with_layers(tasks, pad), 1, growth)
 
 
@@ -253,14 +249,14 @@ def _engines(
     for at, pick in picks.items():
         task = tasks[at]
         default, factor = picking.default_of(task, timed[at]), task.calls * timed[at].in_step
-        saving_us += factor * (gain_us := default.time_us - pick.time_us)
-        doubts[task.piece.conv] += factor * (gain_us - picking.sure_gain_us(default, pick))
+        saving_us += factor * (default.time_us - pick.time_us)
+        doubts[task.piece.conv] += factor * doubt_us(default, pick)
     names = {pick.candidate for pick in picks.values()}
     value = names.pop() if len(doubts) == len(names) == 1 else "picks"
     how = "seer.torch.optimize(model)" if in_torch else "`seer predict --level engine` names them"
     message = f"run {_count(len(doubts), 'problem')} on other engines: {how}"
     message = message if value == "picks" or in_torch else f"run it on the engine {value}"
-    noise_us = math.hypot(*doubts.values()) / picking.DOUBT
+    noise_us = math.hypot(*doubts.values()) / DOUBT
     return _Idea("engine", value, "nothing", message, tasks), saving_us, noise_us
 
 

@@ -10,16 +10,13 @@ import numpy as np
 
 from seer.errors import InputError
 from seer.model.estimates import Estimate
+from seer.model.gains import HOST_US, sure_gain_us
 from seer.network.card import Card, Timed
 from seer.network.tasks import Task
 from seer.operators.defaults import ranked, runs_as
 from seer.problem import Conv, tensor_bytes
 from seer.selection import Demands, forecasts
 from seer.units import format_bytes
-
-HOST_US = {False: 25.0, True: 70.0}
-DOUBT = 0.5
-"""These two are `seer.torch.optimize`'s, which cannot be imported without PyTorch."""
 
 _EVERY = 1000
 _MOST_STATES = 2000
@@ -31,11 +28,6 @@ class Limits(NamedTuple):
     layer: float | None = None
     total: float | None = None
     """Of all passes together, as if each kept a workspace of its own."""
-
-
-def sure_gain_us(default: Estimate, other: Estimate) -> float:
-    doubt = math.hypot(default.time_us - default.low_us, other.high_us - other.time_us)
-    return default.time_us - other.time_us - DOUBT * doubt
 
 
 def default_of(task: Task, timed: Timed) -> Estimate:

@@ -125,11 +125,9 @@ def _module(source: Any, step: Step) -> Trace:
     from seer.sources.modules import load
 
     loaded, told = [load(source, step.inputs)], []
-    name, _, native_size = loaded[0]
+    name = loaded[0].name
     if not step.inputs:
-        if native_size is None:
-            raise InputError(f"{name} needs --input, such as 32x3x224x224")
-        step = step._replace(inputs=(Input(None, (1 + step.train, *native_size)),))
+        step = step._replace(inputs=(loaded[0].usual_input(step.train),))
         told.append(f"without --input, {name} is traced at {step.inputs[0]}")
 
     def tracer(step: Step) -> Traced:

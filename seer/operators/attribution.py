@@ -20,16 +20,6 @@ class Launch(NamedTuple):
     duration_us: float
 
 
-def busy_us(launches: Iterable[Launch]) -> float:
-    """Launches that overlap on several streams count once."""
-    total, reached = 0.0, float("-inf")
-    for launch in sorted(launches, key=lambda launch: launch.start_us):
-        end = launch.start_us + launch.duration_us
-        total += max(0.0, end - max(launch.start_us, reached))
-        reached = max(reached, end)
-    return total
-
-
 def _places(operators: Sequence[Event]) -> dict[Any, tuple[str, str]]:
     """For each operator's id, its range and the operators from there to it.
 

@@ -3,13 +3,10 @@
 import torch
 from torch import nn
 
+from seer.sources.operands import MULTIPLE, padded
+
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-MULTIPLE = 8
-
-
-def padded(channels: int) -> int:
-    return -(-channels // MULTIPLE) * MULTIPLE
 
 
 def _resize(layer: nn.Module, name: str, *leading: int) -> None:

@@ -11,6 +11,7 @@ from seer.operators import changes
 from seer.operators.cases import Case
 from seer.sources.module_runs import CHANNELS_LAST, tensors_in
 from seer.sources.modules import load
+from seer.sources.operands import padded
 from seer.sources.step import Input
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -21,7 +22,7 @@ def changed_network(case: Case) -> tuple[nn.Module, tuple[int, ...]]:
     module, sizes = load(case.source, [Input(None, case.input)]).module, case.input
     if case.change == "pad_input":
         changes.pad_channels(module, {sizes[1]})
-        sizes = (sizes[0], changes.padded(sizes[1]), *sizes[2:])
+        sizes = (sizes[0], padded(sizes[1]), *sizes[2:])
     elif case.change == "pad_inner":
         changes.pad_channels(module, changes.inner_widths(module))
     elif case.change == "group_width":

@@ -15,12 +15,12 @@ import pandas as pd
 from seer import zoo
 from seer.errors import InputError
 from seer.operators import crew
-from seer.operators.attribution import Launch, busy_us
+from seer.operators.attribution import Launch
 from seer.operators.calls import operands_text
 from seer.operators.cases import PROGRAMS, Case, case_of
 from seer.operators.pieces import DEPTHWISE, Piece, Splitter
-from seer.sources.kineto_times import Kernel, first_of_wgrad, work_of
-from seer.tables.io import Provenance, one_card, read_table, write_shard
+from seer.sources.kineto_times import Kernel, busy_us, first_of_wgrad, work_of
+from seer.tables.io import SMALLEST_FILES, Provenance, one_card, read_table, write_shard
 from seer.tables.schema import COLUMNS
 
 BOTH_GRADIENTS = "convolution_both"
@@ -31,7 +31,6 @@ TUNING_FAMILIES = ("inception", "mnasnet", "vovnet", "darknet", "dpn", "mambaout
 
 Measured = tuple[Piece, list[Launch]]
 
-_SMALLEST_FILES = 19
 _FILLING = {"uniform_": 0.01, "fill_": 0.1}
 """The share of these calls that is kept in programs, where most only make the inputs."""
 
@@ -179,7 +178,7 @@ def _typed(rows: list[dict[str, Any]], name: str) -> pd.DataFrame:
 
 def write(folder: Path, tables: Tables) -> None:
     frames = {"operators": tables.operators, "steps": tables.steps}
-    write_shard(folder, frames, tables.provenance, compression_level=_SMALLEST_FILES)
+    write_shard(folder, frames, tables.provenance, compression_level=SMALLEST_FILES)
 
 
 def read(folder: Path) -> Tables:

@@ -15,11 +15,12 @@ from torch._C._profiler import _RecordFunctionFast
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from seer.operators.attribution import PREFIX, Launch, busy_us, by_range
+from seer.operators.attribution import PREFIX, Launch, by_range
 from seer.operators.cases import PROGRAMS, Case
 from seer.operators.programs import programs
 from seer.operators.recording import Notes
 from seer.operators.steps import NetworkStep
+from seer.sources.kineto_times import busy_us
 
 DEVICE = "cuda"
 _STEPS, _MARKED_PASSES = 3, 2

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from seer.kernel_names import role_of
 
@@ -21,9 +21,17 @@ class Work(IntEnum):
 
 class Kernel(NamedTuple):
     launched: float
-    start: float
-    duration: float
+    start_us: float
+    duration_us: float
     work: int
+
+
+class _Span(Protocol):
+    @property
+    def start_us(self) -> float: ...
+
+    @property
+    def duration_us(self) -> float: ...
 
 
 @lru_cache(maxsize=4096)
@@ -38,10 +46,10 @@ def work_of(name: str) -> Work:
     return Work.OPENING if opens else Work.UNKNOWN
 
 
-def busy_us(kernels: Sequence[Kernel]) -> float:
+def busy_us(kernels: Sequence[_Span]) -> float:
     """The time in which any of them ran. The gaps between them are the host's."""
     total, reached = 0.0, float("-inf")
-    for _, start, duration, _ in sorted(kernels, key=lambda kernel: kernel.start):
+    for start, duration in sorted((kernel.start_us, kernel.duration_us) for kernel in kernels):
         total += max(0.0, duration - max(0.0, reached - start))
         reached = max(reached, start + duration)
     return total

@@ -9,7 +9,7 @@ from seer.problem import Conv
 from seer.sources.module_runs import DTYPES, Operator, Unfinished, layout_of, run
 from seer.sources.modules import load
 from seer.sources.operands import changed, conv_of
-from seer.sources.step import Input, Step
+from seer.sources.step import Step
 from seer.sources.tally import Tally
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -42,10 +42,7 @@ def read(source: Any, step: Step) -> Tally:
     tally = Tally()
     network = load(source, step.inputs)
     if not step.inputs:
-        if network.native_size is None:
-            raise InputError(f"{network.name} needs --input, such as 32x3x224x224")
-        batch = 2 if step.train else 1  # Batch normalisation cannot learn from a single value.
-        step = step._replace(inputs=(Input(None, (batch, *network.native_size)),))
+        step = step._replace(inputs=(network.usual_input(step.train),))
         tally.warn(network.name, f"without --input, it is traced at {step.inputs[0]}")
     names: dict[Conv, str] = {}
 

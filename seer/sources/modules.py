@@ -29,6 +29,12 @@ class Network(NamedTuple):
     native_size: tuple[int, ...] | None = None
     """Of one sample, where its library says."""
 
+    def usual_input(self, train: bool, batch: int | None = None) -> Input:
+        """For a user who gives none. Batch normalisation cannot learn from a single value."""
+        if self.native_size is None:
+            raise InputError(f"{self.name} needs --input, such as 32x3x224x224")
+        return Input(None, (batch or 1 + train, *self.native_size))
+
 
 class _NoGpu(TorchFunctionMode):
     """Puts on the CPU what is meant for a GPU, and leaves tensors without values where they are."""

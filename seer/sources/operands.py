@@ -8,6 +8,8 @@ from seer.errors import InputError
 from seer.problem import Conv, from_row, from_sizes, to_row
 
 Sizes = tuple[int, ...]
+MULTIPLE = 8
+"""Of channels that tensor cores take without padding."""
 
 UNEVEN_PADDING = "its padding differs between the sides, so the difference is added to the input"
 
@@ -34,6 +36,10 @@ def conv_of(x: Sequence[int], w: Sequence[int], **fields: Any) -> Conv:
     if c != x[1]:
         raise InputError(f"its input has {x[1]} channels, but its filter takes {c}")
     return from_sizes(x[2:], w[2:], n=x[0], c=c, k=k, **fields)
+
+
+def padded(channels: int) -> int:
+    return -(-channels // MULTIPLE) * MULTIPLE
 
 
 def evenly_padded(x: Sizes, before: Sequence[int], after: Sequence[int]) -> tuple[Sizes, Sizes]:

@@ -7,11 +7,10 @@ import pandas as pd
 
 from seer.answer import Answer
 from seer.problem import to_row
-from seer.tables.io import Provenance, write_shard
+from seer.tables.io import SMALLEST_FILES, Provenance, write_shard
 from seer.tables.schema import COLUMNS, WORKSPACES
 
 _KEPT_BITS = 7
-_SMALLEST_FILES = 19
 
 
 def _rounded_up(size: int) -> int:
@@ -34,4 +33,4 @@ def write_answers(folder: Path, answers: Sequence[Answer], provenance: Provenanc
     frame = pd.DataFrame(rows, columns=list(types), dtype=object).astype(types)
     # Like rows side by side compress better.
     frame = frame.sort_values(["pass", "dtype", "layout", "t", "r", "s", "groups", "c", "k", "w"])
-    write_shard(folder, {"answers": frame}, [provenance], compression_level=_SMALLEST_FILES)
+    write_shard(folder, {"answers": frame}, [provenance], compression_level=SMALLEST_FILES)

@@ -18,6 +18,9 @@ from seer.tabular.parquet_rows import FORMAT, METADATA_KEY
 
 Provenance = dict[str, Any]
 
+SMALLEST_FILES = 19
+"""The level of compression for tables that are kept in `data/`."""
+
 _ONE_CARD = ("device_name", "cudnn_version")
 """Engine names and times hold for one card and one cuDNN, so tables never mix them."""
 _PROVENANCE_KEYS = (*_ONE_CARD, "gpu", "capability", "sm_count", "l2_bytes", "memory_bytes")

@@ -7,6 +7,7 @@ import pandas as pd
 
 from seer.errors import InputError
 from seer.tables.io import (
+    SMALLEST_FILES,
     Provenance,
     find_tables,
     one_card,
@@ -18,7 +19,6 @@ from seer.tables.io import (
 from seer.tables.schema import KEY, MEASURED
 
 _ID_RANGE = 1 << 16
-_SMALLEST_FILES = 19
 _SHOULD_MATCH = ("cuda_version", "driver_version", "sm_count")
 """These can change times too, but not the engines' names, so such shards may still be merged."""
 
@@ -52,7 +52,7 @@ def merge(
     for name, (frame, provenance, note) in tables.items():
         if name == "kernels" and kernel_share < 1:
             frame = frame[frame["main"] | _sampled(frame["problem_id"], kernel_share)]
-        level = _SMALLEST_FILES if kernel_share < 1 else 9
+        level = SMALLEST_FILES if kernel_share < 1 else 9
         write_shard(out, {name: frame}, provenance, note, level)
         if csv:
             write_csv(out / f"{name}.csv", frame)

@@ -15,6 +15,7 @@ import torch
 
 from seer.errors import InputError, SeerError
 from seer.gpu_names import short_name
+from seer.model.gains import HOST_US
 from seer.picks import PYTORCH, Key, Pick, PickFile, default_path
 from seer.plans.builder import Builder, Plan, RefusedError, Terms
 from seer.problem import Conv
@@ -26,8 +27,6 @@ from seer.torch.offers import Offer, Option
 from seer.torch.options import Options
 from seer.torch.passes import Choice, Route
 
-HOST_US = {False: 25.0, True: 70.0}
-"""What a layer costs the host on top of PyTorch's own, without and with its gradients."""
 WORKSPACE_SHARE = 1 / 8
 """Of the card's memory: the limit where the user sets none."""
 MAX_PROBLEMS = 10_000

@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 from seer.model.bundle import Model
 from seer.model.estimates import Estimate, Forecast
+from seer.model.gains import doubt_us
 from seer.plans.builder import Builder, RefusedError, Terms
 from seer.problem import Conv
 from seer.selection import Demands, forecasts
 from seer.torch.launcher import HEAVY_US, host_us
 
-_DOUBT = 0.5
-"""Of the two times' 90% intervals, taken off a gain. On the validation split, 1.7% of the picks
-that remain are over 2% slower than cuDNN's, where 6.8% of all are."""
 _WORKSPACE_SLACK = 1 << 20
 """An engine is still tried if its estimated workspace is within twice the limit and this."""
 
@@ -80,10 +78,9 @@ def over_limit(builder: Builder, default: str) -> bool:
 
 
 def _sure_gain_us(default: Estimate, item: Estimate, replay: bool) -> float:
-    doubt = math.hypot(default.time_us - default.low_us, item.high_us - item.time_us)
     own = Cost(item.time_us, host_us(item.launches, replay))
     gain = gain_us(own, Cost(default.time_us, host_us(default.launches, replay=False)))
-    return gain if item.candidate == default.candidate else gain - _DOUBT * doubt
+    return gain if item.candidate == default.candidate else gain - doubt_us(default, item)
 
 
 def _against(default: Estimate | None, forecast: Forecast, replay: bool) -> Offer:

@@ -9,9 +9,10 @@ from unittest import mock
 import pytest
 
 from seer.operators import crew, tables
-from seer.operators.attribution import Launch, busy_us, by_range
+from seer.operators.attribution import Launch, by_range
 from seer.operators.cases import PROGRAMS, Case, lines_of, read_cases, training_cases
 from seer.sampling.splits import HELD_OUT_NETWORKS
+from seer.sources.kineto_times import busy_us
 from tests.conftest import assert_refused
 
 torch = pytest.importorskip("torch")

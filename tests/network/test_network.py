@@ -9,7 +9,6 @@ import pytest
 import seer
 from seer import InputError, network
 from seer.model.registry import find_model
-from seer.network import picking
 from seer.operators import tables
 from tests.conftest import ROOT, assert_refused
 
@@ -102,12 +101,6 @@ def test_picks_keep_the_workspace_limits(training):
     tight_us, tight = picked(workspace="1MiB")
     assert max(tight) <= 2**20 < sum(shared) <= max(free) < sum(free)
     assert free_us < shared_us < tight_us
-
-
-def test_picks_are_made_as_seer_torch_makes_them():
-    from seer.torch import chooser, offers
-
-    assert (picking.HOST_US, picking.DOUBT) == (chooser.HOST_US, offers._DOUBT)
 
 
 def test_advice_is_ranked_and_its_savings_are_those_of_the_changed_step(training):

@@ -52,7 +52,7 @@ def test_a_gain_within_the_doubt_is_not(fake, monkeypatch):
     fake.order["listed"] = ranking()[:1]
     assert reasons(run()) == "no engine is surely faster"
     fake.order["listed"] = ["eng0"]
-    monkeypatch.setattr(chooser.offers, "_DOUBT", 100)
+    monkeypatch.setattr("seer.model.gains.DOUBT", 100)
     assert reasons(run()) == "no engine is surely faster"
     assert not fake.state.executed
 

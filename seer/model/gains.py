@@ -1,0 +1,19 @@
+"""When another engine is worth taking: for `seer.torch`, and for predicting what that will do."""
+
+import math
+
+from seer.model.estimates import Estimate
+
+HOST_US = {False: 25.0, True: 70.0}
+"""What a layer costs the host on top of PyTorch's own, without and with its gradients."""
+DOUBT = 0.5
+"""Of the two times' 90% intervals, taken off a gain. On the validation split, 1.7% of the picks
+that remain are over 2% slower than cuDNN's, where 6.8% of all are."""
+
+
+def doubt_us(default: Estimate, other: Estimate) -> float:
+    return DOUBT * math.hypot(default.time_us - default.low_us, other.high_us - other.time_us)
+
+
+def sure_gain_us(default: Estimate, other: Estimate) -> float:
+    return default.time_us - other.time_us - doubt_us(default, other)
