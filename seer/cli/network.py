@@ -11,13 +11,15 @@ examples:
 
 import argparse
 from collections.abc import Sequence
+from itertools import product
 
 from seer.cli import options, reports
+from seer.errors import InputError
 from seer.network.advice import advise
 from seer.network.card import Card
 from seer.network.picking import Limits
-from seer.network.report import report_of
-from seer.network.subjects import Change, open_network
+from seer.network.report import Report, report_of
+from seer.network.subjects import Change, Trace, open_network
 from seer.sources.step import checked_step
 
 
@@ -53,31 +55,47 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_out(parser)
 
 
+def _warn(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        options.warn(" ".join(warning.splitlines()))
+
+
+def _compare(traces: Sequence[Trace], cards: Sequence[Card], limits: Limits) -> list[Report]:
+    """A card that cannot run a step is left out, unless all are."""
+    common = [*traces[0].warnings, *(caveat for card in cards for caveat in card.caveats())]
+    found, told, refusals = [], [], []
+    for card, trace in product(cards, traces):
+        place = f"{card.gpu}, batch {trace.batch}"
+        try:
+            found.append(report := report_of(trace, card, limits))
+        except InputError as error:
+            refusals.append(error)
+            told.append(f"{place} is left out: {error}")
+        else:
+            told += [f"{place}: {warning}" for warning in report.warnings if warning not in common]
+    if not found:
+        raise refusals[0]
+    _warn([*common, *told])
+    return found
+
+
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     _add_arguments(parser)
     args = parser.parse_args(argv)
     step = checked_step(args.input, args.dtype, args.layout, args.train)
     limits = Limits(args.workspace, args.total_workspace)
-    cards = [Card(gpu, args.model) for gpu in dict.fromkeys(args.gpu or [None])]
-    trace = open_network(args.source, step)
-    traces = [trace.changed(Change(batch=n)) for n in dict.fromkeys(args.batch or [trace.batch])]
-    found = [report_of(own, card, limits) for card in cards for own in traces]
-    if len(found) > 1:
-        told = [*trace.warnings, *(caveat for card in cards for caveat in card.caveats())]
-        told += [
-            f"{report.gpu}, batch {report.batch}: {warning}"
-            for report in found
-            for warning in report.warnings
-            if warning not in told
-        ]
-    else:
-        told = found[0].warnings
-    for warning in told:
-        options.warn(" ".join(warning.splitlines()))
-    with options.output(args.out) as out:
-        if len(found) > 1:
+    named = (Card(gpu, args.model) for gpu in args.gpu or [None])
+    cards = list({card.gpu: card for card in named}.values())
+    batches = list(dict.fromkeys(args.batch or [None]))
+    trace = open_network(args.source, step, batches[0])
+    if len(cards) * len(batches) > 1:
+        found = _compare([trace.changed(Change(batch=n)) for n in batches], cards, limits)
+        with options.output(args.out) as out:
             reports.print_comparison(found, args.format, out)
-            return
+        return
+    report = report_of(trace, cards[0], limits)
+    _warn(report.warnings)
+    with options.output(args.out) as out:
         is_wanted = not args.no_advice and args.format != "csv"
-        advice = advise(traces[0], cards[0]) if is_wanted else None
-        reports.print_report(found[0], traces[0].step, advice, args.format, args.top, out)
+        advice = advise(trace, cards[0]) if is_wanted else None
+        reports.print_report(report, trace.step, advice, args.format, args.top, out)

@@ -1,6 +1,7 @@
 """Printing what `seer network` and `seer advise` have found."""
 
 import json
+import textwrap
 from collections.abc import Sequence
 from dataclasses import astuple, fields
 from typing import Any, TextIO
@@ -16,6 +17,7 @@ _COMPARED = (
     *("gpu", "batch", "device_us", "conv_us", "device_us_with_seer", "forward_us", "backward_us"),
     *("samples_per_s", "peak_bytes", "host_us", "host_bound", "basis", "operators_from"),
 )
+_ADVICE_WIDTH = 48
 _LAYER = [field.name for field in fields(Layer) if field.name != "problem"]
 
 
@@ -56,10 +58,11 @@ def print_advice(advice: Sequence[Advice], format: str, out: TextIO) -> None:
     elif not advice:
         print("No change saves more than the predictions' noise.", file=out)
     else:
-        rows = [
-            (f"{item.saving_us:.1f}", f"{100 * item.share:.1f}", item.changes, item.message)
-            for item in advice
-        ]
+        rows = []
+        for item in advice:
+            first, *rest = textwrap.wrap(item.message, _ADVICE_WIDTH, break_on_hyphens=False)
+            rows.append((f"{item.saving_us:.1f}", f"{100 * item.share:.1f}", item.changes, first))
+            rows += [("", "", "", line) for line in rest]
         write_rows(("saves_us", "%", "changes", "advice"), rows, format, out)
 
 

@@ -115,16 +115,34 @@ def _padding(tasks: Sequence[Task], kind: str, counts: set[int]) -> Iterator[_Id
     yield _Idea(kind, value, "architecture", message, with_layers(tasks, pad), 1, growth)
 
 
+def _bound_widths(tasks: Sequence[Task]) -> Iterator[int]:
+    """Those that a group norm or a pixel shuffle could not take if they were padded."""
+    widths: dict[int, int] = {}
+    for task in tasks:
+        call = task.piece.call
+        if conv := task.piece.conv:
+            widths[conv.n * conv.k * math.prod(conv.output_size)] = conv.k
+        elif call.name == "native_group_norm":
+            # An ONNX graph makes the groups an axis before it norms them.
+            x, groups = call.args[0], call.args[6]
+            width = widths.get(x.count, groups) if x.sizes[1] == groups else x.sizes[1]
+            if width != groups and padded(width) % groups:
+                yield width
+        elif call.name in ("pixel_shuffle", "pixel_unshuffle"):
+            yield from (item.sizes[-3] for item in (call.args[0], *call.results))
+
+
 def _channels(subject: Subject) -> Iterator[_Idea]:
     convs = _convs(subject.tasks)
     made, taken = ({getattr(c, name) for c in convs if c.groups == 1} for name in "kc")
-    grouped = {count for conv in convs if conv.groups > 1 for count in (conv.c, conv.k)}
+    fixed = {count for conv in convs if conv.groups > 1 for count in (conv.c, conv.k)}
     if isinstance(subject, Trace):
-        given = set(subject.step.inputs[0].sizes[1:2]) - made - grouped
+        fixed.update(_bound_widths(subject.tasks))
+        given = set(subject.step.inputs[0].sizes[1:2]) - made - fixed
         yield from _padding(subject.tasks, "input_channels", given & taken)
-        yield from _padding(subject.tasks, "channels", (made & taken) - grouped)
+        yield from _padding(subject.tasks, "channels", (made & taken) - fixed)
     else:
-        for counts in ((made | taken) - grouped, made - grouped, taken - grouped):
+        for counts in ((made | taken) - fixed, made - fixed, taken - fixed):
             yield from _padding(subject.tasks, "channels", counts)
 
 
@@ -208,9 +226,9 @@ def _as_they_ran(card: Card, tasks: Sequence[Task]) -> list[Task]:
     for at, found in zip(
         named, forecasts(model, Demands(), convs, names) if named else (), strict=True
     ):
-        if found.estimates:
+        if own := [item for item in found.estimates if item.candidate == tasks[at].ran]:
             (timed,) = card.time([tasks[at].piece])
-            tasks[at] = tasks[at]._replace(measured_us=found.estimates[0].time_us * timed.in_step)
+            tasks[at] = tasks[at]._replace(measured_us=own[0].time_us * timed.in_step)
     return tasks
 
 
@@ -284,9 +302,10 @@ def advise(subject: Subject, card: Card) -> list[Advice]:
         *(_settings(subject, card), _channels(subject), _groups(subject)),
         *(_batches(subject, card), _sizes(subject)),
     ):
-        for idea in ideas:
-            with suppress(InputError):  # The card cannot run it.
-                found.append((idea, *_weighed(before, _amounts(card, idea, factors))))
+        with suppress(InputError):  # A layer would be larger than any can be.
+            for idea in ideas:
+                with suppress(InputError):  # The card cannot run it.
+                    found.append((idea, *_weighed(before, _amounts(card, idea, factors))))
     best: dict[str, Advice] = {}
     for idea, saving_us, noise_us in sorted(found, key=lambda item: -item[1]):
         if saving_us > (noise_us := max(noise_us, _LEAST_SHARE * whole_us)):

@@ -15,7 +15,7 @@ from seer.model import registry
 from seer.model.features import Machine
 from seer.operators import defaults, heuristic, store, times
 from seer.operators.defaults import Choice
-from seer.operators.features import feature_matrix
+from seer.operators.features import COLUMN, feature_matrix
 from seer.operators.heuristic import Heuristic
 from seer.operators.kinds import scored_kind
 from seer.operators.pieces import CONVOLUTION, Piece
@@ -106,13 +106,13 @@ class Card:
             )
         return told
 
-    def _carried_over(self, measured_us: Numbers, matrix: np.ndarray) -> Numbers:
+    def _carried_over(self, measured_us: Numbers, launch: Numbers, matrix: np.ndarray) -> Numbers:
         """What the roofline explains goes with its rate, and the rest with that of fp32."""
         old, new = self._peaks or (None, None)
         if not old or not new:
             return measured_us
         before, after = (np.maximum(*times.roofline_parts(matrix, own)) for own in (old, new))
-        launch = np.minimum(measured_us, self.times.machine.latency_us)
+        launch = np.minimum(measured_us, launch)
         explained = np.minimum(before, measured_us - launch)
         rest = (measured_us - launch - explained) * old.flops_per_us["fp32"]
         gain = after / np.maximum(before, 1e-9)
@@ -122,10 +122,12 @@ class Card:
         matrix, machine = feature_matrix(pieces), self.times.machine
         names = [piece.call.name for piece in pieces]
         known = np.array(list(map(self.times.knows, names)), dtype=bool)
-        found = machine.latency_us + np.maximum(*times.roofline_parts(matrix, machine))
+        matrix[:, COLUMN["flops"]] += [float(piece.flops) for piece in pieces]
+        launch = machine.latency_us * np.array([piece.launches for piece in pieces], dtype=float)
+        found = launch + np.maximum(*times.roofline_parts(matrix, machine))
         found[known] = self.times.times_us([n for n in names if self.times.knows(n)], matrix[known])
         for piece, time_us, modelled in zip(
-            pieces, self._carried_over(found, matrix).tolist(), known.tolist(), strict=True
+            pieces, self._carried_over(found, launch, matrix).tolist(), known.tolist(), strict=True
         ):
             kind = scored_kind(piece.call.name)
             error = self.times.errors.get(kind, _USUAL_ERROR) if modelled else _ROOFLINE_ERROR

@@ -1,19 +1,22 @@
 """Tracing a step of a PyTorch module as it would run on a card."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
+from seer.network import stand_ins
 from seer.network.tasks import Task, Traced
 from seer.operators.calls import packed
 from seer.operators.pieces import Piece, Splitter
 from seer.operators.recording import Notes
-from seer.sources.module_runs import Operator, layout_of, run, tensors_in
+from seer.sources.module_runs import DTYPES, Operator, layout_of, run, tensors_in
 from seer.sources.modules import Network
 from seer.sources.step import Step
 
@@ -34,6 +37,8 @@ class _AsOnCard(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = dict(kwargs or {})
+        if func in stand_ins.RECURRENT and not kwargs and args[0].dim() == 3:
+            return stand_ins.recurrent(func, *args)
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
             if not kwargs["inplace"]:
                 return torch.native_dropout(args[0], kwargs["p"], True)[0]
@@ -75,6 +80,7 @@ class _Tracer:
         self._notes = Notes()
         self._splitter = Splitter(step.dtype if step.dtype in ("fp32", "tf32") else "float32")
         self._live = 0
+        self._is_building = False
         self._layers: dict[int, str] = {}
         self._own: set[int] = set()
         self._pieces: dict[Piece, Piece] = {}
@@ -88,6 +94,8 @@ class _Tracer:
         if node is None:
             self._layers.setdefault(torch._C._autograd._get_sequence_nr() - 1, operator.layer)
             return operator.layer, False
+        if torch.is_grad_enabled() and operator.layer:  # A checkpoint runs its layers again.
+            return operator.layer, True
         last = self.tasks[-1].layer if self.tasks else ""
         return self._layers.get(node._sequence_nr(), last), True
 
@@ -97,6 +105,8 @@ class _Tracer:
                 self.seen[storage] = allocated(tensor)
 
     def see(self, operator: Operator) -> None:
+        if self._is_building:
+            return
         _lay_out_as_a_card_does(operator)
         for tensor in self._notes.add(*operator[:4]):
             self._own.add(self._notes.storage_of(tensor))
@@ -105,12 +115,21 @@ class _Tracer:
         self._note_given(tensors_in([operator.args, operator.kwargs]))
         self.calls += 1
         layer, backward = self._layer(operator)
-        pieces = self._splitter.pieces(self._notes.calls.pop())
-        pieces = [self._pieces.setdefault(piece, piece) for piece in pieces]
+        name, args, keywords, results = self._notes.calls.pop()
+        if not results and operator.function._schema.is_mutable:
+            keywords["out"] = None  # It writes into an argument, whatever its name.
+        found = map(stand_ins.unmasked, self._splitter.pieces([name, args, keywords, results]))
+        pieces = [self._pieces.setdefault(piece, piece) for piece in found]
         live = self._live + sum(
             item.call.results[0].bytes for item in pieces if item.role == "copy"
         )
         self.tasks += [Task(piece, layer, backward, live) for piece in pieces]
+
+    def overlook(self, build: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A lazy module makes its weights in its first call, which is no part of a step."""
+        self._is_building = True
+        build(*args, **kwargs)
+        self._is_building = False
 
     def held(self, module: torch.nn.Module) -> int:
         """Weights, used or not, and inputs."""
@@ -126,6 +145,11 @@ def allocated(tensor: Tensor) -> int:
 def traced(network: Network, step: Step) -> Traced:
     """It uses `network` up."""
     tracer = _Tracer(step)
+    lazy: list[Any] = [m for m in network.module.modules() if isinstance(m, LazyModuleMixin)]
+    for part in lazy:
+        if step.dtype:
+            part.to(DTYPES.get(step.dtype, torch.float32))
+        part.initialize_parameters = partial(tracer.overlook, part.initialize_parameters)
     with _AsOnCard():
         run(network, step, tracer.see)
     return Traced(tracer.tasks, tracer.held(network.module), tracer.calls)

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from math import prod
 from typing import Any
 
 import torch
 from onnx import TensorProto
 from torch import Tensor, nn
 
-from seer.errors import InputError
+from seer.errors import InputError, quoted
 from seer.network import modules
 from seer.network.onnx_operators import FLOATS, OPERATORS
+from seer.network.stand_ins import recurrent_work, stand_in
 from seer.network.tasks import Task, Traced
-from seer.operators.calls import Call
 from seer.sources.modules import Network
 from seer.sources.onnx_graphs import Graph, Node, Value, subgraphs
 from seer.sources.step import Input, Step
@@ -22,31 +23,8 @@ _DTYPES: dict[int, torch.dtype] = {
     **{TensorProto.FLOAT16: torch.float16, TensorProto.BFLOAT16: torch.bfloat16},
     **{TensorProto.BOOL: torch.bool, TensorProto.UINT8: torch.uint8, TensorProto.INT8: torch.int8},
 }
-_UNMODELLED = "seer::unmodelled"
+_RECURRENT = ("LSTM", "GRU", "RNN")
 _SIZES_ONLY = ("Shape", "Size")
-
-
-@torch.library.custom_op(_UNMODELLED, mutates_args=())
-def _unmodelled(inputs: list[Tensor], name: str, sizes: list[int], dtype: torch.dtype) -> Tensor:
-    """Reads its inputs and writes an output, which is all that a roofline asks."""
-    return inputs[0].new_empty(sizes, dtype=dtype)
-
-
-def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.name = f"{inputs[1]}_backward"
-    ctx.inputs = [(list(item.shape), item.dtype, item.requires_grad) for item in inputs[0]]
-
-
-def _gradients(ctx: Any, gradient: Tensor) -> Any:
-    found = [
-        _unmodelled([gradient], ctx.name, sizes, dtype) if learns else None
-        for sizes, dtype, learns in ctx.inputs
-    ]
-    return found, None, None, None
-
-
-_unmodelled.register_fake(lambda inputs, _, sizes, dtype: inputs[0].new_empty(sizes, dtype=dtype))
-_unmodelled.register_autograd(_gradients, setup_context=_remember)
 
 
 def _dtype(value: Value) -> torch.dtype:
@@ -72,11 +50,14 @@ class _NodeModule(nn.Module):
                     ]
                     return [*found, *rest]
         given = [item for item in inputs if item is not None]
+        work = [(0, 1)] * len(outputs)
+        if kind in _RECURRENT and len(given) > 2:
+            steps = given[0].shape[node.attributes.get("layout", 0)] * len(given[1])
+            work[0] = recurrent_work(given[0], given[1:3], steps)
+        dtypes = [floats if value.element in FLOATS else _dtype(value) for value in outputs]
         return [
-            _unmodelled(
-                given, f"onnx:{kind}", v.sizes, floats if v.element in FLOATS else _dtype(v)
-            )
-            for v in outputs
+            stand_in(given, f"onnx:{kind}", value.sizes, dtype, *own)
+            for value, dtype, own in zip(outputs, dtypes, work, strict=True)
         ]
 
 
@@ -113,6 +94,7 @@ class GraphModule(nn.Module):
                 constant.update(proto.output)
                 self._left_out.append(node)
             else:
+                _check_reshape(graph.name, node)
                 varying.update(proto.output)
                 self.nodes.append(_NodeModule(node))
                 for name in used.keys() & constant - self._stored.keys():
@@ -122,7 +104,8 @@ class GraphModule(nn.Module):
         self._floats = next((_dtype(v) for v in fed.values() if v.element in FLOATS), torch.float32)
         self.inputs = tuple(
             Input(name, v.sizes, None if v.element in FLOATS else str(_dtype(v)).split(".")[1])
-            for name, v in fed.items()
+            for name in graph.inputs
+            if (v := fed.get(name))
         )
 
     def _store(self, name: str, value: Value | None, is_weight: bool) -> None:
@@ -153,11 +136,9 @@ class GraphModule(nn.Module):
         ]
 
     def _named(self, task: Task) -> Task:
-        call, place = task.piece.call, task.layer.removeprefix("nodes.")
-        if call.name == _UNMODELLED:
-            call = Call(call.args[1], call.args[:1], call.results)
+        place = task.layer.removeprefix("nodes.")
         node: Any = self.nodes[int(place)].node if place else None
-        return task._replace(layer=node.name if node else "", piece=task.piece._replace(call=call))
+        return task._replace(layer=node.name if node else "")
 
     def traced(self, step: Step) -> Traced:
         """It uses the module up."""
@@ -170,6 +151,16 @@ class GraphModule(nn.Module):
         ]
         tasks = list(map(self._named, found.tasks))
         return found._replace(tasks=tasks, warnings=told if self._left_out else ())
+
+
+def _check_reshape(name: str, node: Node) -> None:
+    """ONNX's own inference believes a stored shape, even one that was for another batch."""
+    x, y = (*node.inputs, None)[0], (*node.outputs, None)[0]
+    if node.proto.op_type == "Reshape" and x and y and prod(x.sizes) != prod(y.sizes):
+        raise InputError(
+            f"{name}, node {quoted(node.name)}: it cannot reshape {list(x.sizes)} to "
+            f"{list(y.sizes)}, so the graph holds only for the sizes that it was exported with"
+        )
 
 
 def _learns(value: Value | None) -> bool:

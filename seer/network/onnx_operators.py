@@ -173,6 +173,7 @@ OPERATORS: dict[str, Operator] = {
     "Expand": lambda node, _, x, *__: x.expand(_sizes(node)),
     "Pow": lambda _, __, x, power: x ** (power if power.numel() > 1 else 2),
     "PRelu": lambda _, __, x, slope: F.prelu(x, slope.flatten()),
+    "Einsum": lambda node, _, *inputs: torch.einsum(node.attributes["equation"].decode(), inputs),
     "Where": lambda _, __, *inputs: torch.where(*inputs),
     "Dropout": lambda _, train, x, *__: F.dropout(x, 0.5, train),
     "DepthToSpace": lambda node, _, x: F.pixel_shuffle(x, node.attributes["blocksize"]),

@@ -27,7 +27,7 @@ class Limits(NamedTuple):
 
     layer: float | None = None
     total: float | None = None
-    """Of all passes together, as if each kept a workspace of its own."""
+    """Of all passes together, as if each layer kept a workspace for each of its own."""
 
 
 def default_of(task: Task, timed: Timed) -> Estimate:
@@ -151,11 +151,18 @@ def fitting(
             )
     if limits.total is None:
         return {at: front[-1] for at, front in fronts.items()}
-    if (least := sum(front[0].workspace_bytes for front in fronts.values())) > limits.total:
-        raise InputError(f"the layers need a total workspace of at least {format_bytes(least)}")
+    # A layer that is called several times has one plan for each problem.
+    calls: dict[tuple[str, Conv | None], list[int]] = defaultdict(list)
+    for at in convs:
+        calls[tasks[at].layer, tasks[at].piece.conv].append(at)
     options = [
-        [(item.workspace_bytes, item.time_us * timed[at].in_step) for item in front]
-        for at, front in fronts.items()
+        [
+            (item.workspace_bytes, item.time_us * sum(timed[at].in_step for at in own))
+            for item in fronts[own[0]]
+        ]
+        for own in calls.values()
     ]
-    places = fastest_within(options, limits.total)
-    return {at: front[place] for (at, front), place in zip(fronts.items(), places, strict=True)}
+    if (least := sum(own[0][0] for own in options)) > limits.total:
+        raise InputError(f"the layers need a total workspace of at least {format_bytes(least)}")
+    places = zip(calls.values(), fastest_within(options, limits.total), strict=True)
+    return {at: fronts[own[0]][place] for own, place in places for at in own}

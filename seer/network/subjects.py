@@ -36,6 +36,16 @@ class Change(NamedTuple):
 Tracer = Callable[[Step], Traced]
 
 
+def _rebatched(inputs: Sequence[Input], batch: int | None) -> tuple[Input, ...]:
+    """Each input that begins as the first one does has the batch."""
+    return tuple(
+        item._replace(sizes=(batch, *item.sizes[1:]))
+        if batch and item.sizes and item.sizes[:1] == inputs[0].sizes[:1]
+        else item
+        for item in inputs
+    )
+
+
 class Trace:
     """A step of a network, which holds for every GPU. `seer.network.trace` makes it."""
 
@@ -54,7 +64,7 @@ class Trace:
 
     @property
     def batch(self) -> int:
-        return self.step.inputs[0].sizes[0]
+        return (*self.step.inputs[0].sizes, 1)[0]
 
     @property
     def size(self) -> Sizes:
@@ -63,12 +73,7 @@ class Trace:
     def changed(self, change: Change) -> "Trace":
         """Raises InputError if the network cannot run so."""
         if change not in self._others:
-            inputs = [
-                item._replace(sizes=(change.batch, *item.sizes[1:]))
-                if change.batch and item.sizes[0] == self.batch
-                else item
-                for item in self.step.inputs
-            ]
+            inputs = list(_rebatched(self.step.inputs, change.batch))
             if change.size:
                 inputs[0] = inputs[0]._replace(sizes=(*inputs[0].sizes[:2], *change.size))
             dtype, layout = change.dtype or self.step.dtype, change.layout or self.step.layout
@@ -106,7 +111,12 @@ class Calls:
         cells: dict[str, Any] = {"dtype": change.dtype, "layout": change.layout, "n": change.batch}
         cells |= dict(zip("whd", reversed(change.size or ()), strict=False))
         given = {name: cell for name, cell in cells.items() if cell}
-        return Calls(with_layers(self.tasks, lambda conv: changed(conv, given)))
+
+        def new(conv: Conv) -> Conv:
+            is_lower = change.dtype is not None and conv.dtype in ("fp16", "bf16")
+            return conv if is_lower else changed(conv, given)
+
+        return Calls(with_layers(self.tasks, new))
 
 
 def with_layers(tasks: Sequence[Task], change: Callable[[Conv], Conv]) -> list[Task]:
@@ -120,14 +130,17 @@ def with_layers(tasks: Sequence[Task], change: Callable[[Conv], Conv]) -> list[T
     ]
 
 
-def _module(source: Any, step: Step) -> Trace:
+def _module(source: Any, step: Step, batch: int | None) -> Trace:
     from seer.network import modules
     from seer.sources.modules import load
 
+    if not isinstance(source, str):
+        source = load(source).module  # Advice traces it again, when its owner may have changed it.
+    step = step._replace(inputs=_rebatched(step.inputs, batch))
     loaded, told = [load(source, step.inputs)], []
     name = loaded[0].name
     if not step.inputs:
-        step = step._replace(inputs=(loaded[0].usual_input(step.train),))
+        step = step._replace(inputs=(loaded[0].usual_input(step.train, batch),))
         told.append(f"without --input, {name} is traced at {step.inputs[0]}")
 
     def tracer(step: Step) -> Traced:
@@ -136,7 +149,7 @@ def _module(source: Any, step: Step) -> Trace:
     return Trace(name, step, tracer, told)
 
 
-def _onnx(path: str, step: Step) -> Trace:
+def _onnx(path: str, step: Step, batch: int | None) -> Trace:
     name, kept = name_of(path), None
     if path == "-" or Path(path).is_fifo():
         # The graph is read anew for other sizes.
@@ -154,7 +167,7 @@ def _onnx(path: str, step: Step) -> Trace:
                 from seer.network.onnx_modules import GraphModule
                 from seer.sources.onnx_graphs import Graph
 
-                return GraphModule(Graph(file.source._replace(name=name), inputs))
+                return GraphModule(Graph(file.source._replace(name=name), inputs, batch))
         except OSError as error:
             hint = f"; a network is named like torchvision:{path}" * path.isidentifier()
             raise InputError(f"{name}: {error.strerror or error}{hint}") from error
@@ -168,12 +181,13 @@ def _onnx(path: str, step: Step) -> Trace:
     return Trace(name, step._replace(inputs=loaded[0].inputs), tracer)
 
 
-def open_network(source: Any, step: Step) -> Trace:
+def open_network(source: Any, step: Step, batch: int | None = None) -> Trace:
+    """`batch` takes the place of the inputs' own, and fills a dynamic one."""
     if isinstance(source, str | os.PathLike):
         source, is_file = os.fspath(source), False
         with suppress(OSError, ValueError):
             is_file = Path(source).exists()
         if is_file or ":" not in source or source.lower().endswith(".onnx"):
-            return _onnx(source, step)
+            return _onnx(source, step, batch).changed(Change(batch=batch))
     require("torch", "torch")
-    return _module(source, step)
+    return _module(source, step, batch)

@@ -70,8 +70,9 @@ def choices(model: Model, heuristic: Heuristic | None, layers: Sequence[Conv]) -
     for layer, forecast in zip(rest, ranked(model, rest), strict=True):
         if not forecast.estimates:
             raise InputError(
-                f"the model of the {model.gpu} has no way to run a convolution of {layer.c} to "
-                f"{layer.k} channels in {layer.dtype}"
+                f"the model of the {model.gpu} has no way to run a convolution of "
+                f"{'x'.join(map(str, (layer.n, layer.c, *layer.input_size)))} to {layer.k} "
+                f"channels in {layer.dtype}"
             )
         found[layer] = Choice(forecast.estimates[0], 0, forecast.extrapolated)
     return [found[layer] for layer in layers]

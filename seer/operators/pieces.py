@@ -28,6 +28,9 @@ class Piece(NamedTuple):
     conv: Conv | None = None
     role: str = ""
     """In a convolution: `copy`, `bias` or the pass."""
+    flops: int = 0
+    launches: int = 1
+    """These two are for the roofline of an operator without a model."""
 
 
 def has_own_kernel(conv: Conv) -> bool:
@@ -111,6 +114,16 @@ def _backward(call: Call, cold: float, float32: str) -> Iterator[Piece]:
         yield Piece(Call("sum", (gradient, axes), (total,)), 0.5, role="bias")
 
 
+def _other_convolution(call: Call, cold: float) -> Piece:
+    """One that is no `Conv`, as in float64."""
+    if backward := call.name.endswith("backward"):
+        (y, x, w), passes = call.args[:3], sum(call.args[10][:2])
+    else:
+        (x, w), y, passes = call.args[:2], call.results[0], 1
+    flops = 2 * passes * (x if call.args[6 + backward] else y).count * w.count // w.sizes[0]
+    return Piece(call._replace(name=f"other_{call.name}"), cold, flops=flops)
+
+
 def uses_cudnn_norm(x: Tensor, weight: Tensor | None) -> bool:
     is_float = weight is not None and weight.dtype == "float32" and x.dtype != "bfloat16"
     return is_float and len(x.sizes) > 2
@@ -191,7 +204,9 @@ class Splitter:
             if name == "convolution_backward":
                 return list(_backward(call, cold, self._float32))
         except InputError:
-            return [Piece(call._replace(name=f"other_{name}"), cold)]
+            return [_other_convolution(call, cold)]
+        if name == "normal" and not call.inputs:
+            call = call._replace(name="randn")
         if name.removesuffix("_backward") in _NORMS:
             return list(_batch_norm(call, cold))
         if name.startswith("_scaled_dot_product") and "math" not in name:

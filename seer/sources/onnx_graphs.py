@@ -68,7 +68,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 
 class Graph:
-    def __init__(self, source: Source, inputs: Sequence[Input]) -> None:
+    def __init__(self, source: Source, inputs: Sequence[Input], batch: int | None = None) -> None:
         self.name = source.name
         data = bytearray()
         while more := source.stream.read(1 << 24):
@@ -97,8 +97,9 @@ class Graph:
         self._lost: dict[str, str] = {}
         stored = {tensor.name for tensor in model.graph.initializer}
         fed = [value for value in model.graph.input if value.name not in stored]
+        self.inputs = [value.name for value in fed]
         try:
-            self._symbols = size_inputs(fed, inputs)
+            self._symbols = size_inputs(fed, inputs, batch)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from None
         self._types.update((value.name, value.type) for value in fed)

@@ -43,11 +43,13 @@ def _assign(value: onnx.ValueInfoProto, given: Input, symbols: dict[str, int]) -
     shape.dim.extend(onnx.TensorShapeProto.Dimension(dim_value=size) for size in given.sizes)
 
 
-def size_inputs(values: Sequence[onnx.ValueInfoProto], inputs: Sequence[Input]) -> dict[str, int]:
+def size_inputs(
+    values: Sequence[onnx.ValueInfoProto], inputs: Sequence[Input], batch: int | None = None
+) -> dict[str, int]:
     """Returns the sizes of the named axes.
 
     An `Input` names a value or an axis. Those without a name go to the remaining values in their
-    order, or to the dynamic ones if there are just as many.
+    order, or to the dynamic ones if there are just as many. `batch` fills open first axes.
     """
     open_ = {value.name: value for value in values if value.type.HasField("tensor_type")}
     known = ", ".join(map(_shown, list(open_.values())[:8]))
@@ -72,6 +74,9 @@ def size_inputs(values: Sequence[onnx.ValueInfoProto], inputs: Sequence[Input]) 
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in symbols:
                 dim.dim_value = symbols[dim.dim_param]
+        if batch and (axes_left := _axes(value)) and isinstance(axes_left[0], str):
+            value.type.tensor_type.shape.dim[0].dim_value = batch
+            symbols.setdefault(axes_left[0], batch)
         if _is_dynamic(value):
             raise InputError(f"the input {_shown(value)} is dynamic: give its sizes with --input")
     return symbols

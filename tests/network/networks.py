@@ -31,3 +31,14 @@ class Sorting(nn.Conv2d):
 
     def forward(self, x):
         return torch.cumsum(super().forward(x), 1)
+
+
+class Calling(nn.Module):
+    """The function gets the input, and then the module's children."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x, *self.children())

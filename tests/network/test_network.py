@@ -9,6 +9,7 @@ import pytest
 import seer
 from seer import InputError, network
 from seer.model.registry import find_model
+from seer.network.subjects import Change
 from seer.operators import tables
 from tests.conftest import ROOT, assert_refused
 
@@ -91,6 +92,72 @@ def test_an_operator_without_a_model_is_counted_and_named():
     assert f"{total.share:.1%} of the time" in report.warnings[0]
 
 
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+def test_a_recurrent_layer_pays_for_each_step_and_for_its_arithmetic(kind):
+    def report(width, steps, **settings):
+        layer = getattr(torch.nn, kind)(width, width, 2, batch_first=True, device="meta")
+        return network.predict(layer, (256, steps, width), "H100", **settings)
+
+    assert report(8, 500).device_us > 2 * 500 * 2
+    learning = report(2048, 4, train=True)
+    least_us = 2 * 256 * 4 * (4 * 2048**2) / 67e6
+    assert learning.forward_us > least_us and learning.backward_us > 2 * least_us
+    assert learning.unmodelled[0].name.startswith(kind.lower())
+
+
+def test_a_convolution_in_float64_pays_for_its_arithmetic():
+    layer = torch.nn.Conv2d(64, 64, 7, padding=3).double()
+    assert network.predict(layer, LARGE, "H100").device_us > 2 * 64**3 * 56**2 * 49 / 67e6
+
+
+def test_operators_without_an_input_or_a_result_count():
+    @torch.library.custom_op("seer_tests::double", mutates_args=("x",))
+    def double(x: torch.Tensor) -> None:
+        x.mul_(2)
+
+    module = networks.Calling(lambda x: double(torch.normal(0, 1, x.shape)))
+    names = {total.name for total in network.predict(module, (4, 4), "H100").unmodelled}
+    assert names == {"randn", "seer_tests::double"}
+
+
+def test_a_lazy_layer_takes_as_long_as_the_one_it_becomes():
+    lazy, plain = (
+        network.predict(layer, LARGE, "H100", dtype="fp16").layers
+        for layer in (torch.nn.LazyConv2d(8, 3), torch.nn.Conv2d(64, 8, 3))
+    )
+    assert lazy == plain
+
+
+def test_a_checkpoint_is_run_again_under_its_layers_names():
+    from torch.utils.checkpoint import checkpoint
+
+    module = networks.Calling(lambda x, block: checkpoint(block, x, use_reentrant=False))
+    module.block = networks.block()
+    rows = network.predict(module, LARGE, "H100", train=True).layers
+    again = [r.layer for r in rows if (r.direction, r.operator) == ("backward", "convolution_fwd")]
+    assert again[0] == "block.first"
+
+
+def test_a_trace_and_its_module_leave_each_other_alone():
+    module = networks.block().eval()
+    before = {name: item.clone() for name, item in module.state_dict().items()}
+    trace = network.trace(module, LARGE, train=True)
+    assert not module.training and all(
+        map(torch.equal, before.values(), module.state_dict().values())
+    )
+    module.half()
+    convs = [task.piece.conv for task in trace.changed(Change(layout="nhwc")).tasks]
+    assert {conv.dtype for conv in convs if conv} == {"float32"}
+
+
+def test_a_layer_that_is_called_twice_needs_its_workspace_once():
+    layer = torch.nn.Conv2d(64, 64, 3, padding=1, bias=False)
+    trace = network.trace(torch.nn.Sequential(layer, layer), LARGE)
+    (free,) = network.predict(trace, gpu="H100", workspace="1TiB").layers
+    assert free.workspace_bytes
+    assert network.predict(trace, gpu="H100", total_workspace=free.workspace_bytes).layers == [free]
+
+
 def test_picks_keep_the_workspace_limits(training):
     def picked(**limits):
         report = network.predict(training, gpu="H100", **limits)
@@ -125,6 +192,17 @@ def test_a_good_network_gets_no_advice_and_odd_channels_do():
     assert advice(networks.block()) == []
     first = advice(networks.odd())[0]
     assert (first.kind, first.value, first.changes) == ("channels", "45", "architecture")
+    normed = networks.odd()
+    normed.norm = torch.nn.GroupNorm(5, 45)  # Five groups cannot share 48 channels.
+    assert "channels" not in [item.kind for item in advice(normed)]
+
+
+def test_a_named_algorithm_is_advised_on_by_its_own_time():
+    conv = seer.Conv(n=32, c=64, h=56, w=56, k=64, r=3, s=3)
+    slowest = seer.predict(conv, "H100")[-1]
+    row = seer.sources.tally.Shape(conv, 1, slowest.candidate, None, None)
+    first = network.advise([row], "H100")[0]
+    assert first.kind == "engine" and first.saving_us > slowest.time_us / 2
 
 
 def test_a_problem_and_a_table_get_advice(cli, tmp_path):
@@ -162,7 +240,9 @@ def test_the_command_prints_a_step_in_every_format(cli):
     assert report["layers"][0]["problem"]["dtype"] == "fp16" and report["advice"]
     rows = list(csv.DictReader(io.StringIO(cli(*command, "--format", "csv").stdout)))
     assert sum(float(row["time_us"]) for row in rows) == pytest.approx(report["device_us"])
-    assert f"{report['device_us'] / 1e3:.3f}".rstrip("0") in cli(*command, "--no-advice").stdout
+    text = cli(*command).stdout
+    assert f"{report['device_us'] / 1e3:.3f}".rstrip("0") in text
+    assert max(map(len, text.splitlines())) <= 80
 
 
 def test_cards_and_batches_are_compared_and_a_borrowed_model_is_told(cli):
@@ -173,6 +253,19 @@ def test_cards_and_batches_are_compared_and_a_borrowed_model_is_told(cli):
     assert times["H100", 16] < times["H100", 64] < times["V100", 64] > times["V100", 16]
     assert [(row["basis"], row["operators_from"]) for row in rows[2:]] == [("spec", "H100")] * 2
     assert done.stderr.count("no operator was measured on the V100") == 1
+
+
+def test_a_card_that_cannot_run_a_step_is_left_out_of_a_comparison(cli):
+    command = ("network", BLOCK, "--input", "8x64x9x9", "--dtype", "bf16", "--format", "json")
+    done = cli(*command, "--gpu", "H100,V100,h100")
+    assert [report["gpu"] for report in json.loads(done.stdout)] == ["H100"]
+    assert "V100, batch 8 is left out" in done.stderr
+    assert_refused(cli(*command, "--gpu", "V100", "--batch", "2,4"), "2x64x9x9", "bf16")
+
+
+def test_the_batch_that_is_replaced_need_not_run(cli):
+    command = ("network", BLOCK, "--gpu", "H100", "--input", "1x64x1x1", "--train")
+    assert json.loads(cli(*command, "--batch", "8", "--format", "json").stdout)["batch"] == 8
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from seer import network
+from seer import InputError, network
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnx")
@@ -42,3 +44,27 @@ def test_an_unknown_node_gets_a_roofline_and_one_without_sizes_a_warning(predict
     report = predict(f"{STEM} b = LRN <size = 3> (a) y = NonZero (b)", train=True)
     assert {total.name for total in report.unmodelled} == {"onnx:LRN", "onnx:LRN_backward"}
     assert "lacks 1 nodes" in report.warnings[0] and "NonZero" in report.warnings[0]
+
+
+def test_a_batch_fills_the_dynamic_axis_of_the_graphs_first_input(cli, tmp_path):
+    inputs = "float16[N, 8, 9, 9] x, float16[3] t, float16 s"
+    body = f"u = Mul (t, s) {STEM} y = Mul (a, s)"
+    (path := tmp_path / "net.onnx").write_bytes(model(body, inputs))
+    done = cli("network", path, "--gpu", "H100", "--batch", "4,32", "--format", "json")
+    assert [report["batch"] for report in json.loads(done.stdout)] == [4, 32]
+
+
+def test_a_shape_that_was_stored_for_another_batch_is_refused(predict):
+    with pytest.raises(InputError, match="cannot reshape"):
+        predict(f"{STEM} s = Constant <value_ints = [1, 10752]> () b = Reshape (a, s) y = Relu (b)")
+
+
+def test_products_and_recurrent_nodes_pay_for_their_arithmetic(tmp_path):
+    def report(body, weights):
+        (path := tmp_path / "net.onnx").write_bytes(model(body, "float16[500, 4, 8] x", weights))
+        return network.predict(path, gpu="H100")
+
+    product = report('y = Einsum <equation = "tbi,ij->tbj"> (x, w)', {"w": (8, 16)})
+    assert product.kinds[0].name == "linear and matmul"
+    steps = report("y = LSTM <hidden_size = 8> (x, w, r)", {"w": (1, 32, 8), "r": (1, 32, 8)})
+    assert steps.device_us > 500 * 2
