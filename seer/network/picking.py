@@ -10,16 +10,13 @@ import numpy as np
 
 from seer.errors import InputError
 from seer.model.estimates import Estimate
+from seer.model.gains import HOST_US, sure_gain_us
 from seer.network.card import Card, Timed
 from seer.network.tasks import Task
 from seer.operators.defaults import ranked, runs_as
 from seer.problem import Conv, tensor_bytes
 from seer.selection import Demands, forecasts
 from seer.units import format_bytes
-
-HOST_US = {False: 25.0, True: 70.0}
-DOUBT = 0.5
-"""These two are `seer.torch.optimize`'s, which cannot be imported without PyTorch."""
 
 _EVERY = 1000
 _MOST_STATES = 2000
@@ -30,12 +27,7 @@ class Limits(NamedTuple):
 
     layer: float | None = None
     total: float | None = None
-    """Of all passes together, as if each kept a workspace of its own."""
-
-
-def sure_gain_us(default: Estimate, other: Estimate) -> float:
-    doubt = math.hypot(default.time_us - default.low_us, other.high_us - other.time_us)
-    return default.time_us - other.time_us - DOUBT * doubt
+    """Of all passes together, as if each layer kept a workspace for each of its own."""
 
 
 def default_of(task: Task, timed: Timed) -> Estimate:
@@ -159,11 +151,18 @@ def fitting(
             )
     if limits.total is None:
         return {at: front[-1] for at, front in fronts.items()}
-    if (least := sum(front[0].workspace_bytes for front in fronts.values())) > limits.total:
-        raise InputError(f"the layers need a total workspace of at least {format_bytes(least)}")
+    # A layer that is called several times has one plan for each problem.
+    calls: dict[tuple[str, Conv | None], list[int]] = defaultdict(list)
+    for at in convs:
+        calls[tasks[at].layer, tasks[at].piece.conv].append(at)
     options = [
-        [(item.workspace_bytes, item.time_us * timed[at].in_step) for item in front]
-        for at, front in fronts.items()
+        [
+            (item.workspace_bytes, item.time_us * sum(timed[at].in_step for at in own))
+            for item in fronts[own[0]]
+        ]
+        for own in calls.values()
     ]
-    places = fastest_within(options, limits.total)
-    return {at: front[place] for (at, front), place in zip(fronts.items(), places, strict=True)}
+    if (least := sum(own[0][0] for own in options)) > limits.total:
+        raise InputError(f"the layers need a total workspace of at least {format_bytes(least)}")
+    places = zip(calls.values(), fastest_within(options, limits.total), strict=True)
+    return {at: fronts[own[0]][place] for own, place in places for at in own}
