@@ -14,6 +14,18 @@ _BYTES = {
         for suffix in ("", "i", "ib")
     },
 }
+NANOSECONDS = {
+    spelling: scale
+    for scale, prefixes, word in (
+        (1, "n", "nano"),
+        (10**3, "u\u00b5\u03bc", "micro"),
+        (10**6, "m", "milli"),
+        (10**9, "", ""),
+    )
+    for prefix in (*prefixes, word)
+    for spelling in (prefix + unit for unit in ("s", "sec", "secs", "second", "seconds"))
+}
+"""In each unit of time, as profilers, logs and tables spell it."""
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from seer.comparison.quantities import MICROSECONDS, RATE_UNIT, TIME_UNIT
 from seer.comparison.sheet import Role
-from seer.comparison.words import SIZES, key_of, words_of
+from seer.comparison.words import SIZES, words_of
+from seer.tabular.columns import key_of
 
 
 def _set(words: str) -> frozenset[str]:

@@ -9,7 +9,8 @@ from seer.comparison.quantities import as_number, magnitude
 from seer.comparison.result import FIRST, UNCLEAR, Crossover, Line, Row
 from seer.comparison.sheet import Role
 from seer.comparison.sides import Case
-from seer.comparison.words import key_of, words_of
+from seer.comparison.words import words_of
+from seer.tabular.columns import key_of
 
 _MOST_EQUAL = 6
 _CAPTIONS = {"file", "filename", "input", "dataset", "case", "molecule", "label", "problem"}

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from seer.comparison.log_lines import Entry, entries_of, says_nothing, tidy
 from seer.comparison.sheet import BYTES, NAME, SIDE, Reading, Request, Role, Sheet
-from seer.comparison.words import is_baseline, key_of, names_side, words_of
+from seer.comparison.words import is_baseline, names_side, words_of
+from seer.tabular.columns import key_of
 
 _SECTION, _LABEL = 1, 4
 _NUMBERED = re.compile(r"(?:run|rep|repeat|trial|round) ?#?\d+", re.I)

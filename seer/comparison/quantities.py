@@ -5,25 +5,10 @@ import re
 from functools import lru_cache
 
 from seer.errors import InputError
-from seer.units import parse_bytes
+from seer.units import NANOSECONDS, parse_bytes
 
-MICROSECONDS = {
-    f"{spelling}{plural}": scale
-    for scale, short, prefix, long in (
-        (1e-3, "ns", "n", "nano"),
-        (1.0, "us", "u", "micro"),
-        (1.0, "\u00b5s", "\u00b5", "micro"),
-        (1.0, "\u03bcs", "\u03bc", "micro"),
-        (1e3, "ms", "m", "milli"),
-        (1e6, "s", "", ""),
-    )
-    for spelling, plurals in (
-        (short, [""]),
-        *((word, ["", "s"]) for word in (f"{prefix}sec", f"{prefix}second")),
-        *((word, ["", "s"]) for word in (f"{long}sec", f"{long}second")),
-    )
-    for plural in plurals
-} | {"minutes": 6e7, "mins": 6e7, "millis": 1e3, "micros": 1.0, "nanos": 1e-3}
+MICROSECONDS = {unit: scale / 1e3 for unit, scale in NANOSECONDS.items()}
+MICROSECONDS |= {"minutes": 6e7, "mins": 6e7}
 TIME_UNIT = "|".join(sorted(MICROSECONDS, key=len, reverse=True))
 RATE_UNIT = r"[a-z]{1,12}(?:/|[ _]per[ _])(?:seconds?|sec|s)|[kmgtp]?flops?|fps|qps|[gm]bps"
 NUMBER = (

@@ -6,8 +6,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from seer.comparison.timing import Timing
-from seer.comparison.words import key_of
 from seer.errors import InputError, quoted
+from seer.tabular.columns import key_of
 
 TIME, BYTES = "us", "bytes"
 NAME, SIDE = "name", "side"

@@ -10,9 +10,10 @@ from seer.comparison.names import versions_in
 from seer.comparison.quantities import size_text
 from seer.comparison.sheet import BYTES, Reading, Request, Role, Sheet, is_rate
 from seer.comparison.timing import Timing, of_repeats
-from seer.comparison.words import BASELINE, key_of, names_side, words_of
+from seer.comparison.words import BASELINE, names_side, words_of
 from seer.errors import InputError, quoted
 from seer.records import Status
+from seer.tabular.columns import key_of
 
 MAX_SIDES = 12
 """In one file, where each is set against the first."""

@@ -15,14 +15,13 @@ from seer.comparison.columns import Measure
 from seer.comparison.quantities import MICROSECONDS, NUMBER, TIME_UNIT, magnitude, size_text
 from seer.comparison.sheet import SIDE, TIME, Reading, Request, Role, Sheet
 from seer.comparison.timing import Timing, of_deviation, of_range
-from seer.comparison.words import key_of
 from seer.errors import InputError, quoted
 from seer.records import Flag
+from seer.tabular.cells import cell_text
+from seer.tabular.columns import key_of
 from seer.tabular.source import Records
 
 MAX_ROWS = 1_000_000
-_EMPTY = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "nil", "\\n", "-", "--", "n.a."}
-_EMPTY |= {"\u2013", "\u2014"}
 _FAILED = {"oom", "fail", "failed", "error", "timeout", "crash", "inf"}
 _SUCCEEDED = {"", "ok", "success", "pass", "passed", "done", "0", "true"}
 _CELL = re.compile(
@@ -40,9 +39,7 @@ def _scalar(cell: Hashable) -> str:
     if isinstance(cell, float):  # Typed, so in a spelling that leaves no doubt.
         text = "" if math.isnan(cell) else repr(cell).removesuffix(".0")
         return text + "0" if re.fullmatch(r"\d+\.\d{3}", text) else text
-    text = "" if cell is None else str(cell).replace("\u200b", "").strip().removeprefix("'")
-    text = text[2:-1] if text.startswith('="') and text.endswith('"') else text
-    return "" if text.lower() in _EMPTY else text
+    return "" if cell is None else cell_text(str(cell))
 
 
 def _text(cell: object) -> str:

@@ -35,10 +35,6 @@ def words_of(text: str) -> tuple[str, ...]:
     return tuple(word.lower() for word in _WORD.findall(text))
 
 
-def key_of(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
 def names_version(word: str) -> bool:
     return word in VERSIONS or bool(re.fullmatch(r"v\d+", word))
 

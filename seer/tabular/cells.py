@@ -52,13 +52,18 @@ def _axes(field: str, text: str, thousands_mark: str) -> tuple[int, ...]:
     return (_whole(text, thousands_mark),)
 
 
-@lru_cache(maxsize=8192)
-def _from_text(field: str, cell: str, thousands_mark: str) -> object:
+def cell_text(cell: str) -> str:
+    """Without what a spreadsheet puts around it. Empty for `N/A` and its like."""
     text = cell.replace("\u200b", "").replace("\ufeff", "").strip().removeprefix("'")
     if text.startswith('="') and text.endswith('"'):
         text = text[2:-1]
-    word = text.lower()
-    if word in _EMPTY:
+    return "" if text.lower() in _EMPTY else text
+
+
+@lru_cache(maxsize=8192)
+def _from_text(field: str, cell: str, thousands_mark: str) -> object:
+    text = cell_text(cell)
+    if not (word := text.lower()):
         return None
     if field in ("dtype", "layout", "pass"):
         return spelled(field, text)

@@ -51,9 +51,14 @@ _ORDINARY = re.compile(
 """Words that lie a letter or two from a known name without being a slip for it."""
 
 
+def key_of(name: str) -> str:
+    """A name without case and punctuation."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
 def _key(name: str) -> str:
-    """A name without case and punctuation, or a closing remark such as `(px)`."""
-    whole = re.sub(r"[\W_]", "", name.lower())
+    """Also without a closing remark such as `(px)`."""
+    whole = key_of(name)
     if whole in _KNOWN:
         return whole
     return re.sub(r"(?<=.)[(\[][^()\[\]]*[)\]]\s*$|[\W_]", "", name.lower())

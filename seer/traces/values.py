@@ -5,13 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from seer.errors import quoted
+from seer.units import NANOSECONDS as NANOSECONDS
 
-NANOSECONDS = {
-    **dict.fromkeys(("ns", "nsec", "nsecond"), 1),
-    **dict.fromkeys(("us", "\u00b5s", "\u03bcs", "usec", "usecond"), 10**3),
-    **dict.fromkeys(("ms", "msec", "msecond"), 10**6),
-    **dict.fromkeys(("s", "sec", "second"), 10**9),
-}
 LARGEST = 2**62 - 1
 """The sum of two still fits in 64 bits."""
 
