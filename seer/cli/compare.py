@@ -1,8 +1,9 @@
 """Compare two implementations, GPUs, library versions or profiles, by problem or kernel name.
 
-A side is a table of `seer measure` or `seer sweep`, a profile, a benchmark's log, or a CSV, JSON
-Lines or Parquet table of names or sizes and times. One file may hold both sides. The speed-up is
-A's time over B's, so above 1, B is faster.
+A side is a table of `seer measure`, `sweep` or `predict`, a profile, a
+benchmark's log, or a CSV, JSON Lines or Parquet table of names or sizes and
+times. One file may hold both sides. The speed-up is A's time over B's, so
+above 1, B is faster.
 
 examples:
   seer compare before.csv after.csv --fail-slower 5%
@@ -14,6 +15,7 @@ examples:
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +40,15 @@ def _assignment(text: str) -> tuple[str, str]:
     return left.strip(), right.strip()
 
 
+def _limit(text: str) -> float:
+    """A slow-down may be over 100%. A bare 1 could be meant as 1%, and must not pass as 100%."""
+    if re.fullmatch(r"\d{1,6}(\.\d*)?%", text):
+        return float(text[:-1]) / 100
+    if (share := options.share(text)) == 1:
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is ambiguous: write 1% or 100%")
+    return share
+
+
 def _check(found: Comparison, limit: float) -> int:
     doubtful = sum(row.verdict == UNCLEAR and 1 / row.speedup > 1 + limit for row in found.rows)
     percent = f"{100 * limit:g}%"
@@ -48,9 +59,11 @@ def _check(found: Comparison, limit: float) -> int:
     if not found.regressions:
         options.say(f"of {len(found.rows)} compared, none is clearly over {percent} slower in B")
         return 0
-    names = "; ".join(printable(name, 80) for name in found.regressions[:_NAMED])
-    more = f"; and {len(found.regressions) - _NAMED} more" * (len(found.regressions) > _NAMED)
-    options.say(f"regression: over {percent} slower or failed in B: {names}{more}")
+    options.say(f"regression: over {percent} slower or failed in B:")
+    for name in found.regressions[:_NAMED]:
+        print(f"  {printable(name, 78)}", file=sys.stderr)
+    if len(found.regressions) > _NAMED:
+        print(f"  and {len(found.regressions) - _NAMED:,} more", file=sys.stderr)
     return 1
 
 
@@ -82,13 +95,13 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     add("--size", metavar="COLUMN", help="the size to seek crossovers along; default: each")
     add(
         "--noise",
-        type=options.share,
+        type=_limit,
         metavar="SHARE",
         help="the least difference that counts; default: 5%%",
     )
     add(
         "--fail-slower",
-        type=options.share,
+        type=_limit,
         metavar="SHARE",
         help="exit with status 1 if anything is clearly so much slower in B, as in 5%%",
     )

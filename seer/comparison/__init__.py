@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from seer.comparison import sides as sheets
 from seer.comparison.matching import Matcher, Rules
-from seer.comparison.result import Comparison
+from seer.comparison.result import UNCLEAR, Comparison
 from seer.comparison.sheet import BYTES, SIDE, Request, Sheet
 from seer.comparison.sources import read_sheets
 from seer.errors import InputError, quoted
@@ -38,6 +38,11 @@ def _note_uncertainty(found: Comparison, rules: Rules) -> None:
     if bare:
         which = f" for {bare} of {len(found.rows)} rows" if interval else ""
         found.notes.append(f"The uncertainty is unknown{which}: a side has no repeats or spread.")
+    if any(
+        row.low is None and row.verdict == UNCLEAR and rules.counts(row.speedup)
+        for row in found.rows
+    ):
+        found.notes.append("A difference within the other side's spread is not clear either.")
 
 
 def run(files: Sequence[str], request: Request, rules: Rules) -> Comparison:

@@ -1,7 +1,8 @@
 """Lines of cases that differ only in size, and where the winner changes along them."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, pairwise
 
 from seer.comparison.keys import Key, case_name
@@ -13,6 +14,7 @@ from seer.comparison.words import words_of
 from seer.tabular.columns import key_of
 
 _MOST_EQUAL = 6
+_SIZED_NAME = re.compile(r"(.{1,200})[_ -](\d{1,12}(?:x\d{1,12}){0,4})")
 _CAPTIONS = {"file", "filename", "input", "dataset", "case", "molecule", "label", "problem"}
 _SIZE_WORDS = {"tiny", "small", "medium", "large", "big", "huge"}
 
@@ -68,7 +70,21 @@ def lines_of(
             title = "=".join(keys[at].first for at in axis)
             points = [(case[axis[0]], rows[case]) for case in cases]
             lines[frozenset(cases)] = Line(name, title, points)
-    return list(lines.values())
+    return list(lines.values()) if sizes or kind == "profile" else _lines_in_names(rows.values())
+
+
+def _lines_in_names(rows: Iterable[Row]) -> list[Line]:
+    """As `gemm_64` and `gemm_1024`. Small numbers, as in `layer_1` and `layer_7`, are no sizes."""
+    groups = defaultdict(list)
+    for row in rows:
+        if found := _SIZED_NAME.fullmatch(row.name):
+            groups[found[1]].append((found[2], row))
+    lines = []
+    for name, points in groups.items():
+        points.sort(key=lambda point: magnitude(point[0]) or 0)
+        if len(points) > 1 and (magnitude(points[-1][0]) or 0) >= max(64, 4 * len(points)):
+            lines.append(Line(name, "size", points))
+    return lines
 
 
 def crossovers_of(line: Line) -> Iterator[Crossover]:

@@ -83,6 +83,15 @@ def keys_of(first: Sheet, second: Sheet, request: Request, notes: list[str]) -> 
     return sorted(kept, key=lambda key: key.role is Role.SIZE)
 
 
+def given_names(sheet: Sheet, keys: Sequence[str]) -> dict[tuple[str, ...], str]:
+    """What a table calls its problems, which are matched by their sizes all the same."""
+    column = sheet.find(NAME) or sheet.find("layer")
+    if sheet.kind != "problems" or not column:
+        return {}
+    at, places = sheet.place(column), list(map(sheet.place, keys))
+    return {tuple(row.cells[p] for p in places): row.cells[at] for row in reversed(sheet.readings)}
+
+
 def _described(cells: Mapping[str, str]) -> str:
     sizes = {name: int(cells[name]) for name in (*"ncdhwktrs", "groups") if cells.get(name)}
     axes = {name: cells[name] for name in ("stride", "pad", "dilation", "output_pad")}

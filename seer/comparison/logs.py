@@ -118,15 +118,6 @@ def _tables(label: str, sided: Sequence[tuple[str, Entry]]) -> Iterator[Sheet]:
         yield _sheet(label, own, title)
 
 
-def _two_passes(entries: Sequence[Entry]) -> list[tuple[str, Entry]]:
-    """The output of two runs, one after the other, with nothing to tell them apart."""
-    cases = [(entry.parts, entry.sizes) for entry in entries]
-    half = len(cases) // 2
-    if half < 2 or cases[:half] != cases[half:] or len(set(cases)) < half:
-        return []
-    return [(f"run {1 + at // half}", entry) for at, entry in enumerate(entries)]
-
-
 def _with_sides(entries: Sequence[Entry], label: str, request: Request) -> list[Sheet]:
     groups = defaultdict(list)
     for entry in entries:
@@ -169,8 +160,9 @@ def read_log(lines: Sequence[str], label: str, alone: bool, request: Request) ->
     if alone or request.sides:
         sheets = _with_sides(entries, label, request)
         sheets = sheets or _with_sides(entries_of(lines, label, loose=True), label, request)
-        if sheets := sheets or list(_tables(label, _two_passes(times))):
+        if sheets:
             return sheets
+        entries = times
     elif all(says_nothing(" ".join(entry.parts[_SECTION:])) for entry in times):
         entries = entries_of(lines, label, loose=True)
     units = defaultdict(list)

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from seer.comparison import names
 from seer.comparison.crossovers import crossovers_of, lines_of
-from seer.comparison.keys import Key, case_name, common_levels, keys_of
+from seer.comparison.keys import Key, case_name, common_levels, given_names, keys_of
+from seer.comparison.printing import shown
 from seer.comparison.quantities import as_number, magnitude
 from seer.comparison.result import FIRST, SECOND, UNCLEAR, Comparison, Memory, Row, Unmatched
-from seer.comparison.sheet import BYTES, Request, Role, Sheet, is_rate
+from seer.comparison.sheet import BYTES, TIME, Request, Role, Sheet, is_rate
 from seer.comparison.sides import Case, Outcome, outcomes, skipped
 from seer.comparison.timing import Timing, reach
+from seer.comparison.words import is_baseline
 from seer.errors import InputError
 
 NOISE = 0.05
@@ -32,6 +34,9 @@ class Rules(NamedTuple):
             return self.noise
         return NOISE if self.fail_slower is None else min(NOISE, self.fail_slower)
 
+    def counts(self, speedup: float) -> bool:
+        return max(speedup, 1 / speedup) > 1 + self.least + 1e-9
+
 
 class Judgement(NamedTuple):
     speedup: float
@@ -45,7 +50,7 @@ def judge(first: Timing, second: Timing, rate: bool, rules: Rules) -> Judgement:
     width = math.exp(min(reach(first, second), 50))
     known = first.error is not None and second.error is not None
     verdict = SECOND if speedup > 1 else FIRST
-    if max(speedup, 1 / speedup) <= max(width, 1 + rules.least + 1e-9):
+    if max(speedup, 1 / speedup) <= width or not rules.counts(speedup):
         verdict = UNCLEAR
     low, high = (speedup / width, speedup * width) if known else (None, None)
     return Judgement(speedup, low, high, verdict)
@@ -63,7 +68,8 @@ class Matcher:
         self.unused_pairs = list(rules.pairs)
         self._request, self._rules = request, rules
 
-    def _calls(self, side: Mapping[Case, Outcome], at: int, profile: bool) -> names.Calls:
+    @staticmethod
+    def _calls(side: Mapping[Case, Outcome], at: int, profile: bool) -> names.Calls:
         return {
             case[at]: outcome.timing.repeats if profile and outcome.timing else None
             for case, outcome in side.items()
@@ -126,8 +132,11 @@ class Matcher:
         else:
             cases, short = self._align(keys, ours, theirs, kind == second.kind == "profile")
 
+        given = given_names(second, their_keys) | given_names(first, our_keys)
+
         def name_of(case: Case) -> str:
-            return case_name(keys, [short.get(cell, cell) for cell in case], kind) or "time"
+            name = case_name(keys, [short.get(cell, cell) for cell in case], kind) or "time"
+            return f"{given[case]}: {name}" if given.get(case) else name
 
         rows: dict[Case, Row] = {}
         for case, one in ours.items():
@@ -157,19 +166,24 @@ class Matcher:
         if any(row.first_setting or row.second_setting for row in rows):
             what = "candidate" if first.kind == "problems" else "launch setting"
             notes.append(f"Each side counts with its fastest {what} that neither skipped.")
+        if self._rules.fail_slower is not None and is_baseline(second.label, first.label):
+            self._request.warn(
+                f"--fail-slower checks B, {second.label}, which sounds like the baseline: "
+                "if it is, name it first"
+            )
         if not first.unit:
             notes.append("The numbers have no unit, and are taken for times: less is faster.")
         if first.kind == second.kind == "profile" and not (first.pooled or second.pooled):
             totals = [
-                sum(t.value * (t.repeats or 1) for _, t, _ in side.readings if t) / 1e3
+                shown(sum(t.value * (t.repeats or 1) for _, t, _ in side.readings if t), TIME)
                 for side in (first, second)
             ]
-            notes.append(
-                f"All launches together: {totals[0]:,.5g} ms in {first.label}, "
-                f"{totals[1]:,.5g} ms in {second.label}."
-            )
+            notes.append(f"All launches together: {totals[0]} in A, {totals[1]} in B.")
             if other := sum(row.first_repeats != row.second_repeats for row in rows):
                 notes.append(f"The number of calls differs for {other} of {len(rows)} kernels.")
+
+    def _fail(self, sides: tuple[Sheet, Sheet], name: str) -> None:
+        self.found.regressions.append(f"{sides[0].title}: {name}" if sides[0].title else name)
 
     def _row(
         self,
@@ -184,7 +198,7 @@ class Matcher:
         speedup, low, high, verdict = judge(one, other, is_rate(sides[0].unit), self._rules)
         limit = self._rules.fail_slower
         if limit is not None and verdict == FIRST and 1 / speedup > 1 + limit + 1e-9:
-            self.found.regressions.append(called[0])
+            self._fail(sides, called[0])
         sizes = {
             key.first: as_number(cell)
             for key, cell in zip(keys, case, strict=True)
@@ -227,4 +241,4 @@ class Matcher:
         self.found.unmatched.append(Unmatched(name, side, reason, sides[0].title, first, second))
         broke = timed[0] and lack and not lack.timing and lack.failure not in _NOT_TRIED
         if broke and self._rules.fail_slower is not None:
-            self.found.regressions.append(name)
+            self._fail(sides, name)

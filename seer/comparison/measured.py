@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from seer.calibration.timings import in_own_names
+from seer.comparison.columns import SIDES
 from seer.comparison.profiles import Run, sheet_of
 from seer.comparison.quantities import size_text
 from seer.comparison.sheet import Request, Role, Sheet
@@ -13,13 +14,16 @@ from seer.comparison.tables import Grid, read_grid
 from seer.errors import InputError, quoted, require
 from seer.problem import COLUMNS, to_row
 from seer.records import Flag, Status
-from seer.tabular.columns import fields_of
+from seer.tabular.columns import fields_of, key_of
 from seer.tabular.parquet_rows import METADATA_KEY
 from seer.tabular.problems import ProblemTable
 from seer.tabular.source import Record, Records
 
 _ORIGIN = ("gpu", "device_name", "cudnn_version", "cache")
-_TIMES = ("time_us", "spread", "repeats", "status", "flags")
+_CANDIDATES = ("candidate", "algorithm", "algo", "engine")
+_TIMES = ("time_us", "low_us", "high_us", "spread", "repeats", "status", "flags")
+_SWEEPS = (("split", "status"), ("rank", "extrapolated"))
+"""Columns that mark a sweep and its predictions. The results start with the first."""
 
 
 def about(path: Path) -> dict[str, Any]:
@@ -32,8 +36,12 @@ def about(path: Path) -> dict[str, Any]:
 def _problem_roles(grid: Grid) -> dict[str, Role]:
     roles = {name: Role.SIZE if name in "ncdhwk" else Role.NAME for name in COLUMNS}
     roles |= dict.fromkeys(("dtype", "layout", *_ORIGIN), Role.CONDITION)
-    roles |= dict.fromkeys(("variant", "implementation", "side", "version"), Role.CONDITION)
     roles |= dict.fromkeys(("candidate", "level"), Role.SETTING)
+    for name in grid.cells:
+        if key_of(name) in _CANDIDATES and not any(grid.cells["candidate"]):
+            roles[name] = Role.SETTING
+        elif key_of(name) in SIDES and key_of(name) not in _CANDIDATES:
+            roles[name] = Role.CONDITION
     return {name: role for name, role in roles.items() if name in grid.cells}
 
 
@@ -93,13 +101,19 @@ def _of_problems(records: Records) -> Records | None:
     return records._replace(names=names, rows=rows())
 
 
-def _sweep_roles(names: Sequence[str]) -> dict[str, Role]:
-    """Sizes come before `variant`, and launch settings between it and `split`."""
-    variant, split = names.index("variant"), names.index("split")
+def _sweep_roles(names: Sequence[str]) -> dict[str, Role] | None:
+    """Sizes come before `variant`, and launch settings between it and the results.
+
+    None for a table that neither `seer sweep` nor a model of one wrote.
+    """
+    first_results = [marks[0] for marks in _SWEEPS if {"variant", "time_us", *marks} <= set(names)]
+    if not first_results or "problem_id" in names:
+        return None
+    variant, results = names.index("variant"), names.index(first_results[0])
     return {
         **dict.fromkeys(names[:variant], Role.SIZE),
         "variant": Role.CONDITION,
-        **dict.fromkeys(names[variant + 1 : split], Role.SETTING),
+        **dict.fromkeys(names[variant + 1 : results], Role.SETTING),
         **{name: Role.CONDITION for name in _ORIGIN if name in names},
     }
 
@@ -119,8 +133,7 @@ def _launches(grid: Grid, label: str) -> Sheet:
 
 def read_records(records: Records, label: str, request: Request) -> Sheet:
     names = set(records.names)
-    if {"variant", "split", "status", "time_us"} <= names and "problem_id" not in names:
-        roles = _sweep_roles(records.names)
+    if "candidate" not in names and (roles := _sweep_roles(records.names)):
         kept = [name for name in records.names if name in roles or name in (*_TIMES, "split")]
         return read_grid(Grid(records._replace(names=tuple(kept))), label, request, roles)
     if {"kind", "name", "calls", "duration_ns"} <= names:

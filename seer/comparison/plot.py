@@ -1,5 +1,6 @@
 """Drawing a comparison: times and speed-ups over size, or else a speed-up for each name."""
 
+import heapq
 import math
 import textwrap
 import warnings
@@ -149,6 +150,15 @@ def _draw_cloud(panel: Any, rows: Sequence[Row]) -> None:
     _heading(panel, rows[0])
 
 
+def _weightiest(rows: Sequence[Row]) -> list[Row]:
+    """Those whose difference, over all their calls, is the largest."""
+    return heapq.nlargest(
+        MAX_NAMES,
+        rows,
+        lambda row: abs(row.first_value - row.second_value) * (row.first_repeats or 1),
+    )
+
+
 def _panels(found: Comparison) -> list[tuple[float, Any, Any]]:
     """The height of each, what draws it, and what it shows."""
     panels: list[tuple[float, Any, Any]] = []
@@ -161,7 +171,8 @@ def _panels(found: Comparison) -> list[tuple[float, Any, Any]]:
         if own - {id(row) for line in lines for _, row in line.points}:
             if len(rows) > MAX_NAMES:
                 panels.append((3.6, _draw_cloud, rows))
-            else:
+                rows = [] if rows[0].sizes else _weightiest(rows)
+            if rows:
                 panels.append((1.3 + 0.22 * len(rows), _draw_names, rows))
     return panels
 

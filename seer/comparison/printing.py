@@ -27,7 +27,7 @@ def _digits(value: float) -> str:
     return f"{value:.0f}" if 100 <= value < 1e7 else f"{value:#.3g}".rstrip(".")
 
 
-def _value(value: float, unit: str) -> str:
+def shown(value: float, unit: str) -> str:
     if unit != TIME:
         return _digits(value)
     scale, name = next(
@@ -76,7 +76,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], out: TextIO) ->
         print("  ".join([printable(name).ljust(width), *numbers, cells[-1]]).rstrip(), file=out)
 
 
-def extremes(rows: Sequence[Row], top: int) -> list[Row]:
+def _extremes(rows: Sequence[Row], top: int) -> list[Row]:
     """All of a few rows. Of many, those with the highest and the lowest speed-ups."""
     if len(rows) <= top:
         return list(rows)
@@ -89,13 +89,15 @@ def _print_rows(rows: Sequence[Row], top: int, out: TextIO) -> None:
     cells = [
         [
             row.name,
-            *(_value(value, row.unit) for value in (row.first_value, row.second_value)),
+            *(shown(value, row.unit) for value in (row.first_value, row.second_value)),
             _ratio(row.speedup),
             *[_margin(row)] * spread,
             _VERDICTS[row.verdict],
         ]
-        for row in extremes(rows, top)
+        for row in _extremes(rows, top)
     ]
+    if len(rows) > top > 1:
+        cells.insert(top // 2, ["...", *[""] * (len(cells[0]) - 1)])
     _table(["", "A", "B", "speed-up", *["+-"] * spread, ""], cells, out)
     if len(rows) > top:
         _say(f"These are the {top} highest and lowest of {len(rows):,}; --top shows more.", out)

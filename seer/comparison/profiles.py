@@ -2,6 +2,7 @@
 
 import math
 import re
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from seer.traces.damage import Damaged, Findings
 from seer.traces.formats import read_parts
 from seer.traces.origin import Origin, Scatter
 
+MAX_PAIRED = 2000
+"""So many launches of a kernel are kept. More leave little uncertainty, even unpaired."""
 _BANNER = re.compile(
     r"\s*(?:==[\w=]+==(?: |$)|\*\* |\[\d+/\d+\]|Generating|Processing|Using|Exporting|NOTICE|SKIP"
     r"|```|CUDA .*Statistics)"
@@ -31,8 +34,13 @@ class _Kernel:
         self.calls, self.total_ns = 0, 0
         self._grids: dict[object, list[int]] = {}
         self._summaries: list[Timing] = []
+        self._launches = array("d")
+        self._extremes: tuple[float, float] | None = None
 
     def add(self, calls: int, total_ns: int, grid: object, scatter: Scatter | None) -> None:
+        self._extremes = None
+        if not self.calls and total_ns and scatter and scatter.min_ns and scatter.max_ns:
+            self._extremes = scatter.min_ns * calls / total_ns, scatter.max_ns * calls / total_ns
         self.calls += calls
         self.total_ns += total_ns
         if calls == 1:
@@ -40,6 +48,8 @@ class _Kernel:
             sums[0] += 1
             sums[1] += total_ns
             sums[2] += total_ns**2
+            if total_ns and self.calls <= MAX_PAIRED:
+                self._launches.append(total_ns)
         elif scatter and scatter.deviation_ns is not None:
             self._summaries.append(of_deviation(total_ns / calls, scatter.deviation_ns, calls))
         elif scatter and scatter.min_ns is not None and scatter.max_ns is not None:
@@ -58,7 +68,8 @@ class _Kernel:
             return Timing(mean_us, self.calls)
         deviation = math.hypot(*(total * (error or 0) for total, error, _ in known))
         error = deviation / sum(total for total, _, _ in known)
-        return Timing(mean_us, self.calls, error, sum(freedom for _, _, freedom in known))
+        freedom = sum(freedom for _, _, freedom in known)
+        return Timing(mean_us, self.calls, error, freedom, self._launches, self._extremes)
 
 
 class Run(dict[str, _Kernel]):

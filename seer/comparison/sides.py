@@ -17,7 +17,7 @@ from seer.tabular.columns import key_of
 
 MAX_SIDES = 12
 """In one file, where each is set against the first."""
-_VERSION = "version in the name"
+_VERSION, _PASS = "version in the name", "run in the file"
 
 Case = tuple[str, ...]
 
@@ -65,7 +65,7 @@ def selected(sheet: Sheet, request: Request) -> Sheet:
 def _side(sheet: Sheet, column: str, value: str) -> Sheet:
     side = _only(sheet, column, value)
     columns = side.columns | {column: Role.OTHER}
-    if column == "candidate" and "level" in columns:
+    if sheet.columns[column] is Role.SETTING and sheet.kind == "problems" and "level" in columns:
         columns["level"] = Role.OTHER
     return replace(side, label=value, columns=columns)
 
@@ -81,7 +81,7 @@ def _pairs_cases(sheet: Sheet, column: str) -> bool:
     )
 
 
-def _side_column(sheet: Sheet) -> str:
+def _side_column(sheet: Sheet) -> str | None:
     def merit(column: str) -> tuple[int, ...]:
         key, values = key_of(column), sheet.values(column)
         named = any(names_side(word) for value in values for word in words_of(value))
@@ -92,24 +92,39 @@ def _side_column(sheet: Sheet) -> str:
     options = sheet.having(Role.CONDITION, Role.NAME)
     if sheet.kind == "problems":
         options = [name for name in sheet.having(Role.CONDITION) if name not in ("dtype", "layout")]
-        options += [name for name in ["candidate"] if sheet.find(name)]
+        options += [name for name in sheet.having(Role.SETTING) if name != "level"]
     elif sheet.kind != "table":
         options = sheet.having(Role.CONDITION)
     options = [
         column
         for column in options
         if 1 < len(values := sheet.values(column)) <= MAX_SIDES
-        and (len(values) == 2 or (column != "candidate" and keys != [column]))
+        and (len(values) == 2 or (sheet.columns[column] is not Role.SETTING and keys != [column]))
         and (sheet.kind == "profile" or _pairs_cases(sheet, column))
     ]
-    if not options:
-        hint = "--sides FIRST SECOND" if sheet.kind == "problems" else "--by COLUMN"
-        cure = f", or say what tells its sides apart with {hint}"
-        raise InputError(
-            f"{sheet.label} holds one side only: give a second file"
-            + cure * (sheet.kind in ("table", "problems"))
-        )
-    return max(options, key=merit)
+    return max(options, key=merit, default=None)
+
+
+def _one_sided(sheet: Sheet) -> InputError:
+    cures = {"table": "--by COLUMN", "problems": "--sides FIRST SECOND or --by COLUMN"}
+    cure = f", or tell its sides apart with {cures[sheet.kind]}" if sheet.kind in cures else ""
+    return InputError(f"{sheet.label} holds one side only: give a second file{cure}")
+
+
+def _by_pass(sheet: Sheet) -> Sheet:
+    """Two runs joined end to end, told apart only by starting with the same case."""
+    places = list(map(sheet.place, sheet.having(Role.NAME, Role.SIZE, Role.SETTING)))
+    cases = [tuple(row.cells[at] for at in places) for row in sheet.readings]
+    starts = [at for at in range(1, len(cases)) if cases[at] == cases[0] != cases[at - 1]]
+    if len(starts) != 1 or len(set(cases[: starts[0]]) & set(cases[starts[0] :])) < 2:
+        raise _one_sided(sheet)
+    readings = [
+        row._replace(cells=(*row.cells, f"run {1 + (at >= starts[0])}"))
+        for at, row in enumerate(sheet.readings)
+    ]
+    notes = [*sheet.notes, f"{sheet.label} lists its cases twice, which is taken for two runs."]
+    columns = sheet.columns | {_PASS: Role.CONDITION}
+    return replace(sheet, columns=columns, readings=readings, notes=notes)
 
 
 def _column_with(sheet: Sheet, request: Request, wanted: Sequence[str]) -> str:
@@ -120,7 +135,9 @@ def _column_with(sheet: Sheet, request: Request, wanted: Sequence[str]) -> str:
         if all(_find(sheet, column, value) is not None for value in wanted):
             return column
     partly = [c for c in options if any(_find(sheet, c, value) for value in wanted)]
-    return partly[0] if partly else sheet.find("candidate") or _side_column(sheet)
+    if likely := partly[0] if partly else sheet.find("candidate") or _side_column(sheet):
+        return likely
+    raise _one_sided(sheet)
 
 
 def asked_side(sheet: Sheet, request: Request, wanted: str, all_wanted: Sequence[str]) -> Sheet:
@@ -172,6 +189,8 @@ def within(sheet: Sheet, request: Request) -> Iterator[tuple[Sheet, Sheet]]:
         yield first, second
         return
     column = sheet.column(request.by) if request.by else _side_column(sheet)
+    if column is None:
+        sheet, column = _by_pass(sheet), _PASS
     values = list(filter(None, sheet.values(column)))
     if not 1 < len(values) <= MAX_SIDES:
         raise InputError(
@@ -234,6 +253,7 @@ def outcomes(
     for case, options in timed.items():
         fair = [setting for setting in options if (case, setting) not in barred] or options
         timings = {setting: of_repeats(options[setting]) for setting in fair}
+        timings = {setting: own for setting, own in timings.items() if own.value} or timings
         chosen = best(timings, key=lambda setting: timings[setting].value)
         found[case] = Outcome(timings[chosen], chosen or None)
     return found

@@ -27,6 +27,7 @@ from seer.traces.text import NO_TABLE
 
 MAX_TEXT = 1 << 28
 """The most characters in a table or a log. Profiles are streamed, and may be longer."""
+_PREDICTIONS = re.compile(r"rank  .*  90% interval")
 _PROFILES_ONLY = (database.MAGIC, reports.NSYS.magic, reports.NCU.magic)
 
 
@@ -84,14 +85,16 @@ def _text(source: Source, alone: bool, request: Request, refusal: InputError) ->
         lines.append(line)
     if not str(refusal).endswith(NO_TABLE):
         raise refusal
+    if any(_PREDICTIONS.match(line) for line in lines[:20]):
+        raise InputError(f"{label} is a table for people: use `seer predict --format csv`")
     if steps := read_steps(lines, label, alone or bool(request.sides)):
         # Amid a framework's messages, only lines that name a precision are results.
         results = [line for line in lines if precision_in(line[:MAX_LINE])[0]]
         others = read_log(results, label, alone, request)
         return [steps, *(sheet for sheet in others if len(sheet.readings) > 1)]
     refusal = InputError(
-        f"{label} holds no times that seer can read: it is no profile, no table with a column "
-        "such as time_ms, and no log with lines such as 'naive: 1.2 ms'"
+        f"{label} holds no times that seer can read: it is no profile, no table with a header "
+        "such as size,time_ms and rows below it, and no log with lines such as 'naive: 1.2 ms'"
     )
     try:
         if records := find_table(lines, label):

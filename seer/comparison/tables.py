@@ -14,7 +14,7 @@ from seer.comparison import columns as names
 from seer.comparison.columns import Measure
 from seer.comparison.quantities import MICROSECONDS, NUMBER, TIME_UNIT, magnitude, size_text
 from seer.comparison.sheet import SIDE, TIME, Reading, Request, Role, Sheet
-from seer.comparison.timing import Timing, of_deviation, of_range
+from seer.comparison.timing import Timing, of_deviation, of_interval, of_range
 from seer.errors import InputError, quoted
 from seer.records import Flag
 from seer.tabular.cells import cell_text
@@ -28,6 +28,7 @@ _CELL = re.compile(
     rf"\+?({NUMBER})\s*({TIME_UNIT})?(?:\s*(?:\u00b1|\+/?-)\s*({NUMBER})\s*({TIME_UNIT})?)?", re.I
 )
 _CENTRES = ("", "median", "mean", "min")
+_SPREADS = ("deviation", "error", "min", "max", "low", "high")
 
 
 class NoTimes(InputError):
@@ -132,7 +133,10 @@ def _series(grid: Grid, measures: Mapping[str, Measure]) -> dict[str, _Series]:
             f"{grid.place}: no column of times, such as time_ms or 'Latency (us)'; "
             "name one with --time"
         )
-    return {"": found[""]} if "" in found else found
+    if "" not in found:
+        return found
+    ends = {end: found[end].centres[0] for end in ("low", "high") if end in found}
+    return {"": _Series(found[""].centres, found[""].others | ends)}
 
 
 class _Times:
@@ -177,7 +181,7 @@ class _Times:
         other = {
             statistic: self._read(name, at, cells[name][at], scale)[0]
             for statistic, name in series.others.items()
-            if statistic in ("deviation", "error", "min", "max") and cells[name][at]
+            if statistic in _SPREADS and cells[name][at]
         }
         spread = cells[self._spread][at].replace(",", ".") if self._spread else ""
         for name in series.centres:
@@ -191,6 +195,8 @@ class _Times:
                     yield of_deviation(value, (deviation or [other["deviation"]])[0], repeats)
                 elif "error" in other and value:
                     yield Timing(value, repeats, other["error"] / value)
+                elif other.get("low") and other.get("high"):
+                    yield of_interval(value, other["low"], other["high"])
                 elif "min" in other and "max" in other:
                     yield of_range(value, abs(other["max"] - other["min"]), repeats)
                 elif repeats and re.fullmatch(r"\d{1,3}(\.\d+)?", spread):
@@ -267,12 +273,25 @@ def _failure(status: str, flags: str) -> str:
     return "disturbed" if Flag.CLOCK_DROP in flags or Flag.BUSY_GPU in flags else ""
 
 
+def _notes_on_times(
+    label: str, measures: Mapping[str, Measure], series: Mapping[str, _Series]
+) -> Iterator[str]:
+    used = [name for own in series.values() for name in own.centres]
+    spreads = [
+        name for own in series.values() for kind, name in own.others.items() if kind in _SPREADS
+    ]
+    if left := [
+        name for name, m in measures.items() if not m.statistic and name not in used + spreads
+    ]:
+        yield f"The times are {', '.join(used)}, not {', '.join(left)}: --time chooses."
+    if any({"low", "high"} <= own.others.keys() for own in series.values()):
+        yield f"{label} holds predictions, with their 90% intervals: only a measurement is proof."
+
+
 def read_grid(
     grid: Grid, label: str, request: Request, known: Mapping[str, Role] | None = None
 ) -> Sheet:
     """`known` has the roles of all columns that count, where the table's kind settles them."""
-    if grid.find("lowus") and grid.find("highus"):
-        raise InputError(f"{grid.place}: this table holds predictions, not measurements")
     measures = _measures(grid, request, known or {})
     series, times = _series(grid, measures), _Times(grid, measures)
     roles = _roles(grid, measures, times)
@@ -282,7 +301,16 @@ def read_grid(
         roles[name] = Role.SIZE
     else:
         _split_sizes(grid, roles)
+    notes = list(_notes_on_times(label, measures, series))
     cells = [_one_spelling(grid, name, role) for name, role in roles.items()]
+    for (name, role), spelled in zip(roles.items(), cells, strict=True):
+        if role in (Role.NAME, Role.CONDITION):
+            merged = [
+                both for both in zip(spelled, grid.cells[name], strict=True) if both[0] != both[1]
+            ]
+            notes += [
+                f"Taken as one: {quoted(one)} and {quoted(other)}." for one, other in merged[:1]
+            ]
     empty = [""] * len(grid.places)
     status, flags = (grid.cells.get(grid.find(key) or "\0", empty) for key in ("status", "flags"))
     wide, readings = len(series) > 1, []
@@ -301,5 +329,6 @@ def read_grid(
         raise InputError(f"{grid.place}: some times have a unit and some have none")
     unit = next(iter(measures.values())).rate or (TIME if True in times.scaled else "")
     unknown = [n for n, role in roles.items() if role is Role.OTHER and not names.is_known(n)]
-    notes = [f"Not matched by: {', '.join(unknown)}."] if unknown and not known else []
+    if unknown and not known:
+        notes.append(f"Not matched by: {', '.join(unknown)}.")
     return Sheet(label, roles, readings, unit, notes=notes)

@@ -18,6 +18,7 @@ _RANGES = {2: 1.128, 3: 1.693, 4: 2.059, 5: 2.326, 7: 2.704, 10: 3.078, 20: 3.73
 _MEDIAN_COST = 1.2
 """How much more the median of a few normal draws varies than their mean."""
 _TRIMMED = 0.2
+_Z_90 = 1.645
 
 
 class Timing(NamedTuple):
@@ -26,6 +27,10 @@ class Timing(NamedTuple):
     error: float | None = None
     """The standard error, as a share of the value. None where the file has no spread."""
     freedom: float = math.inf
+    launches: Sequence[float] = ()
+    """The durations of a profile's launches, in their order."""
+    extremes: tuple[float, float] | None = None
+    """The shortest and longest call in a profiler's summary, as shares of the mean."""
 
 
 def of_deviation(value: float, deviation: float, repeats: int | None) -> Timing:
@@ -45,6 +50,11 @@ def of_range(median: float, width: float, repeats: int | None) -> Timing:
     return of_deviation(median, cost * width / float(deviations), repeats)
 
 
+def of_interval(value: float, low: float, high: float) -> Timing:
+    """From a prediction's 90% interval."""
+    return Timing(value, None, abs(math.log(high / low)) / (2 * _Z_90))
+
+
 def of_extremes(mean: float, least: float, most: float, calls: int) -> Timing:
     """Calls of unlike work: the largest variance that the extremes allow (Bhatia and Davis)."""
     variance = max(0, most - mean) * max(0, mean - least) * calls / max(1, calls - 1)
@@ -52,13 +62,15 @@ def of_extremes(mean: float, least: float, most: float, calls: int) -> Timing:
 
 
 def of_repeats(timings: Sequence[Timing]) -> Timing:
-    """The median. The error is Yuen's, so that a warm-up or a stall among many does not count."""
+    """The median. The error is Yuen's, so that a warm-up or a stall among many does not count.
+
+    Nor does a zero, which is what scripts write for a run that failed.
+    """
+    timings = [timing for timing in timings if timing.value] or timings[:1]
     if len(timings) == 1:
         return timings[0]
     values = sorted(timing.value for timing in timings)
     count, median = len(values), statistics.median(values)
-    if values[0] <= 0:
-        return of_deviation(median, _MEDIAN_COST * statistics.stdev(values), count)
     cut = int(_TRIMMED * count)
     logs = [math.log(min(max(value, values[cut]), values[-1 - cut])) for value in values]
     mean, kept = sum(logs) / count, count - 2 * cut
@@ -66,11 +78,33 @@ def of_repeats(timings: Sequence[Timing]) -> Timing:
     return Timing(median, count, error * (_MEDIAN_COST if count > 2 else 1), kept - 1)
 
 
-def reach(first: Timing, second: Timing) -> float:
-    """Half the width of Welch's 95% interval for the ratio's logarithm, from the known errors."""
+def _t(inverse_freedom: float) -> float:
+    return float(np.interp(inverse_freedom, _INVERSE_FREEDOM, _T))
+
+
+def _welch(first: Timing, second: Timing) -> float:
     known = [(timing.error**2, timing.freedom) for timing in (first, second) if timing.error]
     variance = sum(own for own, _ in known)
     if not variance:
         return 0
-    inverse = sum((own / variance) ** 2 / freedom for own, freedom in known)
-    return float(np.interp(inverse, _INVERSE_FREEDOM, _T)) * math.sqrt(variance)
+    return _t(sum((own / variance) ** 2 / freedom for own, freedom in known)) * math.sqrt(variance)
+
+
+def _paired(first: Timing, second: Timing) -> float:
+    """A kernel's calls may do unlike work, but two runs with as many calls do the same."""
+    count = first.repeats or 0
+    if count < 2 or second.repeats != count:
+        return math.inf
+    if len(first.launches) == len(second.launches) == count:
+        deviation = np.log(np.divide(first.launches, second.launches)).std(ddof=1)
+        shares = np.divide(first.launches, sum(first.launches))  # Long calls weigh more.
+        return _t(1 / (count - 1)) * float(deviation * np.linalg.norm(shares))
+    if first.extremes and second.extremes:
+        shifts = [0, *np.log(np.divide(first.extremes, second.extremes))]
+        return _t(1) * float(np.ptp(shifts)) / 2  # As of two pairs, the least alike.
+    return math.inf
+
+
+def reach(first: Timing, second: Timing) -> float:
+    """Half the width of the 95% interval for the ratio's logarithm, from the known errors."""
+    return min(_welch(first, second), _paired(first, second))

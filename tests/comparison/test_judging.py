@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 import seer
+from seer.comparison import plot
 from seer.comparison.timing import Timing, of_range, of_repeats, reach
 from tests.comparison.conftest import crossings
 from tests.conftest import SEER, assert_refused
@@ -70,10 +71,19 @@ def test_crossovers_lie_between_clear_wins_of_one_kernel(found):
         (table(k=[1]), table(j=[1]), "5%", 2),
         (table(k=[1]), table(k=[0]), "5%", 2),
         (table(k=[1]), table(k=[1]), "5", 2),
+        (table(k=[2]), table(k=[3]), "1", 2),
+        (table(k=[1]), table(k=[3]), "150%", 1),
+        (table(k=[1]), table(k=[2]), "150%", 0),
+        (table(k=[10, 0, 10.1, 9.9]), table(k=[20, 20.1, 0, 0, 0, 19.9]), "5%", 1),
     ],
 )
 def test_fail_slower(compare, first, second, limit, status):
     assert compare(first, second, flags=["--fail-slower", limit]).returncode == status
+
+
+def test_a_check_that_seems_to_run_backwards_warns(compare):
+    done = compare("size,new_ms,old_ms\n1,2,1\n", flags=["--fail-slower", "5%"])
+    assert (done.returncode, "sounds like the baseline" in done.stderr) == (0, True)
 
 
 def test_a_closed_pipe_does_not_hide_a_regression(tmp_path):
@@ -100,6 +110,12 @@ def test_the_plot_has_units_and_its_names_stay_text(compare, tmp_path):
     for words in "time (ms)", "crossover", "no clear difference", "$x^$":
         assert words in drawing
     assert_refused(compare(text, flags=["--plot", "p.doc"]), ".png")
+
+
+def test_a_plot_of_many_kernels_names_those_that_changed_most(tmp_path):
+    (tmp_path / "a").write_text("name,a_ms,b_ms\n" + "".join(f"k{n},1,{n}\n" for n in range(1, 32)))
+    _, (_, _, named) = plot._panels(seer.compare(tmp_path / "a"))
+    assert [row.name for row in named] == [f"k{n}" for n in range(31, 1, -1)]
 
 
 def test_from_python(tmp_path):

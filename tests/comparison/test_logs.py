@@ -81,6 +81,11 @@ def test_phases_are_tables_that_run_the_same_way_as_the_first(found):
     assert found(PHASES)["rows"][0]["first"] == "with fusion"
 
 
+def test_a_regression_names_its_table(compare):
+    done = compare(PHASES, flags=["--fail-slower", "5%"])
+    assert done.stderr.endswith("  training: Forward\n  inference: Forward\n")
+
+
 def test_two_logs_match_whatever_their_commands(found):
     result = found(BLOCKS + PHASES, (BLOCKS + PHASES).replace("python ", "python new/"))
     assert len(result["rows"]) == 14

@@ -1,3 +1,4 @@
+import io
 import json
 
 import pandas as pd
@@ -6,7 +7,7 @@ import pytest
 import seer
 from seer.tables.io import read_table, write_shard
 from tests.comparison.conftest import crossings, speedups
-from tests.conftest import ROOT
+from tests.conftest import ROOT, assert_refused
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,41 @@ def test_problems_match_in_any_spelling(found):
     result = found(first, second)
     assert speedups(result) == {"8x3x9x9, filter 4x3x3, pad 1, fp16 nchw fwd": 3}
     assert len(result["unmatched"]) == 1
+
+
+PROBLEM, SIZES = "n,c,h,w,k,r,s", "8,3,9,9,4,3,3"
+
+
+def test_the_other_columns_of_a_table_of_problems(found):
+    [row] = found(f"name,Impl,{PROBLEM},time_us\nstem,x,{SIZES},9\nstem,y,{SIZES},3\n")["rows"]
+    assert (row["name"][:13], row["first"], row["speedup"]) == ("stem: 8x3x9x9", "x", 3)
+    text = f"algorithm,{PROBLEM},time_us\np,{SIZES},8\nq,{SIZES},4\nr,{SIZES},0\n"
+    [row] = found(text, f"{PROBLEM},time_us\n{SIZES},2\n")["rows"]
+    assert (row["speedup"], row["first_setting"]) == (2, "algorithm=q")
+
+
+def test_predictions_for_two_cards(cli, compare, found, tmp_path):
+    (tmp_path / "p").write_text(f"{PROBLEM}\n64,64,56,56,64,3,3\n")
+
+    def predict(gpu, format="csv"):
+        return cli("predict", "--problems", "p", "--gpu", gpu, "--format", format).stdout
+
+    texts = predict("A100"), predict("H100", "json")
+    best = pd.read_csv(io.StringIO(texts[0]))["time_us"].min(), json.loads(texts[1])[0]["time_us"]
+    for result in found(*texts), found(texts[0] + predict("H100")):
+        [row] = result["rows"]
+        assert row["speedup"] == pytest.approx(best[0] / best[1], rel=1e-5)
+        assert row["high"] > 1.2 * row["speedup"]
+        assert "holds predictions" in result["notes"][0]
+    assert_refused(compare(predict("H100", "table"), texts[1]), "--format csv")
+
+
+def test_predictions_of_a_sweeps_model(found):
+    header = "m,variant,threads,rank,time_us,low_us,high_us,extrapolated,gpu\n"
+    rows = "8,x,64,1,10,9,11,false,P\n8,y,32,2,20,18,22,false,P\n8,x,32,3,40,36,44,false,P\n"
+    [row] = found(header + rows)["rows"]
+    assert (row["name"], row["speedup"], row["first_setting"]) == ("m=8", 0.5, "threads=64")
+    assert row["high"] == pytest.approx(0.59, abs=0.01)
 
 
 def test_a_sweep_by_each_variants_best_setting_along_square_sizes(found):

@@ -1,6 +1,10 @@
+import numpy as np
 import pytest
 
 from seer.comparison.names import pair_names
+from seer.comparison.profiles import Run
+from seer.comparison.timing import reach
+from seer.traces.origin import Scatter
 from tests.comparison.conftest import speedups
 from tests.conftest import ROOT, assert_refused
 
@@ -19,6 +23,11 @@ def summary(*kernels, title=""):
         f"{title}\n==7== Profiling result:\nType Time(%) Time Calls Avg Min Max Name\n"
         f"GPU activities: {rows}API calls: 100.00% 9ms 1 9ms 9ms 9ms cudaMalloc\n"
     )
+
+
+def trace(launches):
+    rows = "".join(f"kernel,k,1,{time},{grid}\n" for grid, time in launches)
+    return "kind,name,calls,duration_ns,grid_x\n" + rows
 
 
 OLD = [("blur(int, float*)", 100, 90, 80, 99), ("blurRows(float*)", 50, 60, 59, 61)]
@@ -86,13 +95,45 @@ def test_runs_of_nsys_and_ncu_are_told_apart(found):
 
 
 def test_launches_with_another_grid_are_no_repeats(found):
-    def trace(scale):
-        launches = ((grid, scale * (1000 * grid + n)) for grid in (1, 50) for n in range(4))
-        rows = "".join(f"kernel,k,1,{time},{grid}\n" for grid, time in launches)
-        return "kind,name,calls,duration_ns,grid_x\n" + rows
-
-    [row] = found(trace(11), trace(10))["rows"]
+    first, second = (
+        trace([(grid, scale * (1000 * grid + n)) for grid in (1, 50) for n in range(count)])
+        for scale, count in ((11, 4), (10, 5))
+    )
+    [row] = found(first, second)["rows"]
     assert 1.099 < row["low"] < row["high"] < 1.101
+
+
+def test_calls_of_unlike_work_do_not_hide_a_slowdown(compare):
+    """One grid may serve short and long calls, and a summary shows no grids at all."""
+    times = [1000, 50_000, 9000, 200_000]
+    slower = [1190, 60_100, 10_900, 240_000]
+    traces = (trace([(1, time) for time in own]) for own in (times, slower))
+    summaries = summary(("k()", 9, 50, 1, 200)), summary(("k()", 9, 60, 1.21, 239))
+    for texts in traces, summaries:
+        assert compare(*texts, flags=["--fail-slower", "5%"]).returncode == 1
+
+
+@pytest.mark.parametrize("calls", [2, 3, 10, 50])
+def test_pairing_calls_finds_few_winners_among_equals(calls):
+    def timings(times):
+        launched, summed = Run(), Run()
+        for time in times:
+            launched.add("k", 1, time, None)
+        summed.add("k", calls, sum(times), None, Scatter(min(times), max(times)))
+        return launched["k"].timing(), summed["k"].timing()
+
+    rng = np.random.default_rng(0)
+    for work in np.ones(calls), np.geomspace(1, 30, calls):
+        draws = (1e5 * work * rng.lognormal(0, 0.05, (300, 2, calls))).astype(int).tolist()
+        wins = [
+            [
+                abs(np.log(a.value / b.value)) > reach(a, b)
+                for a, b in zip(*map(timings, draw), strict=True)
+            ]
+            for draw in draws
+        ]
+        print(np.mean(wins, axis=0))
+        assert np.mean(wins, axis=0).max() < 0.12
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,29 @@ def test_an_unknown_column_of_times_can_be_named(compare, found):
     assert speedups(found(*texts, flags=["--time", "zeit"])) == {"size=8": 3}
 
 
+def test_two_tables_joined_end_to_end_are_two_runs(compare, found):
+    first = "size,time_s\n8,1\n8,1\n64,8\n"
+    result = found(first + "\nsize,time_s\n8,2\n9,1\n64,2\n")
+    assert speedups(result) == {"size=8": 0.5, "size=64": 4}
+    assert "two runs" in result["notes"][0]
+    for unclear in 3 * first, first + "64,2\n8,2\n":
+        assert_refused(compare(unclear), "one side only")
+
+
+def test_sizes_at_the_end_of_names_have_crossovers(found):
+    result = found("name,a_ms,b_ms\nmm_1024,8,2\nmm_64,1,2\nlayer_1,1,2\nlayer_9,2,1\n")
+    assert speedups(result) == {"mm_1024": 4, "mm_64": 0.5, "layer_1": 0.5, "layer_9": 2}
+    assert crossings(result) == [(64, 1024, "a")]
+
+
+def test_what_is_merged_or_passed_over_is_said(found):
+    text = "name,time_ms,cpu_time_ms\nsum,1,5\nSUM,3,5\n"
+    assert found(text, text)["notes"][:2] == [
+        "The times are time_ms, not cpu_time_ms: --time chooses.",
+        "Taken as one: 'sum' and 'SUM'.",
+    ]
+
+
 def test_standard_input_is_a_side(cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"n,a_ms,b_ms\n1,3,1\n")))
     assert "n=1,3.0," in cli("compare", "-", "--format", "csv").stdout
@@ -103,7 +126,7 @@ def test_standard_input_is_a_side(cli, monkeypatch):
         ("name,size,time_ms\ngemm,64,1\ngemm,1,024,5\n", ["line 3", "comma"]),
         ("name,size,time_ms\ngemm,64,1\ngemm,20", ["line 3", "cut off"]),
         ("name,size,time\ngemm,64,1\n", ["no unit"]),
-        ("name,size,time_us,low_us,high_us\ngemm,64,2,1,3\n", ["predictions"]),
+        ("gemm,64,1\ngemm,2048,9\n", ["header"]),
         ("name,size,time_ms\ngemm,65,1\n", ["nothing matched"]),
         ("Nothing to see.\n", ["no times"]),
         ("", ["empty"]),
