@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from seer.comparison.columns import role_of
 from seer.comparison.sheet import NAME, Request, Role, Sheet
 from seer.errors import InputError, quoted
 from seer.problem import COLUMNS, Conv, describe
@@ -74,7 +75,14 @@ def keys_of(first: Sheet, second: Sheet, request: Request, notes: list[str]) -> 
     kept = []
     for key in keys:
         values = first.values(key.first), second.values(key.second)
-        if key.role is Role.CONDITION and len(values[0]) == len(values[1]) == 1:
+        # An unknown number that is fixed on each side, as `threads`, is what they differ in.
+        unknown = (
+            first.kind == "table"
+            and key.role is Role.SIZE
+            and values[0] != values[1]
+            and not role_of(key.first)
+        )
+        if (key.role is Role.CONDITION or unknown) and len(values[0]) == len(values[1]) == 1:
             if values[0] != values[1]:
                 notes.append(f"{key.first}: {values[0][0] or '?'} against {values[1][0] or '?'}.")
             if first.kind != "problems" or key.first not in COLUMNS or values[0] != values[1]:

@@ -137,6 +137,8 @@ def read_records(records: Records, label: str, request: Request) -> Sheet:
         kept = [name for name in records.names if name in roles or name in (*_TIMES, "split")]
         return read_grid(Grid(records._replace(names=tuple(kept))), label, request, roles)
     if {"kind", "name", "calls", "duration_ns"} <= names:
+        if names & {"variant", "problem_id"}:
+            raise InputError(f"{label} mixes the launches of many problems: name its folder")
         return _launches(Grid(records), label)
     if problems := _of_problems(records):
         return _problem_sheet(problems, label, request)

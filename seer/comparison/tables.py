@@ -28,6 +28,8 @@ _CELL = re.compile(
     rf"\+?({NUMBER})\s*({TIME_UNIT})?(?:\s*(?:\u00b1|\+/?-)\s*({NUMBER})\s*({TIME_UNIT})?)?", re.I
 )
 _CENTRES = ("", "median", "mean", "min")
+_BASELINES = {"baseline", "base", "reference", "ref", "original", "before", "old"}
+"""Beside a plain `time_ms`, such a column is the other side. Any other is passed over."""
 _SPREADS = ("deviation", "error", "min", "max", "low", "high")
 
 
@@ -135,6 +137,8 @@ def _series(grid: Grid, measures: Mapping[str, Measure]) -> dict[str, _Series]:
         )
     if "" not in found:
         return found
+    if _BASELINES & found.keys():
+        return {subject or own.centres[0]: own for subject, own in found.items()}
     ends = {end: found[end].centres[0] for end in ("low", "high") if end in found}
     return {"": _Series(found[""].centres, found[""].others | ends)}
 
@@ -274,7 +278,7 @@ def _failure(status: str, flags: str) -> str:
 
 
 def _notes_on_times(
-    label: str, measures: Mapping[str, Measure], series: Mapping[str, _Series]
+    measures: Mapping[str, Measure], series: Mapping[str, _Series]
 ) -> Iterator[str]:
     used = [name for own in series.values() for name in own.centres]
     spreads = [
@@ -285,7 +289,7 @@ def _notes_on_times(
     ]:
         yield f"The times are {', '.join(used)}, not {', '.join(left)}: --time chooses."
     if any({"low", "high"} <= own.others.keys() for own in series.values()):
-        yield f"{label} holds predictions, with their 90% intervals: only a measurement is proof."
+        yield "The uncertainty of predictions comes from their 90% intervals."
 
 
 def read_grid(
@@ -301,7 +305,7 @@ def read_grid(
         roles[name] = Role.SIZE
     else:
         _split_sizes(grid, roles)
-    notes = list(_notes_on_times(label, measures, series))
+    notes = list(_notes_on_times(measures, series))
     cells = [_one_spelling(grid, name, role) for name, role in roles.items()]
     for (name, role), spelled in zip(roles.items(), cells, strict=True):
         if role in (Role.NAME, Role.CONDITION):

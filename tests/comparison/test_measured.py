@@ -91,7 +91,7 @@ def test_predictions_for_two_cards(cli, compare, found, tmp_path):
         [row] = result["rows"]
         assert row["speedup"] == pytest.approx(best[0] / best[1], rel=1e-5)
         assert row["high"] > 1.2 * row["speedup"]
-        assert "holds predictions" in result["notes"][0]
+        assert "predictions" in result["notes"][0]
     assert_refused(compare(predict("H100", "table"), texts[1]), "--format csv")
 
 
@@ -101,6 +101,11 @@ def test_predictions_of_a_sweeps_model(found):
     [row] = found(header + rows)["rows"]
     assert (row["name"], row["speedup"], row["first_setting"]) == ("m=8", 0.5, "threads=64")
     assert row["high"] == pytest.approx(0.59, abs=0.01)
+
+
+def test_the_launches_of_many_problems_are_no_profile(compare):
+    text = "m,variant,kind,name,calls,duration_ns\n8,x,kernel,k,1,5\n64,x,kernel,k,1,90\n"
+    assert_refused(compare(text, text), "name its folder")
 
 
 def test_a_sweep_by_each_variants_best_setting_along_square_sizes(found):

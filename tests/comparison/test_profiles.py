@@ -132,8 +132,7 @@ def test_pairing_calls_finds_few_winners_among_equals(calls):
             ]
             for draw in draws
         ]
-        print(np.mean(wins, axis=0))
-        assert np.mean(wins, axis=0).max() < 0.12
+        assert np.mean(wins, axis=0).max() < 0.09
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,17 @@ def test_sizes_at_the_end_of_names_have_crossovers(found):
     assert crossings(result) == [(64, 1024, "a")]
 
 
+def test_a_baseline_beside_plain_times_is_a_side(found):
+    assert speedups(found("size,baseline_ms,time_ms\n8,3,1\n")) == {"size=8": 3}
+
+
+def test_files_may_differ_in_a_setting_but_not_in_size(compare, found):
+    texts = "name,threads,time_s\nk,4,2\n", "name,threads,time_s\nk,8,1\n"
+    result = found(*texts)
+    assert (speedups(result), result["notes"][0]) == ({"k": 2}, "threads: 4 against 8.")
+    assert_refused(compare(*(text.replace("threads", "size") for text in texts)), "nothing matched")
+
+
 def test_what_is_merged_or_passed_over_is_said(found):
     text = "name,time_ms,cpu_time_ms\nsum,1,5\nSUM,3,5\n"
     assert found(text, text)["notes"][:2] == [
