@@ -41,7 +41,7 @@ def _ticks(axis: Any, values: Sequence[float]) -> None:
     ticker = require("matplotlib.ticker", "workflow")
     span = max(values) / min(values)
     if span < 4:
-        axis.set_major_locator(ticker.MaxNLocator(6))
+        axis.set_major_locator(ticker.MaxNLocator(7, steps=(1, 2, 5, 10)))
     else:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if span < 300 else (1,)))
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,.7g}"))
