@@ -54,8 +54,6 @@ def _check(found: Comparison, limit: float) -> int:
     percent = f"{100 * limit:g}%"
     if doubtful:
         options.warn(f"over {percent} slower, but within their noise: {doubtful} (repeat more)")
-    if left := sum(entry.side is not None for entry in found.unmatched):
-        options.warn(f"with a time on one side only: {left}")
     if not found.regressions:
         options.say(f"of {len(found.rows)} compared, none is clearly over {percent} slower in B")
         return 0
@@ -129,4 +127,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     for note in found.notes if args.format == "csv" else ():
         options.say(printable(note))
+    left = [entry.name for entry in found.unmatched if entry.side is not None]
+    if left and (args.format == "csv" or args.fail_slower is not None):
+        options.warn(f"with a time on one side only: {len(left)}, such as {quoted(left[0])}")
     return 0 if args.fail_slower is None else _check(found, args.fail_slower)

@@ -86,6 +86,11 @@ def test_a_check_that_seems_to_run_backwards_warns(compare):
     assert (done.returncode, "sounds like the baseline" in done.stderr) == (0, True)
 
 
+def test_csv_does_not_drop_rows_in_silence(compare):
+    done = compare(table(k=[1], gone=[1]), table(k=[1]), flags=["--format", "csv"])
+    assert "one side only: 1, such as 'gone'" in done.stderr
+
+
 def test_a_closed_pipe_does_not_hide_a_regression(tmp_path):
     (tmp_path / "a").write_text("size,a_ms,b_ms\n1,1,2\n")
     command = [*SEER, "compare", tmp_path / "a", "--fail-slower", "5%"]
