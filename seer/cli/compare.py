@@ -127,7 +127,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     for note in found.notes if args.format == "csv" else ():
         options.say(printable(note))
-    left = [entry.name for entry in found.unmatched if entry.side is not None]
-    if left and (args.format == "csv" or args.fail_slower is not None):
-        options.warn(f"with a time on one side only: {len(left)}, such as {quoted(left[0])}")
+    lone = [entry.name for entry in found.unmatched if entry.side is not None]
+    if lone and (args.format == "csv" or args.fail_slower is not None):
+        options.warn(f"with a time on one side only: {len(lone)}, such as {quoted(lone[0])}")
     return 0 if args.fail_slower is None else _check(found, args.fail_slower)
