@@ -2,8 +2,9 @@
 
 A process's speed varies more from start to start than the effect sought. So one loop runs
 throughout, and for every other block of its steps a real `seer monitor` reads the card. That wraps
-a command that only waits: all it ever does to its command is to read NVML beside it. Starting it
-takes longer than a block, so a second comparison, which pauses it instead, has more rounds.
+a command that only waits: all it ever does to its command is to read NVML beside it. It is paused
+between its blocks, since starting it takes longer than one. A second comparison has it read ten
+times as often, which lifts its cost out of the noise, and a third starts and ends it each time.
 
 examples:
   python benchmarks/monitoring.py
@@ -59,18 +60,20 @@ class Loop:
         loss.item()
         return time.perf_counter() - start
 
-    def mean_step(self, seconds: float, scope: Scope = nullcontext) -> float:
-        times = [self.step(scope)]
-        while sum(times) < seconds:
-            times.append(self.step(scope))
+    def mean_step(self) -> float:
+        """Over a block of steps that is long enough to meet one of the monitor's readings."""
+        times = [self.step()]
+        while sum(times) < INTERVAL_S:
+            times.append(self.step())
         return statistics.mean(times)
 
 
 @contextmanager
-def monitored(loop: Loop, record: Path) -> Iterator["subprocess.Popen[bytes]"]:
+def monitored(loop: Loop, record: Path, interval_s: float) -> Iterator["subprocess.Popen[bytes]"]:
     """The loop runs on while the monitor starts and ends, so that the card stays warm."""
     record.unlink(missing_ok=True)
-    with subprocess.Popen([*MONITOR, str(record), "--", "cat"], stdin=subprocess.PIPE) as monitor:
+    command = [*MONITOR, str(record), "--interval", f"{interval_s:g}s", "--", "cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as monitor:
         while not (record.exists() and '"power_w"' in record.read_text()):
             if monitor.poll() is not None or (
                 record.exists() and '"gpus":[]' in record.read_text()
@@ -108,28 +111,41 @@ def interleaved(
     return rounds
 
 
-def overhead(loop: Loop, seconds: float, record: Path) -> None:
-    def block() -> float:
-        return loop.mean_step(INTERVAL_S)
+def started(loop: Loop, seconds: float, record: Path) -> None:
+    def twice_with() -> list[float]:
+        with monitored(loop, record, INTERVAL_S):
+            return [loop.mean_step(), loop.mean_step()]
 
-    def started() -> list[float]:
-        with monitored(loop, record):
-            return [block(), block()]
+    report("seer monitor, started and ended", interleaved(loop.mean_step, twice_with, seconds))
 
-    def resumed() -> list[float]:
+
+def paused(loop: Loop, seconds: float, record: Path, interval_s: float) -> None:
+    """A monitor reads at once when it resumes, so it reads more often here than it would."""
+    watched = []
+
+    def twice_with() -> list[float]:
+        start = time.perf_counter()
         monitor.send_signal(signal.SIGCONT)
-        try:
-            return [block(), block()]
-        finally:
-            monitor.send_signal(signal.SIGSTOP)
+        means = [loop.mean_step(), loop.mean_step()]
+        monitor.send_signal(signal.SIGSTOP)
+        watched.append(time.perf_counter() - start)
+        return means
 
-    report("seer monitor, started and ended", interleaved(block, started, 0.35 * seconds))
-    with monitored(loop, record) as monitor:
+    with monitored(loop, record, interval_s) as monitor:
         monitor.send_signal(signal.SIGSTOP)
         try:
-            report("seer monitor, paused and resumed", interleaved(block, resumed, 0.55 * seconds))
+            before = record.read_text().count('"gpu":')
+            rounds = interleaved(loop.mean_step, twice_with, seconds)
+            rate = (record.read_text().count('"gpu":') - before) / sum(watched)
         finally:
             monitor.send_signal(signal.SIGCONT)
+        report(f"seer monitor, paused and resumed, {rate:.1f} readings a second", rounds)
+
+
+def overhead(loop: Loop, seconds: float, record: Path) -> None:
+    paused(loop, 0.5 * seconds, record, INTERVAL_S)
+    paused(loop, 0.2 * seconds, record, INTERVAL_S / 10)
+    started(loop, 0.2 * seconds, record)
     for _ in range(10):
         loop.step(seer.phase)
     phased = interleaved(loop.step, lambda: [loop.step(seer.phase) for _ in range(2)], seconds / 10)

@@ -5,12 +5,13 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _FROM_KEYS = ("SIGINT", "SIGQUIT")
 _LOOK_S = 0.1
+_TELLS_SENDER = hasattr(signal, "sigwaitinfo")
 
 
 def _handled() -> list[signal.Signals]:
@@ -30,6 +31,8 @@ def run(command: Sequence[str], started: Callable[[], None]) -> int:
             stack.callback(signal.signal, number, before)
         process = subprocess.Popen(command, close_fds=False)
         started()
+        if _TELLS_SENDER:
+            stack.enter_context(_woken_regularly())
         while process.poll() is None:
             while pending:
                 process.send_signal(pending.pop(0))
@@ -37,23 +40,44 @@ def run(command: Sequence[str], started: Callable[[], None]) -> int:
     return process.returncode
 
 
+@contextmanager
+def _woken_regularly() -> Iterator[None]:
+    """A time limit for `sigwaitinfo`, which misses the signals that other threads take.
+
+    Python's `sigtimedwait` has one, but makes up a signal if the process is stopped past it.
+    """
+    sleeper, ended = threading.get_ident(), threading.Event()
+
+    def wake() -> None:
+        while not ended.wait(_LOOK_S):
+            signal.pthread_kill(sleeper, signal.SIGCHLD)
+
+    waker = threading.Thread(target=wake, daemon=True)
+    waker.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        waker.join()
+
+
 def _await_signal(process: "subprocess.Popen[bytes]", numbers: list[signal.Signals]) -> list[int]:
     """Wait a moment, and give the signals of that time that the command has not had itself.
 
     A terminal sends Ctrl-C to both processes, and many programs take a second one as an order to
-    stop without saving. Only `sigtimedwait` tells who sent a signal.
+    stop without saving. Only `sigwaitinfo` tells who sent a signal.
     """
-    if not hasattr(signal, "sigtimedwait"):
+    if not _TELLS_SENDER:
         with suppress(subprocess.TimeoutExpired):
             process.wait(_LOOK_S)
         return []
     awaited = [*numbers, signal.SIGCHLD]
     before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
-        info = signal.sigtimedwait(awaited, _LOOK_S)
+        info = signal.sigwaitinfo(awaited)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    if info is None or info.si_signo not in numbers:
+    if info.si_signo not in numbers:
         return []
     typed = signal.Signals(info.si_signo).name in _FROM_KEYS and info.si_code > 0
     return [] if typed else [info.si_signo]

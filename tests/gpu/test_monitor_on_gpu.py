@@ -66,6 +66,7 @@ def test_the_card_is_found_by_what_cuda_shows(tmp_path):
 def test_phases_time_the_gpu_and_do_not_wait_for_it(torch):
     with seer.phase("first"):
         pass
+    opening_ms = phases()["other"].gpu_ms  # The first phase opens NVML while the GPU waits.
     start = time.perf_counter()
     for _ in range(2):
         with seer.phase("outer"):
@@ -78,8 +79,9 @@ def test_phases_time_the_gpu_and_do_not_wait_for_it(torch):
     unit_ms = 1000 * (time.perf_counter() - start) / 4
     rows = phases()
     assert 1000 * queued < unit_ms / 4
-    for name, units in {"outer": 3, "outer/inner": 2, "outer/other": 1, "other": 1}.items():
+    for name, units in {"outer": 3, "outer/inner": 2, "outer/other": 1}.items():
         assert rows[name].gpu_ms == pytest.approx(units * unit_ms, rel=0.1)
+    assert rows["other"].gpu_ms - opening_ms == pytest.approx(unit_ms, rel=0.1)
 
 
 def test_phases_see_memory_as_the_framework_and_nvidia_smi_do(torch):
