@@ -11,7 +11,7 @@ from seer.logs.moments import DAY_S
 
 _ZONE_STEP_S, _ZONE_RANGE_S = 900, 26 * 3600
 _SAME_LENGTH = 0.15
-_DATED = (Clock.UNIX, Clock.LOCAL)
+_WALL_CLOCKS = {Clock.UNIX, Clock.LOCAL, Clock.DAY}
 
 
 class Alignment(NamedTuple):
@@ -74,11 +74,13 @@ def _by_length(run: Run, readings: Readings, start: float, end: float) -> Alignm
             scale = float(length / (end - start))
             assumption = f"taking the steps to begin and end with {what}"
             return Alignment(readings, scale, covered[0] - spacing / 2 - scale * start, assumption)
+    if run.clock is readings.clock is Clock.OWN and times[0] < end and start < times[-1]:
+        return Alignment(readings, assumption="taking their times to count from the same moment")
     return None
 
 
 def align(run: Run, readings: Readings) -> Alignment | None:
     start, end = float(run.ends[0] - run.durations[0]), float(run.ends[-1])
-    if {run.clock, readings.clock} <= {*_DATED, Clock.DAY}:
+    if {run.clock, readings.clock} <= _WALL_CLOCKS:
         return _by_clocks(run, readings, start, end)
     return _by_length(run, readings, start, end)

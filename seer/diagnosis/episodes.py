@@ -19,6 +19,8 @@ LEAST_SLOWDOWN = 1.05
 """Of a lasting stretch. Cards drift by a few percent as they warm up."""
 
 _SPIKE = 1.25
+_SHARP = 2.5
+"""A step this slow is a stall however few steps it loses, if they are 1% of the run."""
 _NEIGHBOURS = 5
 _NEAR_NORMAL = 1.03
 _LASTING_STEPS, _LASTING_ROWS = 10, 3
@@ -75,7 +77,12 @@ def _spikes(run: Run) -> tuple[series.Mask, Floats]:
     sd = series.noise(logs) * np.sqrt(np.median(sizes))
     factor = max(_SPIKE, np.exp(min(series.SIGNIFICANT * sd, 3)))
     sure = run.durations - run.errors
-    return sure > np.maximum(factor * run.counts, run.counts + 1) * bar, medians.repeat(sizes)
+    spikes = sure > np.maximum(factor * run.counts, run.counts + 1) * bar
+    # The median overlooks a level of two rows, which at the end may be many steps that stay slow.
+    last = run.durations[-2:] / run.counts[-2:]
+    if run.counts[-2:].sum() >= _LASTING_STEPS and last.max() < _SPIKE * last.min():
+        spikes[-2:] = False
+    return spikes, medians.repeat(sizes)
 
 
 def _lasting_steps(run: Run) -> float:
@@ -116,7 +123,9 @@ def _start_rows(run: Run, marked: series.Mask, usual: float) -> int:
 def _lasts(run: Run, rows: slice, slowdown: float) -> bool:
     steps, count = run.counts[rows].sum(), rows.stop - rows.start
     if rows.stop == len(run.counts):
-        enough = count >= _LASTING_ROWS or (count > 1 and slowdown < _HALT)
+        enough = count >= _LASTING_ROWS or (
+            count > 1 and (slowdown < _HALT or steps >= _LASTING_STEPS)
+        )
     else:
         enough = count >= _LASTING_ROWS and (slowdown < _HALT or steps > _HALT_STEPS)
     return bool(enough and steps >= _lasting_steps(run))
@@ -126,7 +135,8 @@ def _is_worth_telling(run: Run, episode: Episode) -> bool:
     if episode.lost <= run.errors[episode.rows.start] + run.errors[episode.rows.stop - 1]:
         return False
     if episode.kind == "stall":
-        return episode.steps_lost >= LEAST_STEPS_LOST
+        sharp = max((_SHARP - 1) * run.counts[episode.rows].sum(), run.counts.sum() / 100)
+        return bool(episode.steps_lost >= min(LEAST_STEPS_LOST, sharp))
     least = (
         min(LEAST_STEPS_LOST, run.counts.sum() / 20)
         if episode.kind == "throttle"

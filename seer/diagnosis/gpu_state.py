@@ -28,10 +28,11 @@ _ADVICE = {
 """The reasons that slow work down, the gravest first."""
 HOLDING_BACK = sum(THROTTLE_BITS[reason] for reason in _ADVICE)
 _AT_LIMIT, _HOT_C = 0.95, 83
+_ALL = slice(None)
 
 
-def reason_bits(readings: Readings) -> np.typing.NDArray[np.int64]:
-    return np.nan_to_num(readings["throttle_reasons"]).astype(np.int64)
+def reason_bits(readings: Readings, rows: Mask | slice = _ALL) -> np.typing.NDArray[np.int64]:
+    return np.nan_to_num(readings["throttle_reasons"][rows]).astype(np.int64)
 
 
 def highest(values: Floats) -> float:
@@ -67,7 +68,7 @@ class State(NamedTuple):
 
     @classmethod
     def of(cls, readings: Readings, rows: Mask | slice) -> "State":
-        bits = np.nan_to_num(readings["throttle_reasons"][rows]).astype(np.int64)
+        bits = reason_bits(readings, rows)
         reasons = [
             name for name in _ADVICE if 4 * np.count_nonzero(bits & THROTTLE_BITS[name]) > len(bits)
         ]
@@ -82,7 +83,7 @@ class State(NamedTuple):
         )
 
     def beside(self, usual: "State") -> str:
-        """Such as `clock 1400 MHz (usually 1980), 700 W`."""
+        """Such as `clock 1400 MHz (against 1980), power 700 W`."""
         parts = []
         for sensor, form, least in (
             ("sm_clock_mhz", "clock {:.0f} MHz", 0.02),

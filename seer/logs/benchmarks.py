@@ -7,7 +7,7 @@ from functools import partial
 
 from seer.logs.contents import Timing
 from seer.logs.lines import Warn
-from seer.logs.table import SECONDS, Table, quantity, unit_of
+from seer.logs.table import SECONDS, UNIT, Table, quantity, unit_of
 from seer.traces.values import LocalNumbers
 
 PRECISIONS = {
@@ -31,7 +31,7 @@ _PRECISION = re.compile(
 )
 _RESULT = re.compile(
     r"(?<![\w.+])(?<!\d,)(\d[\d.,]{0,30}(?:e-?\d\d?)?) ?(?:(?:\+/?-|\u00b1) ?[\d.,]{1,30} ?)?"
-    rf"(?:([a-z]{{2,12}})(?:/| per )s(?:ec(?:ond)?)?|(fps)|({'|'.join(SECONDS)}))\b",
+    rf"(?:([a-z]{{2,12}})(?:/| per )s(?:ec(?:ond)?)?|(fps)|{UNIT})\b",
     re.IGNORECASE,
 )
 _RESULT_TITLE = (

@@ -18,11 +18,10 @@ _MOMENT = re.compile(
 )
 
 
-def clock_of(text: str) -> Clock | None:
-    """None for a text that is no moment."""
+def clock_of(text: str) -> Clock:
     match = _MOMENT.fullmatch(text)
     if not match:
-        return None
+        return Clock.OWN
     if not (match[1] or match[5]):
         return Clock.DAY
     return Clock.UNIX if match["zone"] else Clock.LOCAL
@@ -63,14 +62,11 @@ def moment(text: str) -> float:
     return start.timestamp() + seconds
 
 
-def past_midnight(times: Floats) -> Floats:
-    """Times of day that go on counting where the clock starts again."""
-    return times + DAY_S * np.cumsum(np.diff(times, prepend=times[:1]) < -DAY_S / 2)
-
-
-def unix_seconds(numbers: Floats) -> Floats | None:
-    """Numbers that are Unix times of this era, in seconds or a thousandth, millionth or less."""
-    for scale in (1, 1e3, 1e6, 1e9):
-        if numbers.min() / scale > 1e9 and numbers.max() / scale < 4e9:
-            return numbers / scale
-    return None
+def on_clock(times: Floats, clock: Clock) -> tuple[Floats, Clock]:
+    """Times of day count on past midnight. Plain numbers may be Unix times, in s, ms, us or ns."""
+    if clock is Clock.DAY:
+        return times + DAY_S * np.cumsum(np.diff(times, prepend=times[:1]) < -DAY_S / 2), clock
+    for scale in (1, 1e3, 1e6, 1e9) if clock is Clock.OWN else ():
+        if times.min() / scale > 1e9 and times.max() / scale < 4e9:
+            return times / scale, Clock.UNIX
+    return times, clock

@@ -11,7 +11,7 @@ from seer.gpu.sensors import THROTTLE_BITS
 from seer.logs import moments
 from seer.logs.contents import Clock, Floats, Readings
 from seer.logs.lines import Warn
-from seer.logs.table import Labels, Table, groups
+from seer.logs.table import IN_UNIT, Labels, Table, groups, unit_of
 
 _REASONS = "clocks_(throttle|event)_reasons_"
 _SENSORS = {
@@ -43,18 +43,14 @@ _QUERY_FIELD = re.compile(
     re.I,
 )
 _IDENTITIES = ("index|gpu|idx", "(gpu_)?uuid", "pci_bus_id|gpu_bus_id", "(gpu_)?serial")
+_TIMES = (rf"(time(_?stamp)?|date_?time){IN_UNIT}", rf"(t|elapsed(_time)?){IN_UNIT}|seconds")
 _MOST_GPUS = 64
 
 
-def _first(table: Table, patterns: tuple[str, ...]) -> int | None:
-    found = (table.find(pattern) for pattern in patterns)
-    return next((column for column in found if column is not None), None)
-
-
 def fits(table: Table) -> bool:
-    sensors = [_first(table, titles) for titles in _SENSORS.values()]
+    sensors = [table.find(*titles) for titles in _SENSORS.values()]
     has_sensor = any(column is not None and table.sample(column) for column in sensors)
-    if has_sensor and table.find("gpu|time(stamp)?") is not None:
+    if has_sensor and table.find("gpu", *_TIMES) is not None:
         return True
     if {"gpu", "fb", "bar1"} <= set(table.keys):
         return True
@@ -81,7 +77,7 @@ class SensorColumns:
     """Those of a table's columns that hold a GPU's sensors."""
 
     def __init__(self, table: Table) -> None:
-        found = {sensor: _first(table, titles) for sensor, titles in _SENSORS.items()}
+        found = {sensor: table.find(*titles) for sensor, titles in _SENSORS.items()}
         self._sensors = {sensor: column for sensor, column in found.items() if column is not None}
         self.readers: dict[int, Callable[[str], float]] = {
             column: _mask if sensor == "throttle_reasons" else table.number
@@ -119,17 +115,14 @@ def _places_in_bursts(times: Floats) -> Floats:
 def read(table: Table, warn: Warn) -> list[Readings]:
     sensors, labels = SensorColumns(table), Labels()
     readers = dict(sensors.readers)
-    identity, time, date = (
-        _first(table, _IDENTITIES),
-        table.find("time(stamp)?"),
-        table.find("date"),
-    )
+    identity, time, date = table.find(*_IDENTITIES), table.find(*_TIMES), table.find("date")
     clock = Clock.ROWS
     if identity is not None:
         readers[identity] = labels.number
     if time is not None and (sample := table.sample(time)):
-        clock = moments.clock_of(sample[0]) or Clock.OWN
-        readers[time] = table.number if clock is Clock.OWN else moments.moment
+        clock = moments.clock_of(sample[0])
+        in_seconds = partial(table.seconds, scale=unit_of(table.keys[time]))
+        readers[time] = in_seconds if clock is Clock.OWN else moments.moment
     if clock is Clock.DAY and date is not None:
         readers[date], clock = moments.midnight, Clock.LOCAL
     columns = table.columns(readers or {0: lambda cell: 0}, warn)
@@ -141,10 +134,7 @@ def read(table: Table, warn: Warn) -> list[Readings]:
     times = times[timed]
     if not len(times):
         raise InputError(f"{table.name}: no row has a time")
-    if clock is Clock.DAY:
-        times = moments.past_midnight(times)
-    elif clock is Clock.OWN and (unix := moments.unix_seconds(times)) is not None:
-        times, clock = unix, Clock.UNIX
+    times, clock = moments.on_clock(times, clock)
     if not np.ptp(times):
         clock = Clock.ROWS
     gpus = _places_in_bursts(times) if identity is None else columns[identity][timed]

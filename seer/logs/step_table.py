@@ -7,35 +7,45 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seer.errors import InputError
+from seer.errors import InputError, quoted
 from seer.logs import moments
 from seer.logs.contents import Clock, Floats, Readings, Run
 from seer.logs.lines import Warn
 from seer.logs.smi import SensorColumns
-from seer.logs.table import SECONDS, Labels, Table, groups, quantity, unit_of
+from seer.logs.table import IN_UNIT, UNIT, Labels, Table, groups, quantity, unit_of
 
 _A_STEP = "(step|iter|iteration|it|batch)"
-_UNIT = f"({'|'.join(SECONDS)})"
-_IN_UNIT = f"(_(in_)?{_UNIT})?"
 _STEPS = (
-    r"((global|train|training)_(per_)?)?(step|iter|iteration)s?(_(no|nr|num|number|id|idx|index))?",
+    r"((global|train|training)_(per_)?)?(step|iter|iteration)s?"
+    r"(_(no|nr|num|number|id|idx|index|count))?",
     r"it|batch(_(idx|index|id))?",
     r"epoch",
 )
+_COUNTER = r"n|i|idx|index|no|nr|"
+"""Beside a time and nothing else, these count steps too."""
 _DURATION = (
     rf"(train_(per_)?)?({_A_STEP}_?(time|duration|latency)|duration|latency|dt|time_per_{_A_STEP})"
-    rf"{_IN_UNIT}|{_UNIT}_per_{_A_STEP}|{_A_STEP}_{_UNIT}"
+    rf"{IN_UNIT}|{UNIT}_per_{_A_STEP}|{_A_STEP}_{UNIT}"
 )
-_MOMENT = rf"(time_?stamp|ts|date_?time|(unix|epoch|end)_time|unix){_IN_UNIT}"
+_MOMENT = rf"(time_?stamp|ts|date_?time|(unix|epoch|end)_time|unix){IN_UNIT}"
 _EITHER = (
     rf"(t|time|(time_)?elapsed|(elapsed|wall|total|run|cumulative)(_?(clock|time))*)"
-    rf"{_IN_UNIT}|{_UNIT}"
+    rf"{IN_UNIT}|{UNIT}"
 )
 """Titles that people give both to a step's duration and to the time since the start."""
-_RATE = r"(\w+_)?(throughput|speed|ips|fps)|\w+_per_(s|sec|second)"
+_SOME_TIME = (
+    r"(?!(\w+_)?(eta|remaining|left|data|load\w*|wait|zone)(_|$))"
+    rf"((\w+_)?([a-z]*time|timing|duration|latency|elapsed)(_\w+)?|\w+_{UNIT}|delta(_t)?)"
+)
+"""Any other title of a time, but for those that are clearly not a step's."""
+_RATE = (
+    r"(\w+_)?(throughput(_\w+)?|speed|ips|fps)|rate|\w+_per_(s|sec|second)"
+    r"|(images?|imgs?|samples|examples|tokens|frames|items)_(s|sec)"
+)
 _STEP_RATE = rf"{_A_STEP}s?_per_\w+"
 _GROUP = r"run(_id|_name)?|rank|worker|gpu"
 _FINE_DIGITS = 7
+_MOST_BACKWARDS = 0.25
 
 
 class _Layout(NamedTuple):
@@ -47,17 +57,21 @@ class _Layout(NamedTuple):
 
 
 def _layout(table: Table) -> _Layout:
-    steps = (table.find(pattern) for pattern in _STEPS)
-    step = next((column for column in steps if column is not None), None)
-    return _Layout(step, *map(table.find, (_DURATION, _MOMENT, _EITHER, _RATE)))
+    step = table.find(*_STEPS, *[_COUNTER] * (len(table.keys) == 2))
+    times = [table.find(pattern) for pattern in (_DURATION, _MOMENT, _EITHER, _RATE)]
+    layout = _Layout(step, *times)
+    if set(times) == {None} and table.find(_STEPS[0]) is not None:
+        return layout._replace(either=table.find(_SOME_TIME))
+    return layout
 
 
 def fits(table: Table) -> bool:
     step, *times = _layout(table)
     if step is None:
         # A profiler's table has durations too, but none that is said to be a step's.
-        step = times[0]
-        if step is None or not (len(table.keys) == 1 or re.search(_A_STEP, table.keys[step])):
+        alone = len(table.keys) == 1
+        step = table.find(_DURATION, *[_EITHER] * alone)
+        if step is None or not (alone or re.search(_A_STEP, table.keys[step])):
             return False
     if all(column is None for column in times):
         return False
@@ -82,6 +96,10 @@ def _counts_up(times: Floats, steps: Floats) -> bool:
         return False
     if np.nanmin(times) > 1e9:
         return True
+    # A clock may be too coarse to move in each step, but it does not stand still for long.
+    rests = np.diff(np.flatnonzero(np.r_[True, changes > 0, True]))
+    if rests.max() > max(4 * np.median(rests), len(changes) / 10):
+        return False
     grows = np.nanmax(times) >= min(3, len(times) / 2) * np.nanmin(times) or np.nanmin(times) > 2
     return bool(grows and np.sum(changes > 0) >= min(8, len(changes)))
 
@@ -100,6 +118,19 @@ def _pauses_included(durations: Floats, counts: Floats, ends: Floats) -> tuple[F
     return durations + np.where(is_pause, unseen, 0), ends
 
 
+def _across_epochs(steps: Floats, epochs: Floats, labels: Floats) -> Floats:
+    """Steps that start again in each epoch are counted on, since the run goes on."""
+    counted = steps.copy()
+    for rows in groups(labels):
+        rows = rows[~np.isnan(steps[rows])]
+        changes = np.diff(steps[rows])
+        if (changes > 0).any():
+            again = (changes < 0) & (np.diff(epochs[rows]) > 0)
+            shifts = np.where(again, np.median(changes[changes > 0]) - changes, 0)
+            counted[rows[1:]] += shifts.cumsum()
+    return counted
+
+
 def _stretches(
     steps: Floats, labels: Floats, known: Floats
 ) -> Iterator[np.typing.NDArray[np.intp]]:
@@ -114,25 +145,35 @@ def _stretches(
 
 def read(table: Table, warn: Warn) -> list[Run]:
     layout, sensors = _layout(table), SensorColumns(table)
+    guesses = [quoted(table.titles[column]) for column in table.find_all(_SOME_TIME)]
+    if len(guesses) > 1 and table.find(_DURATION, _MOMENT, _EITHER, _RATE) is None:
+        raise InputError(
+            f"{table.name}: {' or '.join(guesses[:4])} may be a step's time: call one `step_time`"
+        )
     readers: dict[int, Callable[[str], float]] = dict(sensors.readers)
-    clocks: dict[int, Clock | None] = {}
+    clocks: dict[int, Clock] = {}
     for column in (layout.duration, layout.moment, layout.either):
         if column is not None and (sample := table.sample(column)):
             clocks[column] = moments.clock_of(sample[0])
             in_seconds = partial(table.seconds, scale=unit_of(table.keys[column]))
-            readers[column] = moments.moment if clocks[column] else in_seconds
+            readers[column] = in_seconds if clocks[column] is Clock.OWN else moments.moment
     readers |= {column: table.number for column in (layout.step, layout.rate) if column is not None}
     if (group := table.find(_GROUP)) is not None:
         readers[group] = Labels().number
+    if (epoch := table.find("epoch")) is not None and epoch != layout.step:
+        readers[epoch] = Labels().number
     columns = table.columns(readers or {0: table.number}, warn)
     size = len(next(iter(columns.values())))
     steps = np.arange(1.0, size + 1) if layout.step is None else columns[layout.step]
     labels = np.zeros(size) if group is None else columns[group]
+    if epoch is not None and epoch != layout.step:
+        steps = _across_epochs(steps, columns[epoch], labels)
 
     duration, end = (at if at in clocks else None for at in (layout.duration, layout.moment))
     if layout.either in clocks:
         order = np.concatenate(list(_stretches(steps, labels, columns[layout.either])))
-        if clocks[layout.either] or _counts_up(columns[layout.either][order], steps[order]):
+        dated = clocks[layout.either] is not Clock.OWN
+        if dated or _counts_up(columns[layout.either][order], steps[order]):
             end = layout.either if end is None else end
         elif duration is None:
             duration = layout.either
@@ -152,8 +193,14 @@ def read(table: Table, warn: Warn) -> list[Run]:
         counts = np.diff(steps[rows])
         counts = np.r_[np.clip(steps[rows[0]], 1, counts[0]), counts]
         if end is not None:
-            ends, clock = _ends(columns[end][rows], clocks[end])
+            ends, clock = moments.on_clock(columns[end][rows], clocks[end])
         if paces is None:
+            if np.mean(np.diff(ends) < 0) > _MOST_BACKWARDS:
+                title = quoted(table.titles[end or 0])
+                raise InputError(
+                    f"{table.name}, column {title}: the times often go back; "
+                    "if they are durations, call the column `step_time`"
+                )
             durations, errors = np.diff(ends).clip(0), np.full(len(rows) - 1, _resolution(ends))
             rows, counts, ends = rows[1:], counts[1:], ends[1:]
         else:
@@ -175,11 +222,3 @@ def read(table: Table, warn: Warn) -> list[Run]:
     if not runs:
         raise InputError(f"{table.name}: a step log needs two steps with a time, at the least")
     return runs
-
-
-def _ends(times: Floats, clock: Clock | None) -> tuple[Floats, Clock]:
-    if clock is Clock.DAY:
-        return moments.past_midnight(times), clock
-    if clock is None and (unix := moments.unix_seconds(times)) is not None:
-        return unix, Clock.UNIX
-    return times, clock or Clock.OWN

@@ -20,8 +20,11 @@ HEAD_LINES = 300
 SECONDS = {
     **{unit: nanoseconds / 1e9 for unit, nanoseconds in NANOSECONDS.items()},
     **{"secs": 1.0, "seconds": 1.0, "millis": 1e-3, "milliseconds": 1e-3, "microseconds": 1e-6},
-    **{"min": 60.0, "minutes": 60.0},
+    **{"millisecs": 1e-3, "msecs": 1e-3, "min": 60.0, "minutes": 60.0},
 }
+UNIT = f"({'|'.join(SECONDS)})"
+IN_UNIT = f"(_(in_)?{UNIT})?"
+"""Patterns for a unit of time, and for the end of a key that may name one."""
 
 _SEPARATORS = ",;\t| "
 _MAX_HEADER = 1 << 14
@@ -79,8 +82,13 @@ class Table:
         self.keys = [key_of(title) for title in self.titles]
         self._numbers, self._has_point = LocalNumbers(), True
 
-    def find(self, pattern: str) -> int | None:
-        return next((at for at, key in enumerate(self.keys) if re.fullmatch(pattern, key)), None)
+    def find_all(self, *patterns: str) -> Iterator[int]:
+        """The columns whose keys fit, those of the first pattern first."""
+        for pattern in patterns:
+            yield from (at for at, key in enumerate(self.keys) if re.fullmatch(pattern, key))
+
+    def find(self, *patterns: str) -> int | None:
+        return next(self.find_all(*patterns), None)
 
     def _is_row(self, line: str) -> bool:
         return not _NO_ROW.match(line) and line.strip() != self._header

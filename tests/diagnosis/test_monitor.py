@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,15 @@ def test_ctrl_c_in_a_terminal_is_not_doubled(tmp_path):
         assert monitor.wait(30) == 11
     os.close(keyboard)
     os.close(terminal)
+
+
+def test_signals_are_passed_on_after_seer_was_stopped_for_a_while(tmp_path):
+    with start(tmp_path / "r", sys.executable, "-c", COUNTS_SIGNALS) as monitor:
+        monitor.stdout.readline()
+        for number in (signal.SIGSTOP, signal.SIGUSR1, signal.SIGCONT):
+            monitor.send_signal(number)
+            time.sleep(0.15)
+        assert monitor.wait(30) == 10
 
 
 def test_it_dies_of_the_signal_that_ended_the_command(tmp_path):

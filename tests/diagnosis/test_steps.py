@@ -93,6 +93,30 @@ def test_a_slow_start_is_neither(diagnose, write):
         assert found["last_step"] == approx(steps, abs=12)
 
 
+@pytest.mark.parametrize("factor", [1.5, 3.5])
+def test_the_last_two_lines_of_a_log_are_enough_to_last(diagnose, factor):
+    times = steady(0, 100) * np.repeat([1, factor], [80, 20])
+    assert [(f["kind"], f["first_step"]) for f in diagnose(tf_log(times))] == [("throttle", 81)]
+
+
+def test_a_short_halt_counts_only_in_a_short_run(diagnose):
+    times = steady(0, 1000)
+    times[30] *= 3
+    assert [kinds(diagnose(step_csv(times[:steps]))) for steps in (60, 1000)] == [["stall"], []]
+
+
+def test_durations_that_hold_and_then_only_rise_are_no_clock(diagnose):
+    times = np.r_[[100] * 30, 102:162:2]
+    assert kinds(diagnose(step_csv(times, "step,time_ms"))) == ["throttle"]
+
+
+def test_readings_that_count_from_the_same_start_may_end_early(diagnose):
+    times = steady(0, 200, seconds=0.5) * np.repeat([1, 1.3], 100)
+    log = table("time_ms,sm_clock_mhz", range(0, 80_000, 1000), np.repeat([1900, 1450], [50, 30]))
+    (found,) = diagnose(step_csv(times.cumsum()), log)
+    assert (found["kind"], found["first_step"], found["sm_clock_mhz"]) == ("throttle", 101, 1450)
+
+
 def test_all_three_in_one_run(diagnose):
     times = steady(0, 500)
     times[0] *= 80

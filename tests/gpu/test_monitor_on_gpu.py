@@ -21,9 +21,9 @@ CYCLES = 100_000_000
 @pytest.fixture
 def torch():
     torch = pytest.importorskip("torch")
-    torch.cuda._sleep(1)
     with seer.phase("warming up"):
         torch.ones(1, device="cuda")
+        torch.cuda._sleep(1)
     seer.phase.reset()
     yield torch
     seer.phase.reset()
