@@ -121,7 +121,7 @@ def started(loop: Loop, seconds: float, record: Path) -> None:
 
 def paused(loop: Loop, seconds: float, record: Path, interval_s: float) -> None:
     """A monitor reads at once when it resumes, so it reads more often here than it would."""
-    watched = []
+    watched = list[float]()
 
     def twice_with() -> list[float]:
         start = time.perf_counter()

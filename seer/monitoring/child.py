@@ -1,6 +1,8 @@
 """Running a command so that whoever started seer seems to deal with the command itself."""
 
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +24,17 @@ def _handled() -> list[signal.Signals]:
     return [number for number in known if signal.getsignal(number) not in (signal.SIG_IGN, None)]
 
 
+def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
+    """A script without a #! line goes to sh, as `env` and `time` send it."""
+    try:
+        return subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or os.name != "posix":
+            raise
+    script = shutil.which(command[0]) or command[0]
+    return subprocess.Popen(["/bin/sh", script, *command[1:]], close_fds=False)
+
+
 def run(command: Sequence[str], started: Callable[[], None]) -> int:
     """The command's status, which is minus the signal's number if one ended it."""
     numbers, pending = _handled(), list[int]()
@@ -29,7 +42,7 @@ def run(command: Sequence[str], started: Callable[[], None]) -> int:
         for number in numbers:
             before = signal.signal(number, lambda number, frame: pending.append(number))
             stack.callback(signal.signal, number, before)
-        process = subprocess.Popen(command, close_fds=False)
+        process = _start(command)
         started()
         if _TELLS_SENDER:
             stack.enter_context(_woken_regularly())

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from seer.monitoring import child
 from tests.conftest import SEER, assert_refused, fake_machine, run_seer
 from tests.fakes.runs import wait_until
 
@@ -132,6 +133,12 @@ def test_a_kill_loses_neither_the_readings_nor_the_run(tmp_path, run):
     assert f"{len(entries(record)) - 1} readings of 1 GPU" in run(record).stderr
     cut = run(record.read_bytes()[:-20])
     assert (cut.returncode, "the last reading is cut off" in cut.stderr) == (0, True)
+
+
+def test_a_script_without_a_first_line_runs_as_in_a_shell(tmp_path):
+    (script := tmp_path / "train").write_text('exit "$1"\n')
+    script.chmod(0o755)
+    assert child.run([str(script), "4"], lambda: None) == 4
 
 
 def test_bad_arguments_are_refused_before_anything_is_written(cli, tmp_path):
