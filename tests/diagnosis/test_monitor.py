@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from seer.monitoring import child
 from tests.conftest import SEER, assert_refused, fake_machine, run_seer
 from tests.fakes.runs import wait_until
 
@@ -105,6 +107,15 @@ def test_ctrl_c_in_a_terminal_is_not_doubled(tmp_path):
     os.close(terminal)
 
 
+def test_signals_are_passed_on_after_seer_was_stopped_for_a_while(tmp_path):
+    with start(tmp_path / "r", sys.executable, "-c", COUNTS_SIGNALS) as monitor:
+        monitor.stdout.readline()
+        for number in (signal.SIGSTOP, signal.SIGUSR1, signal.SIGCONT):
+            monitor.send_signal(number)
+            time.sleep(0.15)
+        assert monitor.wait(30) == 10
+
+
 def test_it_dies_of_the_signal_that_ended_the_command(tmp_path):
     with start(tmp_path / "r", "/bin/sh", "-c", "echo; exec /bin/sleep 60") as monitor:
         monitor.stdout.readline()
@@ -122,6 +133,12 @@ def test_a_kill_loses_neither_the_readings_nor_the_run(tmp_path, run):
     assert f"{len(entries(record)) - 1} readings of 1 GPU" in run(record).stderr
     cut = run(record.read_bytes()[:-20])
     assert (cut.returncode, "the last reading is cut off" in cut.stderr) == (0, True)
+
+
+def test_a_script_without_a_first_line_runs_as_in_a_shell(tmp_path):
+    (script := tmp_path / "train").write_text('exit "$1"\n')
+    script.chmod(0o755)
+    assert child.run([str(script), "4"], lambda: None) == 4
 
 
 def test_bad_arguments_are_refused_before_anything_is_written(cli, tmp_path):
