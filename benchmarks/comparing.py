@@ -28,7 +28,8 @@ def timings(pairs: pd.DataFrame, side: str) -> list[Timing]:
     ]
 
 
-def main(folder: Path) -> None:
+def main() -> None:
+    folder = Path(sys.argv[1] if len(sys.argv) > 1 else "data")
     frame = pd.concat(
         read_table(path, "measurements").frame.assign(shard=shard)
         for shard, path in enumerate(find_tables([folder], "measurements"))
@@ -47,4 +48,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "data"))
+    main()

@@ -90,7 +90,7 @@ def plan_jobs(line):
         return 0 if args_to_api(arguments, parser) else 1
 
     make_inputs(line)
-    for name in ("Snakefile", "workflow", "profiles"):
+    for name in ("Snakefile", "workflow", "profiles", "notebooks"):
         (shutil.copy if name == "Snakefile" else shutil.copytree)(ROOT / name, name)
     card = Card(0, "NVIDIA H100", "", (9, 0), 1, 1, 1, {})
     with ExitStack() as stack:

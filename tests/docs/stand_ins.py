@@ -1,7 +1,9 @@
 """Small files in the place of those that the docs name."""
 
 import gzip
+import re
 import shutil
+import sqlite3
 from functools import cache
 from types import SimpleNamespace
 from unittest import mock
@@ -9,6 +11,7 @@ from unittest import mock
 import onnx.parser
 from torch import nn
 
+from seer.cli import main
 from seer.tables.io import read_table, write_shard
 from tests.conftest import ROOT
 from tests.sources.helpers import Trace
@@ -17,6 +20,10 @@ FORMATS, TRACES = ROOT / "tests/fixtures/formats", ROOT / "tests/fixtures/traces
 _LAYERS = "n,c,h,w,k,r,s,pad,dtype,layout\n32,64,56,56,128,3,3,1,fp16,nhwc\n"
 _GRAPH = """<ir_version: 8, opset_import: ["": 17]>
 g (float[batch, 3, H, W] x, float[8, 3, 3, 3] w) => (float[] y) { y = Conv (x, w) }"""
+
+_TIMES = "size,time_ms\n64,1.0\n256,4.0\n"
+_BOTH_SIDES = "size,naive_ms,tiled_ms\n64,1.0,2.0\n1024,16.1,8.0\n"
+_LOGS = ROOT / "tests/diagnosis/fixtures"
 
 _read = cache(read_table)
 
@@ -89,22 +96,70 @@ def paper_stage(*names):
     return make
 
 
+def renamed_nsys_report(path):
+    """Its first kernel has the name that a page pairs with another."""
+    database = sqlite3.connect(":memory:")
+    database.deserialize(gzip.decompress((TRACES / "h100-nsys.sqlite.gz").read_bytes()))
+    name = {"old": "scale", "new": "fused_scale"}[path.stem]
+    first = "SELECT demangledName FROM CUPTI_ACTIVITY_KIND_KERNEL LIMIT 1"
+    with database:
+        database.execute(f"UPDATE StringIds SET value = ? WHERE id = ({first})", [name])
+    path.write_bytes(b"NVIDIA Tegra Profiler Report" + database.serialize())
+
+
+def sweep_description(path):
+    """The one that the page shows."""
+    path.write_text(
+        re.search(r"```yaml\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.S)[1]
+    )
+    path.with_suffix(".cu").write_text("__global__ void twice(const float* x, float* y, int n) {}")
+
+
+def sweep_table(path):
+    rows = [
+        f"{n},{threads},{1 + n / threads}"
+        for n in range(10**5, 10**6, 10**5)
+        for threads in (64, 256)
+    ]
+    path.write_text("\n".join(["n,threads,time_us", *rows]))
+
+
+def sweep_model(path):
+    sweep_table(table := path.with_suffix(".csv"))
+    assert main(["train", str(table), "--out", str(path)]) == 0
+
+
+def run_results(path):
+    H100(path / "tables")
+
+
 H100, PAPER = cut("h100/default", "03"), cut("h100-paper", "2")
 
 STAND_INS = {
     **dict.fromkeys(("layers.csv", "problems.csv", "more.csv"), text(_LAYERS)),
     **dict.fromkeys(("trace.json.gz", "rank0.json.gz", "rank1.json.gz"), pytorch_trace),
     **dict.fromkeys(("round1", "round2"), finished_run),
+    **dict.fromkeys(("before.csv", "after.csv"), text(_TIMES)),
+    **dict.fromkeys(("old.nsys-rep", "new.nsys-rep"), renamed_nsys_report),
     "cases.jsonl": text(""),
     "data/h100": H100,
     "data/h100-paper": PAPER,
+    "data/h100/kernels": copy(ROOT / "data/h100/kernels"),
+    "data/h100/test": cut("h100/test", "03"),
     "data/h200": h200,
+    "data/h200/test": cut("h200/test", "03"),
     "ops.txt": text("128 64 80 128 0 3 1 1\n"),
     "report.nsys-rep": nsys_report,
+    "results": run_results,
     "results/mine": H100,
     "results/paper/counted": paper_stage("counters"),
     "results/paper/timed": paper_stage("measurements", "kernels"),
+    "run.jsonl": copy(_LOGS / "h100-monitor-1.jsonl"),
     "seer-h100.json": copy(FORMATS / "paper-model-1.json"),
+    "steps.csv": copy(_LOGS / "h100-steps.csv"),
+    "times.csv": text(_BOTH_SIDES),
+    "twice-model": sweep_model,
+    "twice.yaml": sweep_description,
     "unet.onnx": lambda path: onnx.save(onnx.parser.parse_model(_GRAPH), path),
 }
 """What makes each file or folder, given its path."""

@@ -50,6 +50,12 @@ def runs_briefly(arguments="", constants=()):
     return way
 
 
+def reports_on_a_cut_of_the_shipped_data(line):
+    stand_ins.H100(cut := Path("cut"))
+    runs_briefly("", {"seer.report.study.shipped_tables": lambda gpu, model: cut})(line)
+    assert Path("report.html").exists()
+
+
 def needs_a_gpu(line):
     done = run(line)
     assert done.returncode in (1, 2)
@@ -88,9 +94,15 @@ def names_files(line):
 
 WAYS = {
     r"seer (measure|survey|tune|operators measure) ": needs_a_gpu,
+    r"seer sweep (?!.*--dry-run)": needs_a_gpu,
+    r"seer monitor .*monitoring\.py": needs("a GPU for its training loop", names_files),
+    r"seer report$": reports_on_a_cut_of_the_shipped_data,
     r".*--workflow-profile": needs("Slurm", plans_without_slurm),
     r"snakemake|seer workflow": as_in(
         "test_workflow.py::test_a_bare_run_ends_in_tables_a_model_and_an_evaluation", plan_jobs
+    ),
+    r"seer train \S*(twice|kernels)": as_in(
+        "sweep/test_recorded.py::test_the_picks_for_held_out_sizes_are_within_five_percent_of_the_best"
     ),
     r"seer train": as_in("test_training.py::test_the_test_split_has_no_part_in_a_model"),
     r"seer calibrate --from data/": as_in(
@@ -105,6 +117,8 @@ WAYS = {
     ),
     r"seer paper evaluate": runs_briefly("--splits 2", {"seer.paper.boosted._MOST_ROUNDS": 3}),
     r"python benchmarks/(first_picks|measuring|networks)\.py": needs("a GPU"),
+    r"python benchmarks/monitoring\.py": needs("a GPU and torchvision", names_files),
+    r"python benchmarks/comparing\.py": runs_briefly("data/h100/test"),
     r"python benchmarks/steps\.py": needs("torchvision's own networks"),
     r"python benchmarks/other_cards\.py": needs("NeuSight's tables"),
     r"python benchmarks/parsing\.py --check": needs("a collection of real traces"),
@@ -155,7 +169,8 @@ def test_a_python_example(example):
     code = compile(example.text, example.page, "exec")
     if not re.search(r"\bcupy\b|torch\.cuda", example.text):
         make_inputs(example.text)
-        exec(code, {"seer": seer, "model": stand_ins.network(), "x": torch.ones(1, 3, 8, 8)})
+        x = torch.ones(1, 3, 8, 8)
+        exec(code, {"seer": seer, "model": stand_ins.network(), "x": x, "loader": []})
 
 
 @pytest.mark.parametrize("mention", pages.MENTIONS, ids=str)
