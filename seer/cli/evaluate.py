@@ -23,6 +23,7 @@ from typing import Any, TextIO
 from seer.candidates import LEVELS
 from seer.cli import options
 from seer.cli.predict import sweep_model_in
+from seer.errors import InputError
 from seer.tabular.output import write_rows
 
 _BLOCKS = {
@@ -64,9 +65,12 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 
         evaluate_sweep(args, folder)
         return
+    from seer.sweep.timings import holds_sweep
     from seer.training.dataset import load_dataset
     from seer.training.evaluate import COLUMNS, evaluate, model_for
 
+    if all(path.is_dir() for path in args.tables) and holds_sweep(args.tables):
+        raise InputError("these are a sweep's tables: name the model of that sweep with --model")
     dataset = load_dataset(args.tables)
     model, warning = model_for(dataset, args.gpu, args.model, args.level)
     if warning:

@@ -93,6 +93,10 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         predict(parser, argv, folder)
         return
     _add_arguments(parser)
+    known, unknown = parser.parse_known_args(argv)
+    if unknown and known.model:
+        # They may be a sweep's sizes, and then the model that cannot be read is the fault.
+        registry.read_about(Path(known.model.removesuffix(registry.FILE)))
     args = parser.parse_args(argv)
     top = 1 if str(args.candidate).lower() == BEST else args.top
     demands = Demands(args.level, top, args.workspace, args.deterministic)

@@ -1,6 +1,6 @@
 """Merge measured shards of one card into measurements, kernels and counters tables.
 
-The tables of `seer sweep` are merged too, into a folder each where there are several sweeps. They
+The tables of `seer sweep` are merged too, into a folder each unless one sweep is all there is. They
 keep all their kernels, or with a share of 0 none.
 
 example:
@@ -36,9 +36,11 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     if sweeps := find_tables([shard for shard in args.shards if shard.is_dir()], "sweep"):
         from seer.sweep.table import merge_sweeps
 
-        for folder, rows in merge_sweeps(sweeps, args.out, args.csv, args.kernel_share).items():
+        alone = not any(find_tables(args.shards, name) for name in MEASURED)
+        merged = merge_sweeps(sweeps, args.out, args.csv, args.kernel_share, alone)
+        for folder, rows in merged.items():
             options.say(f"{folder}: {rows} points of a sweep")
-        if not any(find_tables(args.shards, name) for name in MEASURED):
+        if alone:
             return
     counts = merge(args.shards, args.out, args.kernel_share, args.csv, options.warn)
     options.say(f"{args.out}: " + ", ".join(f"{rows} {name}" for name, rows in counts.items()))

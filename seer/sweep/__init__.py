@@ -66,7 +66,7 @@ def read(path: str | os.PathLike[str]) -> "SweepTable":
 def predict(model: str | os.PathLike[str], /, **values: int | float | str) -> list["Pick"]:
     """Rank the variants and settings at a size, fastest first, by a model of `seer train`.
 
-    Every size must be given. A `variant` or a setting keeps only the picks that have it.
+    Give every size that was varied. A `variant` or a setting keeps only the picks that have it.
     """
     from seer.sweep.model import load_model
     from seer.sweep.questions import question_of

@@ -4,10 +4,9 @@ import re
 from decimal import Decimal
 
 from seer.errors import InputError, quoted
-from seer.sweep.layout import Value, plain
+from seer.sweep.layout import NUMBER, Value, plain
 
 _EMPTY = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "-"}
-_PLAIN = re.compile(r"[+-]?([0-9]{1,18}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,'\u2019_\s])[0-9]{3}(\1[0-9]{3}){0,5}([.,]0+)?")
 
 
@@ -47,6 +46,6 @@ def cell_value(cell: object, thousands_mark: str = ",") -> Value | None:
             f"{quoted(text)} is ambiguous, as '{mark}' can mark thousands or decimals: "
             f"write {digits} or {text.replace(',', '.')}0"
         )
-    if _PLAIN.fullmatch(number := text.replace(",", ".")):
+    if NUMBER.fullmatch(number := text.replace(",", ".")):
         return cell_value(int(number) if number.isdecimal() else float(number))
     return text

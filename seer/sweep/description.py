@@ -24,6 +24,7 @@ _TOP = (
 )
 _RESERVED = {"variant", *MEASURED, *PREDICTED}
 _NAME = re.compile(r"\w[\w.+-]{0,59}")
+_BETWEEN_OPTIONS = re.compile(r"(?<=\S)\s+(?=--?[a-zA-Z])")
 
 
 class SizeGrid(NamedTuple):
@@ -185,11 +186,13 @@ class _Reader:
                 )
             arguments = [parameter.name for parameter in parameters]
         defines = named(entry.get("defines"), f"{place}defines")
+        if isinstance(options := entry.get("options"), str):
+            options = _BETWEEN_OPTIONS.split(options.strip())
         return KernelStep(
             *(source, kernel, grid, block),
             Expression(entry.get("shared_bytes", 0), f"{place}shared_bytes"),
             {key: Expression(value, f"{place}defines.{key}") for key, value in defines.items()},
-            [Template(option, f"{place}options") for option in listed(entry.get("options"))],
+            [Template(option, f"{place}options") for option in listed(options)],
             expressions(arguments, f"{place}arguments"),
         )
 
@@ -254,7 +257,9 @@ class _Reader:
         where += [w for w in self._where if self._read([w]) <= available and w.names - of_sizes]
         derived_texts = [(key, part) for key, part in self._let.items() if key in read]
         version = digest(common, steps, derived_texts)
-        return Variant(name, steps, used, where, bool(entry.get("library")), version)
+        if not isinstance(library := entry.get("library", False), bool):
+            raise InputError(f"{place}library: expected true or false")
+        return Variant(name, steps, used, where, library, version)
 
     def _entries(self) -> dict[str, tuple[dict[str, Any], str]]:
         """Each variant as written, and its place. Without any, the top level is the only one."""

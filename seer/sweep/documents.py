@@ -15,11 +15,11 @@ import numpy as np
 from seer.errors import InputError, quoted, require
 from seer.sweep.code import read_text
 from seer.sweep.expressions import Expression
-from seer.sweep.layout import Value, plain
+from seer.sweep.layout import NUMBER, Value, plain
 
 MAX_VALUES = 100_000
 
-_NUMBER = re.compile(r"[+-]?([0-9]{1,18}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
+_ARITHMETIC = re.compile(r"[0-9 ()+-]+(\*\*?|<<)[0-9 ()*<+-]+")
 _TEXT = re.compile(r"[^\s,=]{1,60}")
 
 
@@ -54,6 +54,8 @@ def _from_yaml(text: str) -> Any:
         ) from None
     except yaml.YAMLError as error:
         raise ValueError(str(error).partition("\n")[0]) from None
+    except (LookupError, AttributeError):
+        raise ValueError("a value does not fit its tag") from None
 
 
 def read_document(path: Path) -> Any:
@@ -111,8 +113,10 @@ def expressions(written: Any, place: str) -> list[Expression]:
 
 def value_of(written: Any, place: str) -> Value:
     written = written.item() if isinstance(written, np.generic) else written
-    if isinstance(written, str) and _NUMBER.fullmatch(written):
+    if isinstance(written, str) and NUMBER.fullmatch(written):
         written = int(written) if written.isdecimal() else float(written)
+    elif isinstance(written, str) and _ARITHMETIC.fullmatch(written):
+        written = Expression(written, place)({})
     if isinstance(written, int | float) and abs(written) < 2**63:
         return plain(written + 0)
     if isinstance(written, str) and _TEXT.fullmatch(written) and written.isprintable():

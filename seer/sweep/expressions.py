@@ -112,7 +112,9 @@ class Expression:
         except InputError:
             raise
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            raise InputError(f"{place}: {quoted(self.text)} is not an expression") from error
+            cut = self.text.count("(") != self.text.count(")")
+            cure = cut * "; within [] or {}, put one with a comma in quotation marks"
+            raise InputError(f"{place}: {quoted(self.text)} is not an expression{cure}") from error
 
     def __repr__(self) -> str:
         return self.text
@@ -151,6 +153,11 @@ class Expression:
             case ast.Call(func=ast.Name(id=name), keywords=[]) if name in _FUNCTIONS:
                 apply, parts = _FUNCTIONS[name], [*map(self._node, node.args)]
                 return lambda scope: apply(*(part(scope) for part in parts))
+            case ast.Tuple() | ast.List():
+                raise InputError(
+                    f"{self.place}: {quoted(self.text)} holds several values, and an expression "
+                    "has one: a grid, block, shape or arguments are a list, as in [a, b]"
+                )
         plain = " ".join(name for name in _FUNCTIONS if name not in SCALAR_TYPES)
         raise InputError(
             f"{self.place}: {quoted(ast.unparse(node))} is not allowed in an expression: use "
@@ -169,7 +176,7 @@ class Expression:
         value = self(scope)
         value = value.item() if isinstance(value, np.generic) else value
         if not isinstance(value, int | float) or value % 1 or not least <= value < 2**63:
-            cure = ": round it with ceil()" if isinstance(value, float) and value % 1 else ""
+            cure = ": round it with ceil() or //" if isinstance(value, float) and value % 1 else ""
             raise self.refusal(scope, f"is {quoted(value)}, not a whole number from {least}", cure)
         return int(value)
 

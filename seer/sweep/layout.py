@@ -1,6 +1,7 @@
 """What the columns of a sweep's table mean, and which sizes are held out."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -22,6 +23,7 @@ MEASURED = {
 PREDICTED = ("rank", "time_us", "low_us", "high_us", "extrapolated", "gpu")
 
 Value = int | float | str
+NUMBER = re.compile(r"[+-]?([0-9]{1,18}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 
 
 class Layout(NamedTuple):

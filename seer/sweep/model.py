@@ -81,6 +81,9 @@ class SweepModel:
         self.variant_column: str | None = about["variant_column"]
         self.columns = [*layout.sizes, *filter(None, [self.variant_column]), *layout.settings]
         self.learnt_from = {tuple(sizes) for sizes in about["sizes"]}
+        by_name = zip(layout.sizes, zip(*self.learnt_from, strict=True), strict=True)
+        self.defaults = {name: own[0] for name, own in by_name if len(set(own)) == 1}
+        """The sizes that were measured at one value only."""
         self._anchors, self._reach = arrays["anchors"][:, : smooth.numeric], float(about["reach"])
         self._tree_share = float(about["tree_share"])
         self._forest = Forest(arrays, range(int(about["tree_inputs"])))
@@ -125,9 +128,8 @@ class SweepModel:
         scope = Values({**given, "variant": variant}, self._let)
         try:
             return all(condition(scope) for condition in self._where[variant])
-        except (
-            KeyError
-        ):  # The candidate is from an earlier form of the sweep, without that setting.
+        except KeyError:
+            # The candidate is from an earlier form of the sweep, without that setting.
             return True
 
     def _beyond(self, place: Matrix) -> Matrix:

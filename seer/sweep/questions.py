@@ -31,7 +31,7 @@ def _names(model: SweepModel) -> dict[str, str]:
 
 
 def question_of(model: SweepModel, cells: Mapping[str, object], mark: str = ",") -> Question:
-    names, values = _names(model), {}
+    names, values = _names(model), dict(model.defaults)
     for given, cell in cells.items():
         if (name := names.get(given, names.get(key_of(given)))) is None:
             raise InputError(f"the model knows {', '.join(model.columns)}, not {quoted(given)}")
@@ -69,7 +69,8 @@ def open_questions(
     model: SweepModel, source: str | Path
 ) -> Iterator[tuple[list[str], Iterator[Question]]]:
     """A table's other columns, and its rows."""
-    names, sizes = _names(model), model.layout.sizes
+    names = _names(model)
+    sizes = [name for name in model.layout.sizes if name not in model.defaults]
 
     def column_of(title: str) -> str | None:
         return names.get(title.strip(), names.get(key_of(title)))

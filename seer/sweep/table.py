@@ -46,7 +46,7 @@ class SweepTable(NamedTuple):
         return self.layout.libraries
 
 
-def column_of(values: Sequence[Any]) -> "pd.Series[Any]":
+def _column_of(values: Sequence[Any]) -> "pd.Series[Any]":
     """Of a size or a setting: whole numbers, other numbers or text, with None for empty."""
     kinds = {type(value) for value in values} - {type(None)}
     if str in kinds:
@@ -60,7 +60,7 @@ def _frame(
     layout: Layout, rows: list[tuple["Point", dict[str, Any]]], types: Mapping[str, str]
 ) -> pd.DataFrame:
     named = [{**point.sizes, "variant": point.variant.name, **point.settings} for point, _ in rows]
-    own = pd.DataFrame({key: column_of([row.get(key) for row in named]) for key in layout.point})
+    own = pd.DataFrame({key: _column_of([row.get(key) for row in named]) for key in layout.point})
     measured = pd.DataFrame([row for _, row in rows]).reindex(columns=list(types)).astype(types)
     # A setting such as `block_x` has the name of a column of the launches.
     measured.columns = pd.Index([f"launch_{key}" if key in own else key for key in types])
@@ -186,9 +186,12 @@ def _refuse_to_lose(path: Path, merged: SweepTable) -> None:
 
 
 def merge_sweeps(
-    paths: Sequence[Path], out: Path, csv: bool, kernel_share: float
+    paths: Sequence[Path], out: Path, csv: bool, kernel_share: float, alone: bool
 ) -> dict[Path, int]:
-    """Write each sweep among these tables, several in a folder each. Gives their rows' number."""
+    """Write each sweep into a folder of its name, or one that is `alone` into `out` itself.
+
+    Gives their rows' number.
+    """
     by_name: dict[str, list[Path]] = {}
     for path in paths:
         by_name.setdefault(read_one(path).name, []).append(path)
@@ -196,7 +199,7 @@ def merge_sweeps(
     for name, own in by_name.items():
         if Path(name).name != name or name == "..":
             raise InputError(f"{own[0]} is damaged: its name is a path")
-        folder = out / name if len(by_name) > 1 else out
+        folder = out if alone and len(by_name) == 1 else out / name
         table, origin = _read_all(own)
         _refuse_to_lose(folder / f"{TABLE}.parquet", table)
         tables = {TABLE: table.frame}

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seer.calibration.time_cells import decimal_mark, microseconds
-from seer.calibration.timings import NO_TIME, TIME, is_usable, time_column
+from seer.calibration.timings import NO_TIME, is_usable
 from seer.errors import InputError, quoted
 from seer.records import Flag, Status
 from seer.sweep.cells import cell_value, key_of
-from seer.sweep.layout import MEASURED, TABLE, Layout, Value
+from seer.sweep.columns import HEADER, OWN, roles_of, time_column
+from seer.sweep.layout import TABLE, Layout, Value
 from seer.sweep.table import read_sweep
 from seer.tables.io import table_name
-from seer.tabular.delimited import Vocabulary
 from seer.tabular.problems import open_records
 from seer.tabular.source import Record
 
@@ -28,27 +28,11 @@ Sizes = tuple[Value, ...]
 Candidate = tuple[Value | None, ...]
 """The variant, and then each setting or None."""
 
-_HEADER = Vocabulary(
-    lambda name: "time" if TIME.fullmatch(key_of(name)) else None, 1, "n,threads,time_us"
+_FAILED = re.compile(
+    r"inf(inity)?|fail(ed|ure)?|err(or)?|oom|outofmemory|timeout|crash(ed)?|skip(ped)?|invalid"
 )
-_VARIANT = re.compile(
-    r"(variant|kernel|impl|implementation|candidate|method|algo|algorithm|version|backend)(name)?|name"
-)
-_SETTING = re.compile(
-    r".*(thread|block|grid|tile|tiling|warp|unroll|stages|splitk|vector|coarsen|swizzle|launch).*"
-    r"|.*(smem|shared|config|setting).*|tpb|vec|[bt][mnkxyz]|bs[xyz]?|ctas?|numctas"
-)
-_SIZE = re.compile(
-    r"[a-z]|.*(size|batch|length|len|rows|cols|columns|width|height|depth|channels|elements|dim)s?"
-    r"|hidden|heads|seq|count|dtype|layout|shape"
-)
-_NEITHER = re.compile(
-    r"(id|index|idx|run|rep|repeat|repetition|trial|iter|iteration|seed|date|timestamp|note|comment"
-    r"|device|devicename|gpuname|correct|ok|column\d+|unnamed\d+|.*version)s?|(n|num)(runs|reps|iters)"
-    r"|.*(flops|flop|gbps|gbs|bandwidth|throughput|speedup|occupancy|std|stddev|error).*"
-    r"|(min|max|mean|median|p\d\d|time|total).*(ns|us|ms)"
-)
-_OWN = {key_of(name) for name in MEASURED}
+_VERDICTS = ("ok", "correct", "iscorrect", "valid", "verified", "passed", "success", "check")
+_YES, _NO = {"true", "yes"}, {"false", "no", "0", "fail", "failed", "wrong"}
 
 
 class Timings(NamedTuple):
@@ -96,78 +80,13 @@ def _plain_rows(rows: Iterable[Sequence[object]]) -> Iterator[tuple[Any, ...]]:
     return (tuple(v if isinstance(v, str) else cell_value(v) for v in row) for row in rows)
 
 
-def _chosen(names: Sequence[str], asked: Sequence[str], place: str) -> list[str]:
-    by_key = {key_of(name): name for name in names}
-    for name in asked:
-        if key_of(name) not in by_key:
-            raise InputError(f"{place}: no column {quoted(name)}; it has {', '.join(names)}")
-    return list(dict.fromkeys(by_key[key_of(name)] for name in asked))
-
-
-def _is_remark(values: list[Value | None], others: list[list[Value | None]]) -> bool:
-    """A constant, or text that tells no two points apart."""
-    if len(set(values)) == 1:
-        return True
-    is_text = all(isinstance(value, str | None) for value in values)
-    count = len(set(zip(*others, strict=True)))
-    return is_text and count == len(set(zip(values, *others, strict=True)))
-
-
-def _roles(
-    columns: dict[str, list[Value | None]],
-    header: Sequence[str],
-    asked_sizes: Sequence[str],
-    asked_settings: Sequence[str],
-    place: str,
-) -> tuple[list[str], str | None, list[str]]:
-    """The sizes, the variants' column and the settings. What was not named is told by its name."""
-    sizes, settings = (_chosen(list(columns), ask, place) for ask in (asked_sizes, asked_settings))
-    if both := set(sizes) & set(settings):
-        raise InputError(f"{quoted(both.pop())} cannot be both a size and a setting")
-    if not sizes and not settings and {"variant", "split", "status"} <= set(header):
-        first, last = header.index("variant"), header.index("split")
-        if 0 < first < last and set(header[:last]) <= set(columns):
-            return list(header[:first]), "variant", list(header[first + 1 : last])
-
-    def fits(pattern: re.Pattern[str], name: str) -> bool:
-        return bool(pattern.fullmatch(key_of(name)))
-
-    def is_outcome(values: list[Value | None]) -> bool:
-        """Such as a rate: fractions that hardly ever repeat."""
-        fractions = {value for value in values if isinstance(value, float)}
-        return len(fractions) > max(len(values) / 2, 2) or set(values) == {None}
-
-    rest = [name for name in columns if name not in (*sizes, *settings)]
-    variant = next((name for name in rest if fits(_VARIANT, name)), None)
-    rest = [
-        name
-        for name in rest
-        if name != variant
-        and not (key_of(name) in _OWN or fits(_NEITHER, name) or is_outcome(columns[name]))
-    ]
-    for name in [name for name in rest if not fits(_SIZE, name) and not fits(_SETTING, name)]:
-        others = [
-            *sizes,
-            *settings,
-            *filter(None, [variant]),
-            *(key for key in rest if key != name),
-        ]
-        if _is_remark(columns[name], [columns[key] for key in others]):
-            rest.remove(name)
-    if not sizes and not settings:
-        settings = [name for name in rest if fits(_SETTING, name) or fits(_VARIANT, name)]
-        unclear = [name for name in rest if name not in settings and not fits(_SIZE, name)]
-        if unclear and not settings and not variant:
-            raise InputError(
-                f"{place}: is {quoted(unclear[0])} a size or a setting? Name the columns with "
-                "--sizes or --settings"
-            )
-    elif not settings:
-        settings = rest
-    sizes = sizes or [name for name in rest if name not in settings]
-    if not sizes:
-        raise InputError(f"{place}: no column gives a size: name it with --sizes")
-    return sizes, variant, settings
+def _time_text(texts: dict[str, str], key: str) -> str:
+    """Empty where the call failed or its result was wrong, in whichever way the row says so."""
+    status, text = texts.get("status", "").lower(), texts.get(key, "")
+    ran = status in _YES or is_usable({"status": status})
+    wrong = any(texts.get(name, "").lower() in _NO for name in _VERDICTS)
+    failed = text.lower() in NO_TIME or _FAILED.fullmatch(key_of(text))
+    return text if ran and not wrong and not failed else ""
 
 
 def _records(sources: Sequence[Path]) -> tuple[str, list[str], list[tuple[Record, float, str]]]:
@@ -175,7 +94,7 @@ def _records(sources: Sequence[Path]) -> tuple[str, list[str], list[tuple[Record
     header: list[str] = []
     rows: list[tuple[Record, float, str]] = []
     for source in sources:
-        with open_records(source, _HEADER) as records:
+        with open_records(source, HEADER) as records:
             at, unit = time_column(records.place, records.names)
             time_name, keys = records.names[at], list(map(key_of, records.names))
             if "problemid" in keys:
@@ -198,15 +117,14 @@ def _records(sources: Sequence[Path]) -> tuple[str, list[str], list[tuple[Record
                     key: "" if cell is None else str(cell).strip() for key, cell in cells.items()
                 }
                 if is_usable({"flags": texts.get("flags", "")}):
-                    ran = is_usable({"status": texts.get("status", "")})
                     in_order = Record(
                         record.place, (), [cells.get(key_of(name)) for name in header]
                     )
-                    kept.append((in_order, texts.get(keys[at], "") if ran else ""))
+                    kept.append((in_order, _time_text(texts, keys[at])))
         mark = decimal_mark([text for _, text in kept], records.thousands_mark)
         for record, text in kept:
             try:
-                time = math.nan if text.lower() in NO_TIME else microseconds(text, mark, unit)
+                time = microseconds(text, mark, unit) if text else math.nan
             except InputError as error:
                 raise InputError(f"{record.place}, column {quoted(time_name)}: {error}") from None
             rows.append((record, time, records.thousands_mark))
@@ -231,14 +149,14 @@ def _of_plain(
             except InputError as error:
                 faults.setdefault(name, f"{record.place}, column {quoted(name)}: {error}")
                 columns[name].append(str(cell))
-    sizes, variant, settings = _roles(columns, header, sizes, settings, place)
+    sizes, variant, settings = roles_of(columns, sizes, settings, place)
     for name in (*sizes, *settings, *filter(None, [variant])):
         if name in faults:
             raise InputError(faults[name])
         columns[name] = _one_kind(name, columns[name], [row[0] for row in rows], name in sizes)
     left = [name for name in header if name not in (*sizes, variant, *settings)]
     roles = {"sizes": sizes, "variants": filter(None, [variant]), "settings": settings}
-    roles["left out"] = (name for name in left if key_of(name) not in _OWN)
+    roles["left out"] = (name for name in left if key_of(name) not in OWN)
     listed = {role: ", ".join(names) for role, names in roles.items()}
     say("; ".join(f"{role}: {names}" for role, names in listed.items() if names))
     cards = {card for name in left if key_of(name) in ("gpu", "device") for card in columns[name]}

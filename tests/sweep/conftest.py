@@ -62,9 +62,8 @@ def on_fake_gpu(cli, machine, monkeypatch):
     """Run a command in this process, and its workers on the fake GPU."""
     card = Card(0, "NVIDIA Fake GPU", f"GPU-sweep-{os.getpid()}", (9, 0), 132, 1, 1, {})
     monkeypatch.setattr("seer.sweep.running.cards_for", lambda _: [card])
-    monkeypatch.setattr(
-        "seer.measure.shard._LOG_INTERVAL_S", 3600
-    )  # No progress on a slow machine.
+    # No progress is shown, even on a slow machine.
+    monkeypatch.setattr("seer.measure.shard._LOG_INTERVAL_S", 3600)
 
     def run(*arguments, **order):
         with mock.patch.dict(os.environ, machine(**order)):

@@ -17,8 +17,8 @@ source = "twice.cu"
 kernel = "twice"
 grid = "ceil(n / threads)"
 block = "threads"
-sizes.n = [100, 300]
-settings.threads = [32, 64]
+sizes.n = [100, "3 * 100"]
+settings.threads = ["2**5", "1 << 6"]
 inputs.x = ["n"]
 outputs.y = ["n"]
 """
@@ -92,6 +92,12 @@ def test_only_what_was_edited_is_measured_anew(tmp_path):
     assert {key.split()[2] for key in keys() - before} == {"second"}
 
 
+def test_the_compilers_options_may_stand_in_one_line(tmp_path):
+    sweep = load(write_sweep(tmp_path, options="-DN={n - 1}  --use_fast_math"))
+    (step,) = sweep.variants["twice"].steps
+    assert [option({"n": 3}) for option in step.options] == ["-DN=2", "--use_fast_math"]
+
+
 REFUSALS = {
     "unknown key 'setings'; did you mean settings?": {"setings": {}},
     "a sweep needs sizes": {"sizes": None},
@@ -116,6 +122,9 @@ REFUSALS = {
     "over 100000 values": {"sizes": {"n": {"from": 1, "to": 1e12}}},
     "200000 is the limit": {"sizes": {name: {"from": 1, "to": 999} for name in "nmk"}},
     "leave nothing to measure": {"where": "n < 0"},
+    "are a list, as in [a, b]": {"arguments": "x, y, n"},
+    "put one with a comma in quotation marks": {"grid": ["min(n", "8)"]},
+    "library: expected true or false": {"variants": {"mine": {"library": "no"}}},
     "its bounds do not rise": {"inputs": {"x": {"shape": "n", "fill": [1, 0]}}},
 }
 
@@ -132,11 +141,12 @@ def test_a_slip_is_named_before_any_gpu_is_needed(cli, tmp_path, words):
         ("a.yaml", "sizes: {n: 1, n: 2}", "'n' appears twice"),
         ("a.yaml", "sizes: !!python/object/apply:print [1]", "line 1"),
         ("a.yaml", "sizes: &a [*a]", "expected names"),
+        ("a.yaml", "sizes: !!bool x", "does not fit its tag"),
         ("a.yaml", "", "needs sizes"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.toml", "sizes = ", "a.toml"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_broken_file_is_refused(cli, tmp_path, name, text, words):
     (tmp_path / name).write_text(text)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import subprocess
 import sys
 
@@ -106,10 +107,10 @@ def test_the_test_sizes_have_no_effect_on_a_model(model):
         for point, time in timings.times.items()
     }
     arrays = fit_model(timings._replace(times=times)).arrays
-    stored = json.loads((model / "model.json").read_text())
+    stored, plain = json.loads((model / "model.json").read_text()), fit_model(timings)
     assert times != timings.times
-    assert fit_model(timings).about["variants"] == stored["variants"]
-    assert all((arrays[name] == own).all() for name, own in fit_model(timings).arrays.items())
+    assert plain.about["variants"] == stored["variants"]
+    assert all((arrays[name] == own).all() for name, own in plain.arrays.items())
 
 
 def test_a_small_table_is_scored_on_held_out_sizes_and_then_learnt_whole(cli, tmp_path):
@@ -132,11 +133,76 @@ def test_a_table_as_a_spreadsheet_saves_it_reads_the_same(tmp_path):
     assert first == second
 
 
+def read(tmp_path, header, row, **named):
+    """A table of the law, in which `row` gives the cells that follow n and threads."""
+    lines = [f"{n},{t},{row(n, t, law(n, 'simple', t))}" for n in SIZES[::6] for t in THREADS]
+    (tmp_path / "t.csv").write_text("\n".join([f"n,threads,{header}", *lines]))
+    return read_timings([tmp_path / "t.csv"], **named)
+
+
+@pytest.mark.parametrize("named", [{}, {"sizes": ["n"]}, {"settings": ["threads"]}])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("num_blocks", lambda n, threads: math.ceil(n / threads)),
+        ("grid_size", lambda n, threads: min(math.ceil(n / threads), 4096)),
+        ("bytes", lambda n, _: 4 * n),
+        ("spills", lambda _, threads: threads // 100),
+        ("sm_clock", lambda n, threads: 1900 + (n + threads) % 7),
+    ],
+)
+def test_a_column_that_follows_from_the_others_is_left_out(tmp_path, name, value, named):
+    timings = read(tmp_path, f"{name},time_us", lambda n, t, us: f"{value(n, t)},{us}", **named)
+    assert timings.layout[1:3] == (("n",), ("threads",))
+
+
+def test_a_setting_that_was_drawn_at_random_stays(tmp_path):
+    draw = random.Random(0)
+    timings = read(tmp_path, "blocks,time_us", lambda _, __, us: f"{2 ** draw.randrange(9)},{us}")
+    assert timings.layout.settings == ("threads", "blocks")
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "failed"),
+    [
+        ("elapsed_ms", "{ms}", "FAILED"),
+        ("Kernel time (ms)", "{ms}", "inf"),
+        ("min_us,medianUs,max_us", "1,{us},1e6", ",OOM,"),
+        ("seconds,correct", "{s},True", "1e-6,False"),
+        ("cpu_ms,gpu_ms,status", "1.5,{ms},true", "1.5,0.001,launch error"),
+    ],
+)
+def test_times_and_failures_as_people_write_them(tmp_path, header, row, failed):
+    def cells(_, threads, us):
+        return failed if threads == 512 else row.format(us=us, ms=us / 1e3, s=us / 1e6)
+
+    expected = {
+        ((n,), ("", t)): math.nan if t == 512 else law(n, "simple", t)
+        for n in SIZES[::6]
+        for t in THREADS
+    }
+    assert read(tmp_path, header, cells).times == pytest.approx(expected, nan_ok=True)
+
+
+def test_a_size_that_was_never_varied_need_not_be_given(cli, tmp_path):
+    read(tmp_path, "dtype,time_us", lambda _, __, us: f"fp32,{us}")
+    assert cli("train", tmp_path / "t.csv", "--out", tmp_path).returncode == 0
+    (tmp_path / "p.csv").write_text("n\n5000\n")
+    rows = predicted(cli, tmp_path, "--problems", tmp_path / "p.csv")
+    assert (
+        rows
+        == predicted(cli, tmp_path, "n=5000")
+        == predicted(cli, tmp_path, "n=5000", "dtype=fp32")
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
         ("n,threads\n1,2\n", "such as n,threads,time_us"),
         ("n,knob,time_us\n1,2,3\n2,3,4\n", "is 'knob' a size or a setting?"),
+        ("n,threads,time\n1,2,3\n", "'time' has no unit"),
+        ("n,gpu_ms,kernel_ms\n1,2,3\n", "each give a time"),
         ("n,threads,time_us\n1,32,-1\n", "line 2, column 'time_us'"),
         ("n,threads,time_us\n1,32,5\n2,32,5\n3x,32,5\n", "line 4, column 'n'"),
         ("n,threads,time_us\n1,32,5\n1,64,6\n", "two sizes or more"),
@@ -163,6 +229,11 @@ def test_a_bad_table_is_refused(cli, tmp_path, text, words):
 )
 def test_a_bad_question_is_refused(cli, model, arguments, words):
     assert_refused(cli("predict", "--model", model, *arguments), words)
+
+
+def test_a_missing_model_is_named_and_not_the_options_that_it_would_take(cli, tmp_path):
+    assert_refused(cli("predict", "--model", tmp_path, "--n", 4), "not a model's folder")
+    assert_refused(cli("evaluate", ROOT / "data/h100/kernels/dense"), "with --model")
 
 
 def test_the_commands_for_convolutions_refuse_such_a_model(model):

@@ -8,6 +8,7 @@ import pytest
 import seer.sweep
 from seer.sweep.description import load
 from seer.sweep.grid import points_of
+from seer.sweep.timings import holds_sweep
 from seer.workflow import KERNEL_EXAMPLES
 from tests.conftest import ROOT, assert_refused
 from tests.test_stored_files import STORED, edit
@@ -31,6 +32,14 @@ def test_the_picks_for_held_out_sizes_are_within_five_percent_of_the_best(cli, t
     done = cli("train", RECORDED / "dense", "--out", tmp_path, "--format=json")
     own, fixed = (row for row in json.loads(done.stdout) if row["group"] == "all")
     assert own["mean_slowdown"] < 1.05 < fixed["mean_slowdown"]
+
+
+def test_a_sweep_among_convolutions_keeps_apart_from_them(cli, tmp_path):
+    assert not holds_sweep([RECORDED.parent])
+    shard = next(STORED.rglob("measurements.parquet")).parent
+    assert cli("tables", shard, STORED / "sweep-1", "--out", tmp_path).returncode == 0
+    assert (tmp_path / "measurements.parquet").exists()
+    assert list(tmp_path.rglob("sweep.parquet")) == [tmp_path / "dense" / "sweep.parquet"]
 
 
 def test_stored_files_give_the_answers_that_they_gave():

@@ -73,7 +73,7 @@ class HostModule:
             built.with_suffix(".cu").write_text(self._code)
             header = Path(__file__).with_name("on_host.h")
             command = ["g++", "-shared", "-fPIC", "-fno-gnu-unique", "-include", header]
-            command += [*self._options, "-o", built]
+            command += ["-nodefaultlibs", "-fno-exceptions", *self._options, "-o", built]
             done = subprocess.run(
                 [*command, "-x", "c++", built.with_suffix(".cu")], capture_output=True, text=True
             )

@@ -1,4 +1,5 @@
 // Enough of CUDA C++ to run a kernel on the host. Threads that synchronise are coroutines.
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS  // C's own, which compile in a tenth of the time.
 #include <math.h>
 #include <stdlib.h>
 #include <ucontext.h>
