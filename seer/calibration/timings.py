@@ -10,6 +10,7 @@ from seer.errors import InputError, quoted
 from seer.gpu_names import chip_of, name_key
 from seer.problem import Conv
 from seer.records import Flag
+from seer.tabular.columns import key_of
 from seer.tabular.problems import ProblemTable, open_records
 from seer.tabular.source import Record, Records
 
@@ -45,22 +46,18 @@ class Timings(NamedTuple):
     memory_bytes: int | None = None
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
 def _text(cell: object) -> str:
     return "" if cell is None else str(cell).strip()
 
 
 def _from_neusight(records: Records) -> Records:
-    names = tuple(_NEUSIGHT[key] for key in map(_key, records.names) if key in _NEUSIGHT)
+    names = tuple(_NEUSIGHT[key] for key in map(key_of, records.names) if key in _NEUSIGHT)
     names += ("h", "dtype")
 
     def rows() -> Iterator[Record]:
         for place, own, cells in records.rows:
             values = {
-                _NEUSIGHT.get(_key(name)): cell for name, cell in zip(own, cells, strict=True)
+                _NEUSIGHT.get(key_of(name)): cell for name, cell in zip(own, cells, strict=True)
             }
             values |= {"h": values.get("w"), "dtype": "fp32"}
             yield Record(place, names, [values.get(name) for name in names])
@@ -70,15 +67,15 @@ def _from_neusight(records: Records) -> Records:
 
 def in_own_names(records: Records) -> Records:
     """A table of NeuSight's as one of problems. Any other stays as it is."""
-    theirs = {"kernelszie", "latency"} <= set(map(_key, records.names))
+    theirs = {"kernelszie", "latency"} <= set(map(key_of, records.names))
     return _from_neusight(records) if theirs else records
 
 
 def time_column(place: str, names: Sequence[str]) -> tuple[int, float]:
     """Its position, and the microseconds in its unit."""
-    if {"lowus", "highus"} <= set(map(_key, names)):
+    if {"lowus", "highus"} <= set(map(key_of, names)):
         raise InputError(f"{place}: this table holds predictions, not measurements")
-    found = {at: match for at, name in enumerate(names) if (match := TIME.fullmatch(_key(name)))}
+    found = {at: match for at, name in enumerate(names) if (match := TIME.fullmatch(key_of(name)))}
     if len(found) > 1:
         both = " and ".join(quoted(names[at]) for at in found)
         raise InputError(f"{place}: columns {both} each give a time: remove or rename all but one")
@@ -102,7 +99,7 @@ def _version(text: str) -> str:
 
 def _with_candidate(records: Records) -> Records:
     """Where there is no such column, another name for it will do."""
-    keys = list(map(_key, records.names))
+    keys = list(map(key_of, records.names))
     name = next((records.names[keys.index(key)] for key in _CANDIDATES if key in keys), None)
     if name is None:
         return records
@@ -122,7 +119,7 @@ def _device(cells: dict[str, str]) -> str:
 
 def is_usable(cells: dict[str, str]) -> bool:
     disturbed = Flag.CLOCK_DROP in cells.get("flags", "") or Flag.BUSY_GPU in cells.get("flags", "")
-    failed = _key(cells.get("status", "")) not in _SUCCEEDED
+    failed = key_of(cells.get("status", "")) not in _SUCCEEDED
     return not (disturbed or failed or cells.get("cache", "").lower() == "cold")
 
 
@@ -136,7 +133,7 @@ def _read(source: str, warn: Callable[[str], None]) -> Iterator[tuple[_Card, Tim
         records = in_own_names(records)
         table = ProblemTable(_with_candidate(records))
         names = table.extra_columns
-        (column, unit), keys = time_column(records.place, names), list(map(_key, names))
+        (column, unit), keys = time_column(records.place, names), list(map(key_of, names))
         for count, row in enumerate(table, 1):
             if count > MAX_ROWS:
                 raise InputError(f"{row.place}: over {MAX_ROWS} rows; a sample of them will do")

@@ -3,12 +3,13 @@
 import argparse
 import importlib
 import io
-import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from seer.cli import options
+from seer.cli.help import Formatter
 from seer.errors import InputError, SeerError
 from seer.version import __version__
 
@@ -37,18 +38,24 @@ COMMANDS = {
     "operators": "measure and model PyTorch's other operators, for `seer network`",
     "paper": "the published SEER method: its data sets, its model and their scores",
 }
+_ABOUT = """Predict GPU convolution times and pick the fastest cuDNN algorithm or engine.
+
+examples:
+  seer predict --gpu H100 --input 32x64x56x56 --filter 128x3x3 --pad 1
+  seer predict --help
+"""
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(formatter_class=Formatter, **settings)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
 def _run(argv: Sequence[str]) -> int:
-    parser = _Parser(
-        prog="seer",
-        description="Predict GPU convolution times and pick the fastest cuDNN algorithm or engine.",
-    )
+    parser = _Parser(prog="seer", description=_ABOUT)
     parser.add_argument("--version", action="version", version=f"seer {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -58,14 +65,8 @@ def _run(argv: Sequence[str]) -> int:
         parser.print_help()
         return 0
     command = importlib.import_module(f"seer.cli.{argv[0]}")
-    parser = _Parser(
-        prog=f"seer {argv[0]}",
-        description=command.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = _Parser(prog=f"seer {argv[0]}", description=command.__doc__, allow_abbrev=False)
     status: int | None = command.main(parser, argv[1:])
-    sys.stdout.flush()
     return status or 0
 
 
@@ -79,12 +80,17 @@ def _print_any_text() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     _print_any_text()
     try:
-        return _run(sys.argv[1:] if argv is None else argv)
+        try:
+            status = _run(sys.argv[1:] if argv is None else argv)
+        except SystemExit:  # After --help.
+            sys.stdout.flush()
+            raise
+        sys.stdout.flush()
+        return status
     except SeerError as error:
         return _fail(str(error), 2 if isinstance(error, InputError) else 1)
     except BrokenPipeError:
-        # Python flushes standard output again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        options.discard(sys.stdout)
         return 0
     except OSError as error:
         if error.filename is None:
@@ -95,5 +101,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"seer: error: {' '.join(message.splitlines())}", file=sys.stderr)
+    options.say(f"error: {message}")
     return status

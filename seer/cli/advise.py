@@ -50,15 +50,16 @@ def _shapes(args: argparse.Namespace) -> list[Shape]:
     if args.problems is not None:
         with open_problems(args.problems) as table:
             return [_shape(row, table.extra_columns) for row in islice(table, MAX_PROBLEMS + 1)]
-    shapes, warnings = find(args.source, checked_step(None, None, None, False))
+    with options.working(f"reading {args.source}"):
+        shapes, warnings = find(args.source, checked_step(None, None, None, False))
     for message in warnings:
-        options.warn(" ".join(message.splitlines()))
+        options.warn(message)
     return shapes
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add = parser.add_argument
-    add("source", nargs="?", metavar="SOURCE")
+    add("source", nargs="?", metavar="SOURCE", help="a trace or a log")
     add("--gpu", metavar="NAME", help="the card that a trace is from; default: this machine's")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
     add("--problems", metavar="FILE", help="a table of problems; a column `calls` weighs its rows")
@@ -76,4 +77,6 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             f"the recorded times are {ratio:.2g} times the predicted ones: if they are not from "
             f"the {card.gpu}, the savings do not hold"
         )
-    reports.print_advice(advise(calls, card), args.format, sys.stdout)
+    with options.working("trying changes"):
+        advice = advise(calls, card)
+    reports.print_advice(advice, args.format, sys.stdout)

@@ -22,7 +22,7 @@ from seer.gpu.cards import Card, find_card, visible_cards
 from seer.gpu_names import checked_name, chip_of, name_key, short_name
 from seer.model import own, registry
 from seer.model.bundle import Model, Stored, read_checked, save_model
-from seer.tabular.output import write_rows
+from seer.tabular.output import write_summary
 
 _LEAST_BUDGET_S = 20
 _SHARES = ("error", "median_error", "wrong")
@@ -190,4 +190,4 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     from seer.calibration.report import COLUMNS
 
     cells = [list(_shown(row) if args.format == "table" else row.values()) for row in rows]
-    write_rows(COLUMNS, cells, args.format, sys.stdout)
+    write_summary(COLUMNS, cells, args.format, sys.stdout)

@@ -14,7 +14,6 @@ examples:
 """
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -111,20 +110,22 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         parser.error("--where takes one value for a column")
     if args.plot:
         plot.check_target(args.plot)
-    found = comparison.run(
-        [args.first] if args.second is None else [args.first, args.second],
-        Request(
-            options.warn, args.by, args.sides, dict(args.where), args.time, args.size, args.each
-        ),
-        Rules(args.pair, args.exact, args.noise, args.fail_slower),
+    request = Request(
+        options.warn, args.by, args.sides, dict(args.where), args.time, args.size, args.each
     )
+    with options.working("comparing"):
+        found = comparison.run(
+            [args.first] if args.second is None else [args.first, args.second],
+            request,
+            Rules(args.pair, args.exact, args.noise, args.fail_slower),
+        )
     if args.plot and (left := plot.draw(found, args.plot)):
         options.warn(f"{args.plot} has no room for {left} more panels: choose with --where")
     try:
         write_comparison(found, args.format, args.top, sys.stdout)
         sys.stdout.flush()
     except BrokenPipeError:  # `| head` must not turn a regression into a pass.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        options.discard(sys.stdout)
     for note in found.notes if args.format == "csv" else ():
         options.say(printable(note))
     lone = [entry.name for entry in found.unmatched if entry.side is not None]

@@ -27,7 +27,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     args = parser.parse_intermixed_args(argv)
     if not args.files and (sys.stdin is None or sys.stdin.isatty()):
         parser.error("the following arguments are required: FILE")
-    findings = diagnose(args.files or ["-"], options.say, options.warn)
+    with options.working("diagnosing"):
+        findings = diagnose(args.files or ["-"], options.say, options.warn)
     if args.format == "table":
         print("\n\n".join(map(_paragraph, findings)) or "No findings.")
     else:

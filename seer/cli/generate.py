@@ -6,6 +6,7 @@ example:
 
 import argparse
 import os
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,7 +22,10 @@ MAX_COUNT = 10_000_000
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
-    parser.epilog = "sets:\n" + "\n".join(f"  {name:<27}{about}" for name, about in SETS.items())
+    sets = (f"  {name:<27}{about}" for name, about in SETS.items())
+    parser.epilog = "sets:\n" + "\n".join(
+        textwrap.fill(line, 80, subsequent_indent=" " * 29) for line in sets
+    )
     add = parser.add_argument
     add("set", type=str.lower, metavar="SET", help="one of the sets below")
     add("--count", type=options.whole(1, MAX_COUNT), default=1000, help="over all shards (1000)")

@@ -19,7 +19,7 @@ from seer.errors import InputError, quoted
 from seer.gpu_names import checked_name, name_key, short_name
 from seer.model import own, registry
 from seer.model.specs import Spec
-from seer.tabular.output import write_rows
+from seer.tabular.output import write_summary
 
 _KEYS = ("gpu", "device_name", "cudnn_version", "basis")
 _NEEDED = ("capability", "memory", "bandwidth", "fp32")
@@ -82,4 +82,5 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     elif args.forget is not None:
         _forget(args.forget)
     else:
-        write_rows((*_KEYS, "training_problems"), _rows(), args.format, sys.stdout)
+        last = "problems" if args.format == "table" else "training_problems"
+        write_summary((*_KEYS, last), _rows(), args.format, sys.stdout)

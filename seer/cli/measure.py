@@ -28,7 +28,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, help=about + shown, **settings)  # type: ignore[arg-type]
 
     method, limits, count = Method(), Limits(), options.whole(0, 10_000)
-    add("--problems", "CSV, TSV, JSON Lines or Parquet", required=True, metavar="FILE")
+    options.add_problems(parser, required=True)
     add("--out", "the shard's folder", required=True, type=Path, metavar="DIR")
     add("--journal", "where finished work is kept; default: DIR/journal", type=Path, metavar="DIR")
     add("--budget", "begin no problem after this long", type=options.duration, metavar="TIME")
@@ -36,7 +36,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fall-back", "if the profiler cannot work, use the next best", action="store_true")
     add("--repeats", "fewer for slow calls", type=options.whole(1, 1000), default=method.repeats)
     add("--all-repeats", "for slow calls too, and keep their means", action="store_true")
-    add("--level", "default: both", choices=LEVELS)
+    add("--level", "default: both", type=str.lower, choices=LEVELS)
     add("--engines", "the first of cuDNN's list", type=count, default=method.engines)
     add("--later-engines", "random ones behind those", type=count, default=method.later_engines)
     add("--test-engines", "in place of both, on the test split", type=count, default=40)

@@ -48,7 +48,7 @@ def add_step(parser: argparse.ArgumentParser) -> None:
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE")
+    add("source", metavar="SOURCE", help="a network")
     add(
         "--gpu", type=_names, action="extend", metavar="NAME[,NAME]", help="default: this machine's"
     )
@@ -62,7 +62,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _warn(warnings: Sequence[str]) -> None:
     for warning in warnings:
-        options.warn(" ".join(warning.splitlines()))
+        options.warn(warning)
 
 
 def _compare(traces: Sequence[Trace], cards: Sequence[Card], limits: Limits) -> list[Report]:
@@ -92,15 +92,19 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     named = (Card(gpu, args.model) for gpu in args.gpu or [None])
     cards = list({card.gpu: card for card in named}.values())
     batches = list(dict.fromkeys(args.batch or [None]))
-    trace = open_network(args.source, step, batches[0])
+    with options.working(f"tracing {args.source}"):
+        trace = open_network(args.source, step, batches[0])
     if len(cards) * len(batches) > 1:
-        found = _compare([trace.changed(Change(batch=n)) for n in batches], cards, limits)
+        with options.working("comparing"):
+            found = _compare([trace.changed(Change(batch=n)) for n in batches], cards, limits)
         with options.output(args.out) as out:
             reports.print_comparison(found, args.format, out)
         return
-    report = report_of(trace, cards[0], limits)
+    with options.working("predicting"):
+        report = report_of(trace, cards[0], limits)
     _warn(report.warnings)
     with options.output(args.out) as out:
         is_wanted = not args.no_advice and args.format != "csv"
-        advice = advise(trace, cards[0]) if is_wanted else None
+        with options.working("trying changes"):
+            advice = advise(trace, cards[0]) if is_wanted else None
         reports.print_report(report, trace.step, advice, args.format, args.top, out)

@@ -17,11 +17,12 @@ from itertools import islice
 from pathlib import Path
 
 from seer.cli import options
+from seer.cli.help import share_examples
 from seer.errors import require
 from seer.lookup import choose_model
 from seer.operators import store
 from seer.operators.cases import lines_of, read_cases, training_cases
-from seer.tabular.output import write_rows
+from seer.tabular.output import write_summary
 
 
 def _generate(args: argparse.Namespace) -> None:
@@ -41,7 +42,8 @@ def _tables(args: argparse.Namespace) -> None:
     require("pandas", "workflow"), require("pyarrow", "workflow")
     from seer.operators import tables
 
-    built = tables.build(args.folders)
+    with options.working("reading the cases"):
+        built = tables.build(args.folders)
     tables.write(args.out, built)
     options.say(f"{args.out}: {len(built.operators)} operators of {len(built.steps)} cases")
 
@@ -50,7 +52,8 @@ def _heuristic(args: argparse.Namespace) -> None:
     require("pandas", "workflow"), require("pyarrow", "workflow")
     from seer.operators.fit_heuristic import fit_heuristic
 
-    right = fit_heuristic(args.tables, args.out / store.FOLDER, args.epochs)
+    with options.working("fitting"):
+        right = fit_heuristic(args.tables, args.out / store.FOLDER, args.epochs)
     score = "" if right is None else f": cuDNN's engine for {right:.1%} of the validation split"
     options.say(f"{args.out / store.FOLDER}{score}")
 
@@ -64,40 +67,44 @@ def _train(args: argparse.Namespace) -> None:
     read = tables.read(args.tables)
     model = choose_model(read.provenance[0]["device_name"], args.model, "engine")
     heuristic = heuristic_of(model.gpu, args.model)
-    scores = fit_times(read, model, heuristic, args.out / store.FOLDER, args.epochs)
+    with options.working("fitting"):
+        scores = fit_times(read, model, heuristic, args.out / store.FOLDER, args.epochs)
     rows = scores.round(3).itertuples()
-    write_rows(("kind", *scores.columns), rows, args.format, sys.stdout)
+    write_summary(("kind", *scores.columns), rows, args.format, sys.stdout)
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     steps = parser.add_subparsers(dest="step", metavar="STEP", required=True)
 
-    step = steps.add_parser("generate", help="make a seeded list of networks and programs")
+    def add_step(name: str, about: str) -> argparse.ArgumentParser:
+        return steps.add_parser(name, help=about, description=about)
+
+    step = add_step("generate", "make a seeded list of networks and programs")
     step.set_defaults(run=_generate)
-    step.add_argument("--count", type=options.whole(1, 100_000), default=200)
-    step.add_argument("--seed", type=options.whole(0, 2000), default=0)
+    step.add_argument("--count", type=options.whole(1, 100_000), default=200, help="default: 200")
+    step.add_argument("--seed", type=options.whole(0, 2000), default=0, help="default: 0")
     options.add_out(step)
 
-    step = steps.add_parser("measure", help="run them under the PyTorch profiler")
+    step = add_step("measure", "run them under the PyTorch profiler")
     step.set_defaults(run=_measure)
     add = step.add_argument
-    add("--cases", required=True, type=Path, metavar="FILE")
+    add("--cases", required=True, type=Path, metavar="FILE", help="from `generate`")
     add("--out", required=True, type=Path, metavar="DIR", help="gets a file for each case")
     add("--budget", type=options.duration, metavar="TIME", help="stop after this long")
     add("--processes", type=options.whole(1, 64), help="default: the cores less one, up to 14")
 
-    step = steps.add_parser("tables", help="turn the measured cases into two tables")
+    step = add_step("tables", "turn the measured cases into two tables")
     step.set_defaults(run=_tables)
-    step.add_argument("folders", nargs="+", type=Path, metavar="CASES")
-    step.add_argument("--out", required=True, type=Path, metavar="DIR")
+    step.add_argument("folders", nargs="+", type=Path, metavar="CASES", help="from `measure`")
+    step.add_argument("--out", required=True, type=Path, metavar="DIR", help="gets the tables")
 
-    step = steps.add_parser("heuristic", help="learn which engine cuDNN picks")
+    step = add_step("heuristic", "learn which engine cuDNN picks")
     step.set_defaults(run=_heuristic)
     options.add_measurements(step)
     step.add_argument("--out", required=True, type=Path, metavar="DIR", help="a model's folder")
     step.add_argument("--epochs", type=options.whole(1, 10_000), default=30, help="default: 30")
 
-    step = steps.add_parser("train", help="fit the operators' times, and print their errors")
+    step = add_step("train", "fit the operators' times, and print their errors")
     step.set_defaults(run=_train)
     add = step.add_argument
     add("tables", type=Path, metavar="DIR", help="as `seer operators tables` wrote it")
@@ -106,5 +113,6 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add("--epochs", type=options.whole(1, 10_000), default=120, help="default: 120")
     options.add_format(step)
 
+    share_examples(parser, steps.choices)
     args = parser.parse_args(argv)
     args.run(args)

@@ -1,7 +1,9 @@
 """Options and messages that mean the same in every command."""
 
 import argparse
+import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,10 +19,20 @@ from seer.units import parse_bytes, parse_seconds
 T = TypeVar("T")
 
 _PROGRESS_S = 20
+_WORKING_S = {"terminal": 5.0, "log": 60.0}
 
 
 def say(message: str) -> None:
-    print(f"seer: {message}", file=sys.stderr)
+    """One line. The work goes on when nobody reads its messages any more."""
+    try:
+        print(f"seer: {' '.join(message.splitlines())}", file=sys.stderr)
+    except BrokenPipeError:
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """For a stream whose reader has gone, since Python flushes it again on its way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def warn(message: str) -> None:
@@ -46,6 +58,25 @@ class Progress:
             say(f"fitting {part}: {share:.0%}")
 
 
+@contextmanager
+def working(what: str) -> Iterator[None]:
+    """Say now and then that work goes on, where it is not known how much is left."""
+    start, done = time.monotonic(), threading.Event()
+    first_s = _WORKING_S["terminal" if sys.stderr and sys.stderr.isatty() else "log"]
+
+    def tell() -> None:
+        while not done.wait(max(first_s, (time.monotonic() - start) / 2)):
+            say(f"{what}: {time.monotonic() - start:.0f} s so far")
+
+    thread = threading.Thread(target=tell, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 def add_format(parser: argparse.ArgumentParser, default: str = "table") -> None:
     parser.add_argument(
         "--format",
@@ -66,6 +97,15 @@ def add_measurements(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_problems(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    parser.add_argument(
+        "--problems",
+        required=required,
+        metavar="FILE",
+        help="CSV, TSV, JSON Lines or Parquet; - is standard input",
+    )
+
+
 def add_out(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
 
@@ -73,7 +113,7 @@ def add_out(parser: argparse.ArgumentParser) -> None:
 @contextmanager
 def output(path: Path | None) -> Iterator[TextIO]:
     """Where `--out` leads. A file appears whole or not at all."""
-    if path is None:
+    if path is None or str(path) == "-":
         yield sys.stdout
         return
     if path.suffix.lower() in (".parquet", ".gz", ".xlsx"):

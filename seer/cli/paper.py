@@ -3,6 +3,9 @@
 `snakemake --cores 4 seer_datasets` runs these steps, with `seer measure` between them.
 
 examples:
+  seer paper plan --budget 10m --out plan
+  seer paper keep results/paper/filtered --unfiltered plan/unfiltered.csv --out to-time.csv
+  seer paper kernels results/paper/timed --out to-count.csv
   seer paper export results/paper/timed results/paper/counted --out tables
   seer paper fit data/h100-paper --out seer-h100.json
   seer paper predict --model seer-h100.json --ops tables/ops/Test-set-II.txt
@@ -15,14 +18,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seer.cli import options
-from seer.errors import InputError
+from seer.cli.help import share_examples
+from seer.errors import InputError, require
 from seer.paper import predictions
 from seer.paper.budget import OVERHEAD_S, parse_budget
 from seer.paper.datasets import DATASETS, dataset_name, points_of
 from seer.paper.ops import read_ops, read_ops_points
 from seer.paper.points import read_points, write_points
 from seer.paper.store import load_model, save_model
-from seer.tabular.output import carried_names, write_rows
+from seer.tabular.output import carried_names, write_rows, write_summary
 from seer.tabular.problems import open_problems
 
 # Steps import pandas and the learners themselves, since predicting must do without them.
@@ -91,7 +95,7 @@ def _export(args: argparse.Namespace) -> None:
 
     tables = export.sheets(read_calls(args.shards), args.seed)
     export.write_sheets(args.out, tables)
-    write_rows(export.SUMMARY_COLUMNS, export.summary(tables), args.format, sys.stdout)
+    write_summary(export.SUMMARY_COLUMNS, export.summary(tables), args.format, sys.stdout)
 
 
 def _fit(args: argparse.Namespace) -> None:
@@ -99,9 +103,10 @@ def _fit(args: argparse.Namespace) -> None:
     from seer.paper.fit import COLUMNS, fit, parts
     from seer.paper.samples import data_of
 
-    model = fit(data_of(read_calls(args.shards)), args.seed)
+    with options.working("fitting"):
+        model = fit(data_of(read_calls(args.shards)), args.seed)
     save_model(args.out, model)
-    write_rows(COLUMNS, parts(model), args.format, sys.stdout)
+    write_summary(COLUMNS, parts(model), args.format, sys.stdout)
     if model.is_empty:
         options.warn(f"{args.out} predicts nothing: {_TOO_LITTLE}")
     elif not model.families:
@@ -131,13 +136,15 @@ def _evaluate(args: argparse.Namespace) -> None:
     from seer.paper.samples import data_of
 
     data = data_of(read_calls(args.shards))
-    model = load_model(args.model) if args.model else fit(data, args.seed)
+    with options.working("fitting"):
+        model = load_model(args.model) if args.model else fit(data, args.seed)
     if model.gpu != data.card["gpu"]:
         raise InputError(f"{args.model} is for the {model.gpu}, not the shards' {data.card['gpu']}")
     with options.output(args.out) as out:
         others = (fit(data, model.seed + step) for step in range(1, args.splits))
-        splits = [evaluate(each, data) for each in (model, *others)]
-        write_rows(COLUMNS, with_spread(splits), args.format, out)
+        with options.working("scoring"):
+            splits = [evaluate(each, data) for each in (model, *others)]
+        write_summary(COLUMNS, with_spread(splits), args.format, out)
     if not splits[0]:
         options.warn("nothing was scored: too few calls were measured")
 
@@ -150,7 +157,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 
     def step(name: str, about: str, out: str) -> argparse.ArgumentParser:
         sub = bare_step(name, about)
-        sub.add_argument("--out", required=True, type=Path, metavar=out)
+        sub.add_argument("--out", required=True, type=Path, metavar=out, help="for the result")
         sub.add_argument("--seed", type=options.whole(0), default=0, help="default: 0")
         return sub
 
@@ -201,5 +208,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     for sub in (tables, fitting, predict, scoring):
         options.add_format(sub)
 
+    share_examples(parser, steps.choices)
     args = parser.parse_args(argv)
+    if args.run is not _predict:
+        require("pandas", "workflow")
     args.run(args)

@@ -49,14 +49,18 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         for file in files
     )
     if args.summary:
-        rows = [(*row, *origin) for origin, blocks in traces for row in summary.summarise(blocks)]
+        with options.working("reading"):
+            rows = [
+                (*row, *origin) for origin, blocks in traces for row in summary.summarise(blocks)
+            ]
         _write_summary([*summary.COLUMNS, *[FILE] * several], rows, args.format)
         return
     # The metrics' columns, and any refusal, are known only when every file has been read.
     with Spool([FILE] * several) as spool:
-        for origin, blocks in traces:
-            for block in blocks:
-                spool.add(block, origin)
+        with options.working("reading"):
+            for origin, blocks in traces:
+                for block in blocks:
+                    spool.add(block, origin)
         write_launches(spool, args.format, sys.stdout)
 
 

@@ -11,14 +11,14 @@ from seer.cli.answers import Answer
 from seer.explanation import Explanation
 from seer.problem import COLUMNS, Conv, describe, to_row
 from seer.selection import Prediction
-from seer.tabular.output import carried_names, write_rows
+from seer.tabular.aligned import WIDTH
+from seer.tabular.output import carried_names, write_for_people, write_rows
 from seer.units import format_bytes
 
 PREDICTED = tuple(field.name for field in fields(Prediction))
 _FOR_PEOPLE = ("rank", "candidate", "time_us", "90% interval", "workspace", "deterministic")
-_WIDTH = 80
 _LONGEST_IN_ROW = 24
-"""Longer names are those of engines. They go last in a row, which may then run on."""
+"""Longer names are those of engines. They go last in a row, or below it."""
 
 
 def print_rows(
@@ -58,7 +58,7 @@ def _cells(item: Prediction) -> tuple[object, ...]:
 
 
 def _wrapped(text: str, indent: str = "") -> None:
-    print(textwrap.fill(text, _WIDTH, initial_indent=indent, subsequent_indent=indent + "  "))
+    print(textwrap.fill(text, WIDTH, initial_indent=indent, subsequent_indent=indent + "  "))
 
 
 def _print_explanation(name: str, why: Explanation) -> None:
@@ -79,7 +79,7 @@ def _print_ranking(predictions: Sequence[Prediction]) -> None:
     if any(len(item.candidate) > _LONGEST_IN_ROW for item in predictions):
         columns = ["rank", "time_us", "90% interval", "workspace", "det.", "candidate"]
         rows = [(rank, *rest, name) for rank, name, *rest in rows]
-    write_rows(columns, rows, "table", sys.stdout)
+    write_for_people(columns, rows, sys.stdout)
     if tied := [item.rank for item in predictions if item.tied and item.rank != 1]:
         ranks = ", ".join(map(str, tied))
         _wrapped(f"A tie: {'ranks' if len(tied) > 1 else 'rank'} {ranks} may be as fast as rank 1.")
@@ -98,8 +98,8 @@ def print_for_people(
         _, extras, conv, last, _ = block[0]
         own = (f"{name} {cell}" for name, cell in zip(extra_columns, extras, strict=True) if cell)
         if label := ", ".join(own):
-            print("".join(letter if letter.isprintable() else " " for letter in label))
-        print(describe(conv))
+            _wrapped("".join(letter if letter.isprintable() else " " for letter in label))
+        _wrapped(describe(conv))
         predictions = [answer.prediction for answer in block]
         _print_ranking(
             [a.prediction for a in block if a.prediction.rank or not a.explanation] or [last]

@@ -89,10 +89,11 @@ def _of_network(args: argparse.Namespace) -> "Page":
 
     step = checked_step(args.input, args.dtype, args.layout, args.train)
     card = Card(args.gpu, args.model)
-    trace = open_network(args.sources[0], step)
-    report = report_of(trace, card, Limits(args.workspace, args.total_workspace))
-    words = [", ".join(map(str, trace.step.inputs)), trace.step.dtype, trace.step.layout]
-    advice = None if args.no_advice else advise(trace, card)
+    with options.working(f"tracing {args.sources[0]}"):
+        trace = open_network(args.sources[0], step)
+        report = report_of(trace, card, Limits(args.workspace, args.total_workspace))
+        words = [", ".join(map(str, trace.step.inputs)), trace.step.dtype, trace.step.layout]
+        advice = None if args.no_advice else advise(trace, card)
     return page_of([report], advice, " ".join(filter(None, words)))
 
 
@@ -126,10 +127,15 @@ def _check_out(out: Path, sources: Sequence[str]) -> None:
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add = parser.add_argument
-    add("sources", nargs="*", metavar="SOURCE")
+    add("sources", nargs="*", metavar="SOURCE", help="default: the shipped measurements")
     add("--gpu", metavar="NAME", help="default: the tables' card, or for a network this machine's")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
-    add("--split", choices=("test", "validation"), help="the rows that are scored; default: test")
+    add(
+        "--split",
+        type=str.lower,
+        choices=("test", "validation"),
+        help="the rows that are scored; default: test",
+    )
     add("--refit", action="store_true", help="train the model anew for error against data: minutes")
     add("--out", type=Path, default="report.html", metavar="FILE", help="default: report.html")
     add_step(parser)
@@ -140,10 +146,10 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     _check_out(args.out, args.sources)
     from seer.report.page import to_html, why_no_charts
 
-    with options.output(None if str(args.out) == "-" else args.out) as out:
+    with options.output(args.out) as out:
         page = {"tables": _of_tables, "json": _of_json, "network": _of_network}[kinds.pop()](args)
         for warning in filter(None, [*page.warnings, why_no_charts()]):
-            options.warn(" ".join(warning.splitlines()))
+            options.warn(warning)
         out.write(to_html(page))
     if str(args.out) != "-":
         options.say(f"{args.out}: open it in a browser")

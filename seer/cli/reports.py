@@ -10,7 +10,8 @@ from seer.network.advice import Advice
 from seer.network.report import Layer, Report, Total, totals
 from seer.problem import COLUMNS, to_row
 from seer.sources.step import Step
-from seer.tabular.output import write_rows
+from seer.tabular.aligned import WIDTH
+from seer.tabular.output import write_for_people, write_rows
 from seer.units import format_bytes
 
 _COMPARED = (
@@ -23,6 +24,10 @@ _LAYER = [field.name for field in fields(Layer) if field.name != "problem"]
 
 def _ms(time_us: float) -> float:
     return round(time_us / 1e3, 3)
+
+
+def _filled(text: str) -> str:
+    return textwrap.fill(text, WIDTH, break_on_hyphens=False)
 
 
 def _object(report: Report) -> dict[str, Any]:
@@ -49,7 +54,7 @@ def _print_totals(title: str, rows: Sequence[Total], train: bool, out: TextIO) -
         for row in rows
     ]
     print(file=out)
-    write_rows(columns, lines, "table", out)
+    write_for_people(columns, lines, out)
 
 
 def print_advice(advice: Sequence[Advice], format: str, out: TextIO) -> None:
@@ -63,14 +68,15 @@ def print_advice(advice: Sequence[Advice], format: str, out: TextIO) -> None:
             first, *rest = textwrap.wrap(item.message, _ADVICE_WIDTH, break_on_hyphens=False)
             rows.append((f"{item.saving_us:.1f}", f"{100 * item.share:.1f}", item.changes, first))
             rows += [("", "", "", line) for line in rest]
-        write_rows(("saves_us", "%", "changes", "advice"), rows, format, out)
+        write_for_people(("saves_us", "%", "changes", "advice"), rows, out)
 
 
 def _print_for_people(report: Report, step: Step, top: int, out: TextIO) -> None:
     words = [report.network, ", ".join(map(str, step.inputs)), step.dtype, step.layout]
     title = " ".join(filter(None, words))
     title = "".join(char if char.isprintable() else "?" for char in title)
-    print(f"{title}: {'training' if step.train else 'inference'} on the {report.gpu}\n", file=out)
+    work = "training" if step.train else "inference"
+    print(_filled(f"{title}: {work} on the {report.gpu}") + "\n", file=out)
     split = f" ({_ms(report.forward_us)} forward, {_ms(report.backward_us)} backward)" * step.train
     lines = {
         "device time": f"{_ms(report.device_us)} ms{split}",
@@ -103,7 +109,7 @@ def _print_picks(report: Report, top: int, out: TextIO) -> None:
     if rows:
         print(file=out)
         columns = (f"seer's picks ({len(rows)} of {len(picked)})", "pass", "candidate")
-        write_rows((*columns, "default_us", "us", "workspace"), rows, "table", out)
+        write_for_people((*columns, "default_us", "us", "workspace"), rows, out)
 
 
 def print_report(
@@ -134,14 +140,16 @@ def print_comparison(found: Sequence[Report], format: str, out: TextIO) -> None:
         rows = [[getattr(report, name) for name in _COMPARED] for report in found]
         write_rows(_COMPARED, rows, format, out)
     else:
-        columns = ("gpu", "batch", "ms", "conv_ms", "with_seer_ms", "samples/s", "peak", "bound by")
+        columns = ("gpu", "batch", "ms", "conv_ms", "seer_ms", "samples/s", "peak", "bound")
         rows = [
             [
                 *(r.gpu, r.batch),
                 *(f"{time / 1e3:.3f}" for time in (r.device_us, r.conv_us, r.device_us_with_seer)),
                 *(f"{r.samples_per_s:.1f}", format_bytes(r.peak_bytes)),
-                *("host" if r.host_bound else "GPU", r.basis),
+                "host" if r.host_bound else "GPU",
             ]
             for r in found
         ]
-        write_rows((*columns, "basis"), rows, format, out)
+        write_for_people(columns, rows, out)
+        bases = ", ".join(dict.fromkeys(f"{r.gpu} {r.basis}" for r in found))
+        print(_filled(f"seer_ms is with seer's picks. Basis: {bases}."), file=out)

@@ -24,7 +24,7 @@ from seer.tabular.output import FORMATS, write_rows
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE")
+    add("source", metavar="SOURCE", help="a network, a trace or a log")
     add(
         "--input",
         action="append",
@@ -41,12 +41,13 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     _add_arguments(parser)
     args = parser.parse_args(argv)
-    found, warnings = find(
-        args.source, checked_step(args.input, args.dtype, args.layout, args.train)
-    )
+    step = checked_step(args.input, args.dtype, args.layout, args.train)
+    with options.working(f"reading {args.source}"):
+        found, warnings = find(args.source, step)
     for message in warnings:
-        options.warn(" ".join(message.splitlines()))
-    format = args.format or ("table" if not args.out and sys.stdout.isatty() else "csv")
+        options.warn(message)
+    on_terminal = str(args.out or "-") == "-" and sys.stdout.isatty()
+    format = args.format or ("table" if on_terminal else "csv")
     columns = [*COLUMNS, *Shape._fields[1:]]
     rows = [[*to_row(shape.conv).values(), *shape[1:]] for shape in found]
     if format == "table" and rows:

@@ -31,7 +31,7 @@ def _variants(tables: Sequence[Path]) -> Variants:
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add = parser.add_argument
-    add("--problems", required=True, metavar="FILE", help="CSV, TSV, JSON Lines or Parquet")
+    options.add_problems(parser, required=True)
     add("--out", required=True, type=Path, metavar="DIR", help="gets answers.parquet")
     add(
         "--engines-of",
@@ -66,7 +66,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     processes = args.processes or min(8, os.cpu_count() or 1)
     budget_s = args.budget or math.inf
-    with free_card(cards, options.warn) if args.device == ANY_DEVICE else nullcontext(card) as card:
+    held = free_card(cards, options.warn) if args.device == ANY_DEVICE else nullcontext(card)
+    with held as card, options.working(f"asking about {len(asked)} problems"):
         answers = survey(asked, variants, processes, budget_s, options.warn, card.ordinal)
     write_answers(args.out, answers, origin)
     options.say(f"{args.out}: answers for {len(answers)} of {len(convs)} problems")

@@ -11,6 +11,7 @@ example:
 import argparse
 import os
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -31,7 +32,7 @@ _RESULTS = ("candidate", "time_us", "pytorch_us", "gain_us", "workspace_bytes", 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--problems", required=True, metavar="FILE", help="CSV, TSV, JSON Lines or Parquet")
+    options.add_problems(parser, required=True)
     add("--picks", type=Path, metavar="FILE", help="default: $SEER_PICKS, or ~/.cache/seer/")
     add("--top", type=options.whole(1, 100), default=3, metavar="K", help="engines to time (3)")
     add("--workspace", type=options.size, metavar="SIZE", help="a limit, such as 256MiB")
@@ -99,7 +100,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     if args.format == "table":
         for layer, (pick, basis) in results.items():
             print(describe(layer))
-            print(f"  {pick.candidate}: {pick.time_us} us; PyTorch: {pick.pytorch_us} us; {basis}")
+            times = f"{pick.time_us} us; PyTorch: {pick.pytorch_us} us; {basis}"
+            print(textwrap.fill(f"  {pick.candidate}: {times}", 80, subsequent_indent="    "))
     else:
         write_rows(columns, map(cells, asked), args.format, sys.stdout)
     options.say(f"{file and file.path} has picks for {len(results)} of {len(asked)} problems")

@@ -9,11 +9,11 @@ examples:
 """
 
 import argparse
-import subprocess
 import sys
 from collections.abc import Sequence
 
 from seer.errors import require
+from seer.monitoring import child
 from seer.resources import project_file
 
 
@@ -31,4 +31,6 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         # Snakemake takes the last --cores that it is given. On a cluster it would cap all jobs.
         command += ["--cores", "all"]
         rest = list(argv)
-    return subprocess.call([*command, "--snakefile", str(project_file("Snakefile")), *rest])
+    command += ["--snakefile", str(project_file("Snakefile")), *rest]
+    # After Ctrl-C, Snakemake needs time to end its jobs and unlock the folder.
+    return child.end_like(child.run(command, lambda: None))

@@ -2,7 +2,7 @@
 
 import json
 import re
-import unicodedata
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
@@ -11,12 +11,11 @@ from math import isfinite
 from typing import Any, TextIO
 
 from seer.errors import InputError, quoted
+from seer.tabular.aligned import NUMBER, WIDTH, columns_of, fitted, line_of
 
 FORMATS = ("table", "csv", "json")
 _SAMPLE_ROWS = 300
-_MAX_WIDTH = 80
 
-_NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 _HARMLESS = re.compile(r"\w[\w .=:/+()-]*", re.ASCII)
@@ -77,7 +76,7 @@ def _csv_cell(cell: object) -> str:
     elif type(cell) is bool:
         return "true" if cell else "false"
     text = _text(cell)
-    if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+    if _FORMULA.match(text) and not NUMBER.fullmatch(text):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
@@ -106,30 +105,25 @@ def _shown(cell: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _width(text: str) -> int:
-    """Places on a terminal: two for a wide character, none for an accent."""
-    if text.isascii():
-        return len(text)
-    spacing = (char for char in text if not unicodedata.combining(char))
-    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in spacing)
-
-
 def _write_table(columns: Sequence[str], rows: Rows, out: TextIO) -> None:
+    """A file or a pipe gets a line for each row, however long."""
+    if out.isatty():
+        write_for_people(columns, rows, out)
+        return
     lines = ([_shown(cell) for cell in row] for row in chain([columns], rows))
     sample = list(islice(lines, 1 + _SAMPLE_ROWS))
-    styles = [
-        (
-            min(max(map(_width, column)), _MAX_WIDTH),
-            all(_NUMBER.fullmatch(text) for text in column[1:] if text),
-        )
-        for column in zip(*sample, strict=True)
-    ]
+    layout = columns_of(sample)
     for line in chain(sample, lines):
-        cells = []
-        for text, (width, numeric) in zip(line, styles, strict=True):
-            space = " " * (width - _width(text))
-            cells.append(space + text if numeric else text + space)
-        out.write("  ".join(cells).rstrip() + "\n")
+        out.write(line_of(line, layout) + "\n")
+
+
+def write_for_people(columns: Sequence[str], rows: Iterable[Sequence[object]], out: TextIO) -> None:
+    """A table in 80 columns, or in a wider terminal's. A long one repeats its headings."""
+    width = max(WIDTH, shutil.get_terminal_size().columns if out.isatty() else 0)
+    headings, lines = list(map(_shown, columns)), (list(map(_shown, row)) for row in rows)
+    pages = iter(lambda: list(islice(lines, _SAMPLE_ROWS)), [])
+    for number, page in enumerate(chain([next(pages, [])], pages)):
+        out.write("\n" * bool(number) + "\n".join(fitted([headings, *page], width)) + "\n")
 
 
 def write_rows(
@@ -141,3 +135,13 @@ def write_rows(
         raise InputError(f"unknown format {quoted(format)}: use one of {', '.join(FORMATS)}")
     rest = iter(rows)
     writers[format](columns, chain(list(islice(rest, 1)), rest), out)
+
+
+def write_summary(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], format: str, out: TextIO
+) -> None:
+    """Like `write_rows`, for a table that is only ever read by people: it always fits."""
+    if format == "table":
+        write_for_people(columns, rows, out)
+    else:
+        write_rows(columns, rows, format, out)

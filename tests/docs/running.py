@@ -97,6 +97,8 @@ def plan_jobs(line):
         stack.enter_context(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(Path.cwd())))
         stack.enter_context(mock.patch.object(sys, "path", list(sys.path)))
         stack.enter_context(mock.patch("seer.workflow.visible_cards", lambda: [card]))
-        stack.enter_context(mock.patch("subprocess.call", lambda words: dry_run(words[3:])))
+        stack.enter_context(
+            mock.patch("seer.monitoring.child.run", lambda words, _: dry_run(words[3:]))
+        )
         program, *words = shlex.split(line)
         assert (main if program == "seer" else dry_run)(words) == 0
