@@ -24,7 +24,7 @@ from seer.candidates import LEVELS
 from seer.cli import options
 from seer.cli.predict import sweep_model_in
 from seer.errors import InputError
-from seer.tabular.output import write_rows
+from seer.tabular.output import write_for_people, write_rows
 
 _BLOCKS = {
     "Picks": ("problems", "slowdown", "wrong", "slowdown_top_3", "over_limit"),
@@ -46,7 +46,7 @@ def _print_for_people(report: list[dict[str, Any]], out: TextIO) -> None:
         ]
         if cells:
             print(title, file=out)
-            write_rows((*keys, *names), cells, "table", out)
+            write_for_people((*keys, *names), cells, out)
             print(file=out)
 
 
@@ -55,7 +55,13 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add = parser.add_argument
     add("--gpu", metavar="NAME", help="see `seer gpus`; default: that of the tables' card")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
-    add("--split", choices=("test", "validation"), default="test", help="default: test")
+    add(
+        "--split",
+        type=str.lower,
+        choices=("test", "validation"),
+        default="test",
+        help="default: test",
+    )
     add("--level", type=str.lower, choices=LEVELS, default="algo", help="default: algo")
     options.add_out(parser)
     options.add_format(parser)
@@ -75,7 +81,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     model, warning = model_for(dataset, args.gpu, args.model, args.level)
     if warning:
         options.warn(warning)
-    report = evaluate(model, dataset, args.split, args.level)
+    with options.working("scoring"):
+        report = evaluate(model, dataset, args.split, args.level)
     with options.output(args.out) as out:
         if args.format == "table":
             _print_for_people(report, out)

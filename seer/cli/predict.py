@@ -33,7 +33,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--gpu", metavar="NAME", help="see `seer gpus`; default: this machine's")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
-    add("--problems", metavar="FILE", help="CSV, TSV, JSON Lines or Parquet; - is standard input")
+    options.add_problems(parser)
     add("--level", type=str.lower, choices=LEVELS, default="algo", help="default: algo")
     add("--top", type=options.whole(1), metavar="K", help="only the fastest K")
     add("--workspace", type=options.size, metavar="SIZE", help="at most, such as 0 or 256MiB")

@@ -9,8 +9,8 @@ and measures anew only what you changed. docs/kernels.md lists every key.
   inputs: {x: [n]}
   outputs: {y: [n]}
   reference: 2 * x
-  source: twice.cu          # __global__ void twice(const float* x, float* y, int n)
-  kernel: twice             # or, for Python:  call: mine.py:twice
+  source: twice.cu    # __global__ void twice(const float* x, float* y, int n)
+  kernel: twice       # or, for Python:  call: mine.py:twice
   grid: ceil(n / threads)
   block: threads
 
@@ -37,7 +37,7 @@ from seer.records import Status
 from seer.sweep.description import Sweep, load
 from seer.sweep.grid import Point, points_of, rehearse
 from seer.sweep.layout import spelled, split_of
-from seer.tabular.output import write_rows
+from seer.tabular.output import write_rows, write_summary
 
 _SHOWN_REASONS = 5
 
@@ -75,7 +75,7 @@ def _print_best(frame: Any, sweep: Sweep, format: str) -> None:
     ran = frame[frame["status"] == Status.OK].sort_values("time_us", kind="stable")
     best = ran.drop_duplicates([*layout.sizes, "variant"]).sort_index()[[*layout.point, "time_us"]]
     rows = best.astype(object).where(best.notna(), None).itertuples(index=False)
-    write_rows(list(best), rows, format, sys.stdout)
+    write_summary(list(best), rows, format, sys.stdout)
 
 
 def _tell_failures(frame: Any) -> None:

@@ -16,7 +16,7 @@ from seer.model.bundle import Stored, save_model
 from seer.sweep.layout import PREDICTED, spelled
 from seer.sweep.model import Pick, SweepModel, load_model
 from seer.sweep.questions import Question, open_questions, question_of
-from seer.tabular.output import carried_names, write_rows
+from seer.tabular.output import carried_names, write_for_people, write_rows
 
 if TYPE_CHECKING:
     from seer.sweep.timings import Timings
@@ -41,7 +41,7 @@ def _print_scores(report: list[dict[str, Any]], format: str, out: TextIO) -> Non
     own = [row for row in report if row["method"] == "seer"]
     print("Times at held-out sizes", file=out)
     cells = [[row["group"], row["rows"], *(f"{row[key]:.1%}" for key in _TIMES[1:])] for row in own]
-    write_rows(("group", *_TIMES), cells, "table", out)
+    write_for_people(("group", *_TIMES), cells, out)
     fixed = {row["group"]: row for row in report if row["method"] == "fixed"}
     if fixed:
         print(
@@ -54,7 +54,7 @@ def _print_scores(report: list[dict[str, Any]], format: str, out: TextIO) -> Non
             for row in own
             if (other := fixed.get(row["group"]))
         ]
-        write_rows(("group", "sizes", "mean", "worst", "fixed", "setting"), cells, "table", out)
+        write_for_people(("group", "sizes", "mean", "worst", "fixed", "setting"), cells, out)
 
 
 def _held_out(timings: "Timings") -> tuple[list[dict[str, Any]], Stored | None]:
@@ -75,7 +75,8 @@ def train(args: argparse.Namespace) -> None:
     from seer.sweep.fit import FEW_SIZES, fit_model
 
     options.say(f"training on {len(timings.times)} points of {timings.layout.name}")
-    report, stored = _held_out(timings)
+    with options.working("fitting"):
+        report, stored = _held_out(timings)
     if stored is None or args.all_sizes or len({sizes for sizes, _ in timings.times}) < FEW_SIZES:
         stored = fit_model(timings, all_sizes=True)
     save_model(args.out, *stored)
@@ -177,7 +178,7 @@ def _print_for_people(
             for rank, pick in picks
         ]
         if rows:
-            write_rows(columns, rows, "table", sys.stdout)
+            write_for_people(columns, rows, sys.stdout)
         if any(pick is None for *_, pick in block):
             print("No answer: what was asked for was never timed, or is not expected to work here.")
         if shown and len(block) > shown:
@@ -202,7 +203,7 @@ def _add_arguments(parser: argparse.ArgumentParser, model: SweepModel) -> dict[s
     add("values", nargs="*", metavar="NAME=VALUE", help="the same as --NAME VALUE")
     add("--model", metavar="DIR")
     add("--gpu", metavar="NAME", help="refuse a model of another card")
-    add("--problems", metavar="FILE", help="CSV, TSV, JSON Lines or Parquet; - is standard input")
+    options.add_problems(parser)
     add("--top", type=options.whole(1), metavar="K", help="only the fastest K")
     options.add_format(parser)
     taken, columns = {"help", "model", "gpu", "problems", "top", "format"}, {}

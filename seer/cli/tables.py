@@ -17,7 +17,7 @@ from seer.cli import options
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add = parser.add_argument
     add("shards", nargs="+", type=Path, metavar="DIR", help="a shard, or a folder of shards")
-    add("--out", required=True, type=Path, metavar="DIR")
+    add("--out", required=True, type=Path, metavar="DIR", help="gets the tables")
     add("--csv", action="store_true", help="write each table as CSV too")
     add(
         "--kernel-share",
@@ -42,5 +42,6 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             options.say(f"{folder}: {rows} points of a sweep")
         if alone:
             return
-    counts = merge(args.shards, args.out, args.kernel_share, args.csv, options.warn)
+    with options.working("merging"):
+        counts = merge(args.shards, args.out, args.kernel_share, args.csv, options.warn)
     options.say(f"{args.out}: " + ", ".join(f"{rows} {name}" for name, rows in counts.items()))

@@ -10,11 +10,6 @@ _EMPTY = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "-"}
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,'\u2019_\s])[0-9]{3}(\1[0-9]{3}){0,5}([.,]0+)?")
 
 
-def key_of(name: str) -> str:
-    """A name without case and punctuation."""
-    return re.sub(r"[\W_]", "", name.lower())
-
-
 def cell_value(cell: object, thousands_mark: str = ",") -> Value | None:
     """A number where it can be one, else text. None for an empty cell."""
     cell = cell.item() if hasattr(cell, "item") else cell

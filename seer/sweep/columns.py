@@ -8,8 +8,8 @@ import numpy as np
 from seer.calibration import timings
 from seer.errors import InputError, quoted
 from seer.sweep import features
-from seer.sweep.cells import key_of
 from seer.sweep.layout import MEASURED, Value
+from seer.tabular.columns import key_of
 from seer.tabular.delimited import Vocabulary
 
 OWN = {key_of(name) for name in MEASURED}

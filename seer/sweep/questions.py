@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seer.errors import InputError, quoted
-from seer.sweep.cells import cell_value, key_of
+from seer.sweep.cells import cell_value
 from seer.sweep.layout import Value
 from seer.sweep.model import Pick, SweepModel
+from seer.tabular.columns import key_of
 from seer.tabular.delimited import Vocabulary
 from seer.tabular.problems import open_records
 from seer.tabular.source import Records

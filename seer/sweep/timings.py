@@ -12,11 +12,12 @@ from seer.calibration.time_cells import decimal_mark, microseconds
 from seer.calibration.timings import NO_TIME, is_usable
 from seer.errors import InputError, quoted
 from seer.records import Flag, Status
-from seer.sweep.cells import cell_value, key_of
+from seer.sweep.cells import cell_value
 from seer.sweep.columns import HEADER, OWN, roles_of, time_column
 from seer.sweep.layout import TABLE, Layout, Value
 from seer.sweep.table import read_sweep
 from seer.tables.io import table_name
+from seer.tabular.columns import key_of
 from seer.tabular.problems import open_records
 from seer.tabular.source import Record
 
