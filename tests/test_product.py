@@ -189,7 +189,7 @@ def test_a_fitted_table_loses_no_cell():
 def test_a_closed_pipe_ends_a_command_quietly(line, capsys):
     reader, writer = os.pipe()
     os.close(reader)
-    with open(writer, "w") as pipe, mock.patch.object(sys, "stdout", pipe):
+    with os.fdopen(writer, "w") as pipe, mock.patch.object(sys, "stdout", pipe):
         assert main(words_of(line)) == 0
     assert capsys.readouterr().err == ""
 
@@ -199,7 +199,7 @@ def test_unread_messages_cost_neither_the_work_nor_the_status(capsys):
     for line, status in ((f"predict --gpu T4 {PROBLEM}", 0), ("predict", 2)):
         reader, writer = os.pipe()
         os.close(reader)
-        with open(writer, "w", buffering=1) as pipe, mock.patch.object(sys, "stderr", pipe):
+        with os.fdopen(writer, "w", buffering=1) as pipe, mock.patch.object(sys, "stderr", pipe):
             assert main(line.split()) == status
     assert "Estimated for the T4" in capsys.readouterr().out
 
