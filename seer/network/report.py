@@ -147,7 +147,7 @@ def _doubtful_pick(report: Report, tasks: Sequence[Task], timed: Sequence[Timed]
         return []
     return [
         f"cuDNN may well pick the slow engine {names[worst]}, which would make the step "
-        f"{(report.device_us + more_us[worst]) / 1e3:.3g} ms; seer.torch.optimize avoids it"
+        f"{(report.device_us + more_us[worst]) / 1e3:.3g} ms; seer.torch.optimize can avoid it"
     ]
 
 

@@ -36,7 +36,7 @@ QUICK = Bands(
 HEAVY = Bands((100.0, 400.0, 1500.0, 5000.0), (0.0, 1.0, 0.3, 0.12, 0.04), 20_000.0, 5 * 2**29)
 """Up to tensors past 2**31 elements, where cuDNN has to change its indexing."""
 FULL_SIZE = Bands((3.0, 10.0, 1000.0), (0.06, 0.2, 1.0, 0.08), 20_000.0, 2**30)
-"""The layers that a network's step spends its time on. Too slow to measure in numbers."""
+"""The layers that a network's step spends its time on."""
 
 
 def rough_cost_us(conv: Conv) -> float:
