@@ -11,7 +11,6 @@ example:
 import argparse
 import os
 import sys
-import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -101,7 +100,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         for layer, (pick, basis) in results.items():
             print(describe(layer))
             times = f"{pick.time_us} us; PyTorch: {pick.pytorch_us} us; {basis}"
-            print(textwrap.fill(f"  {pick.candidate}: {times}", 80, subsequent_indent="    "))
+            line = f"  {pick.candidate}: {times}"
+            print(line if len(line) <= 80 else f"  {pick.candidate}:\n    {times}")
     else:
         write_rows(columns, map(cells, asked), args.format, sys.stdout)
     options.say(f"{file and file.path} has picks for {len(results)} of {len(asked)} problems")
