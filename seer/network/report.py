@@ -143,7 +143,7 @@ def _doubtful_pick(report: Report, tasks: Sequence[Task], timed: Sequence[Timed]
             more_us[task.piece.conv] += slowest.time_us * item.in_step - item.time_us
             names[task.piece.conv] = f"{slowest.candidate} for {task.layer} ({task.piece.role})"
     worst = max(more_us, key=more_us.__getitem__, default=None)
-    if more_us[worst] < _DOUBTFUL_SHARE * report.device_us:
+    if worst is None or more_us[worst] < _DOUBTFUL_SHARE * report.device_us:
         return []
     return [
         f"cuDNN may well pick the slow engine {names[worst]}, which would make the step "
@@ -151,7 +151,9 @@ def _doubtful_pick(report: Report, tasks: Sequence[Task], timed: Sequence[Timed]
     ]
 
 
-def _warnings(report: Report, card: Card, timed: Sequence[Timed]) -> list[str]:
+def _warnings(
+    report: Report, card: Card, tasks: Sequence[Task], timed: Sequence[Timed]
+) -> list[str]:
     told = card.caveats()
     if report.host_bound:
         told.append(
@@ -177,7 +179,7 @@ def _warnings(report: Report, card: Card, timed: Sequence[Timed]) -> list[str]:
             f"{outside / report.device_us:.0%} of the time is of convolutions outside the range "
             "that the model has seen"
         )
-    return told
+    return told + _doubtful_pick(report, tasks, timed)
 
 
 def report_of(trace: Trace, card: Card, limits: Limits) -> Report:
@@ -216,6 +218,5 @@ def report_of(trace: Trace, card: Card, limits: Limits) -> Report:
         layers=layers,
         warnings=[],
     )
-    report.warnings = [*trace.warnings, *_warnings(report, card, timed)]
-    report.warnings += _doubtful_pick(report, tasks, timed)
+    report.warnings = [*trace.warnings, *_warnings(report, card, tasks, timed)]
     return report

@@ -70,8 +70,8 @@ def choices(model: Model, heuristic: Heuristic | None, layers: Sequence[Conv]) -
         for layer, own, forecast in zip(layers, guesses, timed, strict=True):
             if blend := _blend(own, forecast.estimates):
                 likely = {guess.engine for guess in own if guess.chance >= _FAIR_CHANCE}
-                slow_first = sorted(forecast.estimates, key=lambda item: -item.time_us)
-                slowest = next((item for item in slow_first if item.candidate in likely), None)
+                feared = (item for item in forecast.estimates if item.candidate in likely)
+                slowest = max(feared, key=lambda item: item.time_us, default=None)
                 found[layer] = Choice(*blend, forecast.extrapolated, slowest)
     rest = [layer for layer in layers if layer not in found]
     for layer, forecast in zip(rest, ranked(model, rest), strict=True):
