@@ -27,8 +27,7 @@ def choose_model(
         return _model_of(gpu, level, cudnn_version, own.stamp())
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"model must be the path of a folder, not {quoted(folder)}")
-    path = Path(folder).absolute()
-    model = _model_in(path.parent if path.name == FILE else path)
+    model = _model_in(registry.folder_of(folder).absolute())
     if gpu is not None and not is_model_of(gpu, model.gpu, model.device_name):
         raise InputError(f"the model in {folder} is for the {model.gpu}, not {quoted(gpu)}")
     return model

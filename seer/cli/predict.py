@@ -81,7 +81,7 @@ def sweep_model_in(argv: Sequence[str]) -> Path | None:
     finder.add_argument("--model", type=Path)
     with suppress(argparse.ArgumentError, InputError):
         if path := finder.parse_known_args(argv)[0].model:
-            folder: Path = path.parent if path.name == registry.FILE else path
+            folder = registry.folder_of(path)
             return folder if "sweep" in registry.read_about(folder) else None
     return None
 
@@ -96,7 +96,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     known, unknown = parser.parse_known_args(argv)
     if unknown and known.model:
         # They may be a sweep's sizes, and then the model that cannot be read is the fault.
-        registry.read_about(Path(known.model.removesuffix(registry.FILE)))
+        registry.read_about(registry.folder_of(known.model))
     args = parser.parse_args(argv)
     top = 1 if str(args.candidate).lower() == BEST else args.top
     demands = Demands(args.level, top, args.workspace, args.deterministic)

@@ -1,13 +1,10 @@
 """A model's folder: model.json, and the arrays of its trees and nets. Nothing in it is a pickle."""
 
 import hashlib
-import io
 import json
 import math
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +14,7 @@ from numpy.typing import NDArray
 from seer.errors import InputError
 from seer.files import replacing, write_text
 from seer.model.algorithms import AlgorithmModel
+from seer.model.archives import arrays_in, damage_of, read_members
 from seer.model.blend import Blend
 from seer.model.engines import EngineModel
 from seer.model.estimates import Estimate, Forecast, Retimer, unchanged
@@ -29,7 +27,6 @@ from seer.model.transfer import Transfer
 from seer.problem import DTYPES, Conv
 
 ARRAYS_FILE = "arrays-{}.npz"
-MAX_ARRAY_BYTES = 1 << 30
 
 Estimator = Callable[[NDArray[np.float32]], list[list[Estimate]]]
 """From rows of features to each one's estimates."""
@@ -112,22 +109,11 @@ class Stored(NamedTuple):
 def read_model(folder: Path) -> Stored:
     about = read_about(folder)
     path = folder / Path(str(about.get("arrays"))).name
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_ARRAY_BYTES:
-                raise ValueError(f"it unpacks to over {MAX_ARRAY_BYTES >> 30} GiB")
-            # Reading a member whole is what checks its checksum.
-            arrays = {
-                name.removesuffix(".npy"): np.load(
-                    io.BytesIO(archive.read(name)), allow_pickle=False
-                )
-                for name in archive.namelist()
-            }
-    except FileNotFoundError as error:
-        raise InputError(f"the model in {folder} is damaged: {path.name} is missing") from error
-    except (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is damaged: {error}") from error
-    return Stored(about, arrays)
+    if not path.is_file():
+        raise InputError(f"the model in {folder} is damaged: {path.name} is missing")
+    members = read_members(path)
+    with damage_of(path):
+        return Stored(about, arrays_in(members))
 
 
 def read_checked(folder: Path) -> Stored:
@@ -146,14 +132,8 @@ def _built(folder: Path, stored: Stored) -> Model:
         return Model(*stored)
 
 
-@contextmanager
-def as_damage(folder: Path) -> Iterator[None]:
-    """What goes wrong in the block is the fault of the model's files."""
-    try:
-        yield
-    except (KeyError, TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
-        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
-        raise InputError(f"the model in {folder} is damaged: {cause}") from error
+def as_damage(folder: Path) -> AbstractContextManager[None]:
+    return damage_of(f"the model in {folder}")
 
 
 def save_model(folder: Path, about: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:

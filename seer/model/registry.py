@@ -1,6 +1,7 @@
 """Which models there are, and which one a GPU's name means."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,12 @@ REFERENCE = "H100"
 FILE = "model.json"
 
 _SHIPPED = Path(__file__).parent.parent / "models"
+
+
+def folder_of(model: str | os.PathLike[str]) -> Path:
+    """Users name a model by its folder, or by the JSON in it."""
+    path = Path(model)
+    return path.parent if path.name == FILE else path
 
 
 def read_about(folder: Path) -> dict[str, Any]:

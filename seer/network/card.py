@@ -62,7 +62,7 @@ def _peaks(gpu: str) -> Machine | None:
 
 def _folders(gpu: str, model: Place) -> list[Path]:
     """Where a card's operator model may be, and last that of the card which others start from."""
-    given = [Path(model).parent if Path(model).is_file() else Path(model)] if model else []
+    given = [registry.folder_of(model)] if model else []
     folders = [*given, *registry.models_of(gpu), registry.find_model(registry.REFERENCE)]
     return [folder / store.FOLDER for folder in folders]
 

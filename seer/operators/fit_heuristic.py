@@ -11,7 +11,7 @@ import numpy as np
 from seer.candidates import Engine, parse_engine
 from seer.errors import InputError
 from seer.model import nets
-from seer.model.encoding import Encoding
+from seer.model.encoding import Arrays, Encoding
 from seer.model.features import NAMES, Machine, feature_matrix
 from seer.operators import store
 from seer.operators.heuristic import FILE, Heuristic, Variant, split_columns
@@ -63,7 +63,7 @@ def _batches(pools: dict[str, tuple[Any, ...]], draw: np.random.Generator) -> It
         yield {pass_: [part[places[pass_]] for part in pool] for pass_, pool in pools.items()}
 
 
-def _fit(examples: Examples, epochs: int) -> tuple[dict[str, Any], store.Arrays]:
+def _fit(examples: Examples, epochs: int) -> tuple[dict[str, Any], Arrays]:
     matrix = np.vstack(
         [
             feature_matrix([conv for conv, _ in examples[at : at + 4096]], _MACHINE)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from seer.errors import InputError, require
 from seer.model.bundle import Model
+from seer.model.encoding import Arrays
 from seer.model.forest import pack
 from seer.operators import defaults, store, times
 from seer.operators.calls import call_of
@@ -76,7 +77,7 @@ def _batches(parts: Sequence[Any], chances: Any, draw: np.random.Generator) -> I
             yield [part[places] for part in parts]
 
 
-def _fit_net(rows: pd.DataFrame, model: Model, epochs: int) -> tuple[list[str], store.Arrays]:
+def _fit_net(rows: pd.DataFrame, model: Model, epochs: int) -> tuple[list[str], Arrays]:
     names = list(rows["operator"])
     labels = [*sorted({f"({kind_of_name(name)})" for name in names})]
     labels += sorted(set(map(operator_of, names)))
@@ -133,7 +134,7 @@ def _by_pass(
     return rows.assign(time_us=rows["time_us"].to_numpy() * shares), choices
 
 
-def _fit_trees(rows: pd.DataFrame, choices: Sequence[defaults.Choice]) -> store.Arrays:
+def _fit_trees(rows: pd.DataFrame, choices: Sequence[defaults.Choice]) -> Arrays:
     matrix = times.context_matrix(list(rows["piece"]), choices)
     ratios = rows["time_us"].to_numpy(float) / [item.default.time_us for item in choices]
     checked = rows["checked"].to_numpy(bool)

@@ -7,10 +7,9 @@ import numpy as np
 
 from seer.candidates import with_usual_buffers
 from seer.model import nets
-from seer.model.encoding import Encoding
+from seer.model.encoding import Arrays, Encoding
 from seer.model.features import COLUMN, Machine, feature_matrix
 from seer.model.weights import arrays_of
-from seer.operators.store import Arrays
 from seer.problem import PASSES, Conv
 
 FILE = "heuristic.npz"

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seer.model import nets
+from seer.model.encoding import Arrays
 from seer.model.features import Machine
 from seer.model.forest import Forest
 from seer.model.weights import arrays_of
@@ -14,7 +15,6 @@ from seer.operators.defaults import Choice
 from seer.operators.features import COLUMN, NAMES, feature_matrix
 from seer.operators.kinds import kind_of_name, operator_of
 from seer.operators.pieces import Piece
-from seer.operators.store import Arrays
 from seer.problem import PASSES
 
 FILE = "times.npz"

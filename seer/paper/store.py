@@ -10,6 +10,7 @@ import numpy as np
 
 from seer.errors import InputError, quoted
 from seer.files import write_text
+from seer.model.archives import damage_of
 from seer.model.forest import Tree
 from seer.paper import formulas
 from seer.paper.formulas import CLASS_NAMES, FFT, FFT_BUCKETS, UNDER_UTILISED, Metrics, Terms
@@ -145,12 +146,9 @@ def load_model(path: Path) -> Model:
         raise InputError(f"{path} is damaged, or no model: it is not JSON") from error
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise InputError(f"{path} is no model that `seer paper fit` wrote")
-    try:
+    with damage_of(path):
         if (version := _whole(stored["version"])) <= VERSION:
             return _model(stored)
-    except (KeyError, TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
-        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
-        raise InputError(f"{path} is damaged: {cause}") from error
     raise InputError(
         f"{path} has format version {version}, and this seer reads up to {VERSION}: upgrade seer"
     )
