@@ -203,8 +203,10 @@ def features(conv: Conv, machine: Machine) -> dict[str, float]:
 
 def feature_matrix(convs: Sequence[Conv], machine: Machine) -> NDArray[np.float32]:
     """A row per problem, in the order of `NAMES`."""
-    rows = [list(features(conv, machine).values()) for conv in convs]
-    return np.array(rows, dtype=np.float32).reshape(len(rows), len(NAMES))
+    matrix = np.empty((len(convs), len(NAMES)), dtype=np.float32)
+    for at, conv in enumerate(convs):
+        matrix[at] = list(features(conv, machine).values())
+    return matrix
 
 
 NAMES = tuple(

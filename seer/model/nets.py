@@ -11,6 +11,8 @@ from typing import Any
 from seer.kernel_names import HELPER_ROLES
 
 Weights = Mapping[str, Any]
+HIDDEN_MATRICES = ("input", "geometry", "up", "down")
+"""How their names end. The last layer's matrix is `output`."""
 
 TIME_TERMS = slice(0, 6)
 WORKSPACE_TERMS = slice(6, 11)

@@ -6,9 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seer.model.encoding import Arrays
-from seer.model.nets import Weights
-
-_MATRICES = ("input", "geometry", "up", "down", "output")
+from seer.model.nets import HIDDEN_MATRICES, Weights
 
 
 class Matrix:
@@ -46,6 +44,6 @@ def weights_of(net: str, arrays: Arrays) -> Weights:
     if not np.isfinite([array.sum() for array in weights.values()]).all():
         raise ValueError("its nets hold weights that are not numbers")
     return {
-        name: Matrix(array) if name.endswith(_MATRICES) else array
+        name: Matrix(array) if name.endswith((*HIDDEN_MATRICES, "output")) else array
         for name, array in weights.items()
     }

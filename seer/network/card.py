@@ -13,13 +13,14 @@ from seer.errors import InputError
 from seer.lookup import choose_model
 from seer.model import registry
 from seer.model.features import Machine
+from seer.model.geometry import Numbers
 from seer.operators import defaults, heuristic, store, times
 from seer.operators.defaults import Choice
 from seer.operators.features import COLUMN, feature_matrix
 from seer.operators.heuristic import Heuristic
 from seer.operators.kinds import scored_kind
 from seer.operators.pieces import CONVOLUTION, Piece
-from seer.operators.times import Numbers, Times
+from seer.operators.times import Times
 from seer.problem import Conv
 
 Place = str | os.PathLike[str] | None

@@ -64,12 +64,7 @@ def _batches(pools: dict[str, tuple[Any, ...]], draw: np.random.Generator) -> It
 
 
 def _fit(examples: Examples, epochs: int) -> tuple[dict[str, Any], Arrays]:
-    matrix = np.vstack(
-        [
-            feature_matrix([conv for conv, _ in examples[at : at + 4096]], _MACHINE)
-            for at in range(0, len(examples), 4096)
-        ]
-    )
+    matrix = feature_matrix([conv for conv, _ in examples], _MACHINE)
     arrays = fit_encoding(matrix)
     inputs = Encoding(arrays, range(len(NAMES))).inputs(matrix).astype(np.float32)
     draw = np.random.default_rng(0)

@@ -10,6 +10,7 @@ from seer.model import nets
 from seer.model.encoding import Arrays
 from seer.model.features import Machine
 from seer.model.forest import Forest
+from seer.model.geometry import Numbers
 from seer.model.weights import arrays_of
 from seer.operators.defaults import Choice
 from seer.operators.features import COLUMN, NAMES, feature_matrix
@@ -22,7 +23,6 @@ TERMS = 4
 CONTEXT = (*NAMES, "pass", "fp32", "alone_us", "launches", "chance", "lean", "workspace_ratio")
 """What the trees read, which turn a convolution's time alone into its time in a step."""
 
-Numbers = NDArray[np.float64]
 _SERIAL_US = 1e-4
 """For each element of a sum that one block makes."""
 _LEAST_US = 1e-3
@@ -82,7 +82,6 @@ def context_matrix(pieces: Sequence[Piece], choices: Sequence[Choice]) -> NDArra
 class Times:
     def __init__(self, about: Mapping[str, Any], arrays: Arrays) -> None:
         self.gpu = str(about["gpu"])
-        self.torch_version = str(about["torch_version"])
         self.machine = Machine(**about["machine"])
         self.errors: dict[str, float] = dict(about["errors"])
         """By kind, on the validation rows."""

@@ -126,7 +126,7 @@ class Boosted:
         self._algos = {sample.algo for sample in train}
         self._has_pre = {(s.algo, s.launched.kernel) for s in with_pre if s.launched}
         self._learn_launches(train)
-        self.validation_error, depth, rounds = self._cross_validate(cases, times)
+        depth, rounds = self._cross_validate(cases, times)
         self._estimates = _Estimates(cases, times, sm_count)
         rows = self._matrix(self._estimates, cases, times)
         self._booster = xgboost.train(self._settings(depth), rows, rounds)
@@ -162,10 +162,8 @@ class Boosted:
         label = None if times is None else np.log(times)
         return xgboost.DMatrix(np.array(rows, np.float32), label, base_margin=margins, nthread=1)
 
-    def _cross_validate(
-        self, cases: Sequence[Case], times: NDArray[np.float64]
-    ) -> tuple[float, int, int]:
-        """The least error of the logarithm, with its depth and number of trees.
+    def _cross_validate(self, cases: Sequence[Case], times: NDArray[np.float64]) -> tuple[int, int]:
+        """The depth and number of trees with the least error of the logarithm.
 
         A shape's rows share a fold, as they share a split.
         """
@@ -186,7 +184,7 @@ class Boosted:
                 xgboost.train(self._settings(depth), rows, _MOST_ROUNDS, **watch)
                 squares[place] += len(held) * np.square(curves["held"]["rmse"])
         place, last = divmod(int(squares.argmin()), _MOST_ROUNDS)
-        return float(np.sqrt(squares.min() / len(cases))), _DEPTHS[place], last + 1
+        return _DEPTHS[place], last + 1
 
     def _learn_launches(self, train: Sequence[Sample]) -> None:
         """Which kernel a shape gets, and each kernel's tile and occupancy."""

@@ -12,11 +12,11 @@ from seer.paper.formulas import CLASS_NAMES
 from seer.paper.model import Estimate, Model
 from seer.paper.points import NAMES, Shape
 from seer.paper.samples import Contest, Data, Sample
+from seer.training.scores import WRONG_ABOVE
 
 METHOD, OWN, CUDNN = "SEER", "seer-refit", "cuDNN"
 END_TO_END = "end-to-end"
 POOLED = "all"
-WRONG_SLOWDOWN = 1.10
 
 Calls = Mapping[Shape, Mapping[int, float]]
 """Predicted times of whole calls, by shape and algorithm."""
@@ -69,7 +69,7 @@ def pick_score(test: str, model: str, picks: Sequence[tuple[Contest, int | None]
     """A pick that did not run is wrong, and so is no pick."""
     times = [(c.times_ms.get(pick) if pick is not None else None, c.best_ms) for c, pick in picks]
     failed = sum(time is None for time, _ in times)
-    wrong = failed + sum(time > WRONG_SLOWDOWN * best for time, best in times if time)
+    wrong = failed + sum(time > WRONG_ABOVE * best for time, best in times if time)
     share = round(100 * wrong / len(times), 2)
     return Score(test, "picks", model, len(times), wrong_pct=share, failed_picks=failed)
 

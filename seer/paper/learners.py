@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from seer.errors import require
-from seer.model.forest import Tree
 from seer.paper.formulas import Terms
 from seer.paper.model import Cart
+from seer.training.trees import export_tree
 
 sklearn_linear = require("sklearn.linear_model", "workflow")
 sklearn_tree = require("sklearn.tree", "workflow")
@@ -24,22 +24,6 @@ def fit_formula(terms: Sequence[Terms], measured: Sequence[float]) -> list[float
     scale = np.where(matrix.any(axis=0), matrix.max(axis=0), 1)
     solver = sklearn_linear.LinearRegression(positive=True, fit_intercept=False)
     return [float(a) for a in solver.fit(matrix / scale, np.ones(len(matrix))).coef_ / scale]
-
-
-def _exported(fitted: Any, labels: bool) -> Tree:
-    tree, order = fitted.tree_, [0]
-    for node in order:
-        if tree.children_left[node] >= 0:
-            order += [tree.children_left[node], tree.children_right[node]]
-    answers = fitted.classes_[tree.value[:, 0].argmax(axis=1)] if labels else tree.value[:, 0, 0]
-    is_split = tree.children_left >= 0
-    # scikit-learn goes left at `<=` a double, and the forest at `<` a single.
-    single = tree.threshold.astype(np.float32)
-    limits = np.where(single > tree.threshold, single, np.nextafter(single, np.float32(np.inf)))
-    return Tree(
-        np.where(is_split, tree.feature, -1).astype(np.int16)[order],
-        np.where(is_split, limits, answers).astype(np.float32)[order],
-    )
 
 
 def fit_tree(inputs: Sequence[Terms], answers: Sequence[float], labels: bool, seed: int) -> Cart:
@@ -62,4 +46,7 @@ def fit_tree(inputs: Sequence[Terms], answers: Sequence[float], labels: bool, se
     tunable = len(target) >= _FOLDS and len(set(answers)) > 1
     sizes = [size for size in _LEAF_SIZES if 2 * size <= len(target)]
     best = min(sizes, key=loss) if tunable else 1
-    return Cart(_exported(grown(best, slice(None)), labels), matrix.shape[1])
+    fitted = grown(best, slice(None))
+    values = fitted.tree_.value[:, 0]
+    of_nodes = fitted.classes_[values.argmax(axis=1)] if labels else values[:, 0]
+    return Cart(export_tree(fitted.tree_, of_nodes), matrix.shape[1])

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seer.errors import require
+from seer.model.nets import HIDDEN_MATRICES
 
 # On a machine with a GPU, JAX would take most of its memory from under a measuring job.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -24,7 +25,6 @@ Progress = Callable[[float], None]
 """Takes the share of the work that is done."""
 
 _WARM_UP = 1 / 30
-_HIDDEN = ("input", "geometry", "up", "down")
 
 
 class Size(NamedTuple):
@@ -74,6 +74,12 @@ class Prior(NamedTuple):
     pace: Pace
 
 
+def _kind(name: str) -> str:
+    if name.endswith(HIDDEN_MATRICES):
+        return "hidden"
+    return "bias" if name.endswith("bias") else "table"
+
+
 def descend(
     starts: Sequence[Start],
     loss: Callable[[Weights, Any], Any],
@@ -98,10 +104,7 @@ def descend(
         "table": optax.adamw(rate, b2=0.99, weight_decay=pace.decay),
         "bias": optax.adam(rate, b2=0.99),
     }
-    kinds = {
-        name: "hidden" if name.endswith(_HIDDEN) else "bias" if name.endswith("bias") else "table"
-        for name in starts[0].weights
-    }
+    kinds = {name: _kind(name) for name in starts[0].weights}
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.multi_transform(optimizers, kinds))
 
     def step(weights: Weights, state: Any, batch: Any) -> Any:

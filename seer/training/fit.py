@@ -40,7 +40,6 @@ _MEASURED_COPIES = 3
 _CHOOSER_EPOCHS = 0.5
 """For each of the timer's."""
 _EVERY_COLUMN = range(len(NAMES))
-_BATCH = 8192
 
 Progress = Callable[[str, float], None]
 """Takes what is being fitted, and the share of it that is done."""
@@ -92,10 +91,7 @@ def prepare(
     machine = fit_machine(
         _of("train", timed), dataset.convs, card["sm_count"], base.model if base else None
     )
-    convs = [*dataset.convs, *survey.convs]
-    matrix = np.concatenate(
-        [feature_matrix(convs[at : at + _BATCH], machine) for at in range(0, len(convs), _BATCH)]
-    )
+    matrix = feature_matrix([*dataset.convs, *survey.convs], machine)
     routed = with_routes(timed)
     variants = fit_catalog(_of("train", routed[~routed["twin"]]), matrix, card)
     variants = base.variants(variants) if base else variants

@@ -46,15 +46,19 @@ def export_booster(booster: Any) -> list[Tree]:
     return [_breadth_first(*(tree[key] for key in keys)) for tree in model["trees"]]
 
 
-def export_classifier(classifier: Any) -> list[Tree]:
-    """One tree whose answer is the share of `True` in the leaf."""
-    tree = classifier.tree_
+def export_tree(tree: Any, answers: NDArray[Any]) -> Tree:
+    """From the `tree_` of one of scikit-learn's, with an answer for each of its nodes."""
     # scikit-learn goes left at `<=` a double, and seer at `<` the next single above that.
     below = tree.threshold.astype(np.float32)
     above = np.where(below > tree.threshold, below, np.nextafter(below, np.float32(np.inf)))
-    counts = tree.value[:, 0, :]
-    number = np.where(tree.children_left >= 0, above, counts[:, 1] / counts.sum(axis=1))
-    return [_breadth_first(tree.children_left, tree.children_right, tree.feature, number.tolist())]
+    number = np.where(tree.children_left >= 0, above, answers)
+    return _breadth_first(tree.children_left, tree.children_right, tree.feature, number.tolist())
+
+
+def export_classifier(classifier: Any) -> list[Tree]:
+    """One tree whose answer is the share of `True` in the leaf."""
+    counts = classifier.tree_.value[:, 0, :]
+    return [export_tree(classifier.tree_, counts[:, 1] / counts.sum(axis=1))]
 
 
 def fit_rule(examples: Examples, max_depth: int) -> list[Tree]:
