@@ -15,8 +15,7 @@ from seer.measure.profilers import PROFILERS
 from seer.measure.summary import summarize
 from seer.paper import cost, stages
 from seer.paper.calls import read_calls
-from seer.paper.datasets import DATASETS, points_of
-from seer.paper.export import split_of
+from seer.paper.datasets import DATASETS, points_of, split_of
 from seer.paper.ops import read_ops, read_ops_points, write_ops
 from seer.paper.points import NAMES, Point, Shape, read_points, write_points
 from seer.records import Health, Measurement

@@ -20,8 +20,8 @@ from seer.operators.calls import operands_text
 from seer.operators.cases import PROGRAMS, Case, case_of
 from seer.operators.pieces import DEPTHWISE, Piece, Splitter
 from seer.sources.kineto_times import Kernel, busy_us, first_of_wgrad, work_of
+from seer.tables.build import rounded, typed
 from seer.tables.io import SMALLEST_FILES, Provenance, one_card, read_table, write_shard
-from seer.tables.schema import COLUMNS
 
 BOTH_GRADIENTS = "convolution_both"
 """The operator of a row whose kernels cannot be told into those of `dgrad` and `wgrad`."""
@@ -99,10 +99,6 @@ def measured_pieces(record: dict[str, Any]) -> Iterator[Measured]:
             yield from _shared_out(pieces, quickest)
 
 
-def _rounded(time_us: float) -> float:
-    return float(f"{time_us:.3g}")
-
-
 def _operator_rows(case: Case, record: dict[str, Any]) -> Iterator[dict[str, Any]]:
     times: dict[tuple[str, str, float], list[list[Launch]]] = defaultdict(list)
     draws = random.Random(case.name)
@@ -115,7 +111,7 @@ def _operator_rows(case: Case, record: dict[str, Any]) -> Iterator[dict[str, Any
         time_us = median(sum(launch.duration_us for launch in own) for own in calls)
         yield {
             **{"case": case.name, "operator": name, "operands": operands, "cold": cold},
-            **{"calls": len(calls), "time_us": _rounded(time_us)},
+            **{"calls": len(calls), "time_us": rounded(time_us, 3)},
             "overlap": round(1 - median(map(busy_us, calls)) / time_us, 1) + 0.0,
         }
 
@@ -169,11 +165,11 @@ def build(folders: Sequence[Path]) -> Tables:
             raise InputError(f"{path} is damaged: {type(error).__name__}: {error}") from error
     if not abouts:
         raise InputError(f"no measured case in {', '.join(map(str, folders))}")
-    return Tables(_typed(operators, "operators"), _typed(steps, "steps"), one_card(abouts))
-
-
-def _typed(rows: list[dict[str, Any]], name: str) -> pd.DataFrame:
-    return pd.DataFrame(rows, columns=list(COLUMNS[name]), dtype=object).astype(COLUMNS[name])
+    return Tables(
+        typed(pd.DataFrame(operators, dtype=object), "operators"),
+        typed(pd.DataFrame(steps, dtype=object), "steps"),
+        one_card(abouts),
+    )
 
 
 def write(folder: Path, tables: Tables) -> None:

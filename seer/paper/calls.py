@@ -13,8 +13,15 @@ from seer.paper.datasets import DATASETS
 from seer.paper.points import SET_COLUMN, Point, shape_of
 from seer.problem import from_row
 from seer.records import Flag, Kernel, Status
-from seer.tables.io import Provenance, find_tables, one_card, read_tables
+from seer.tables.io import Provenance, find_tables, one_card, read_tables, rows_of
 from seer.tables.schema import KEY
+
+BOUND_LEVEL = 8
+"""A unit that is used at this level of 10, or more, bounds the kernel."""
+LEVELS = {
+    "single_precision_fu_utilization": "fp32_utilization_pct",
+    "dram_utilization": "dram_utilization_pct",
+}
 
 _TRANSFORMS = {2: (1, 0), 5: (2, 1), 7: (2, 1)}
 """By algorithm: the kernels before the product, and after it. They can outlast the product."""
@@ -56,6 +63,15 @@ class Measured(NamedTuple):
     no_counters: str | None
     """Why no counters could be read."""
 
+    def by_set(self) -> dict[str, list[Call]]:
+        """Each data set's calls, sorted by shape. Their times must be means."""
+        if any(not origin.get("method", {}).get("all_repeats") for origin in self.provenance):
+            raise InputError(
+                "the method's times are means: give only shards timed with --all-repeats"
+            )
+        calls = sorted(self.calls, key=lambda call: call.point[:3])
+        return {name: [call for call in calls if call.point.dataset == name] for name in DATASETS}
+
 
 def _milliseconds(kernel: Kernel) -> float:
     return (kernel.mean_duration_ns or kernel.duration_ns or 0) / 1e6
@@ -68,10 +84,18 @@ def main_kernel(algo: int, kernels: Sequence[Kernel]) -> Kernel | None:
     return max(products, key=_milliseconds, default=None)
 
 
-def _rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    missing: Any = None
-    cells = frame.astype(object).to_numpy(na_value=missing)
-    return [dict(zip(frame.columns, row, strict=True)) for row in cells]
+def levels(kernel: Kernel) -> dict[str, int]:
+    """Utilisations on nvprof's scale of 0 to 10."""
+    known = ((name, kernel.counters.get(counter)) for name, counter in LEVELS.items())
+    return {name: min(10, int(pct / 10 + 0.5)) for name, pct in known if pct is not None}
+
+
+def kernel_class(kernel: Kernel) -> int | None:
+    """0 for compute-bound, 1 for DRAM-bound, 2 for under-utilised, and None without counters."""
+    found = list(levels(kernel).values())
+    if len(found) < len(LEVELS):
+        return None
+    return next((label for label, level in enumerate(found) if level >= BOUND_LEVEL), 2)
 
 
 def _kernel(row: Mapping[str, Any]) -> Kernel:
@@ -84,7 +108,7 @@ def _kernel(row: Mapping[str, Any]) -> Kernel:
 
 def _grouped(frame: pd.DataFrame, key: Sequence[str]) -> dict[tuple[str, ...], list[Kernel]]:
     kernels = defaultdict(list)
-    for row in _rows(frame[frame["kind"] == "kernel"].sort_values("position")):
+    for row in rows_of(frame[frame["kind"] == "kernel"].sort_values("position")):
         kernels[tuple(row[name] for name in key)].append(_kernel(row))
     return kernels
 
@@ -156,7 +180,7 @@ def read_calls(shards: Sequence[Path]) -> Measured:
         )
         counted = _grouped(counters, KEY[:2])
     calls: list[Call] = []
-    for row in _rows(frame):
+    for row in rows_of(frame):
         key = tuple(row[name] for name in KEY)
         calls += _calls(row, kernels.get(key, []), counted.get(key[:2], []))
     return Measured(calls, provenance, no_counters)

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from seer.errors import InputError, quoted
 from seer.paper.points import Point, Shape, shape_of
+from seer.sampling.draws import Draws
 from seer.zoo import network
 
 BATCH = 128
 LEAST_MS, MOST_MS = 1, 1000
 """The window of times that the filter keeps, without its ends."""
+TRAINING_SHARE = 0.7
 NETWORKS = ("alexnet", "vgg19", "googlenet", "resnet50")
 """Their layers stand in for Test-set-II, which was never published."""
 
@@ -99,3 +101,12 @@ def points_of(name: str) -> list[Point]:
 def _real_layers() -> Iterator[Shape]:
     convs = (conv for name in NETWORKS for conv in network(name).convs(BATCH))
     return filter(None, map(shape_of, convs))
+
+
+def in_window(milliseconds: float | None) -> bool:
+    return milliseconds is not None and LEAST_MS < milliseconds < MOST_MS
+
+
+def split_of(shape: Shape, seed: int) -> str:
+    """A shape has the same split in every table, however the grids are thinned."""
+    return "train" if Draws(f"split {seed} {shape.cells}").chance(TRAINING_SHARE) else "test"

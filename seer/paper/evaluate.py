@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from seer.paper.boosted import LEAST_SAMPLES, Boosted, Case
-from seer.paper.datasets import LEAST_MS, MOST_MS, PICK_SET, TEST_SET_I, TEST_SET_II
+from seer.paper.datasets import LEAST_MS, MOST_MS, PICK_SET, TEST_SET_I, TEST_SET_II, in_window
 from seer.paper.formulas import CLASS_NAMES
 from seer.paper.model import Estimate, Model
 from seer.paper.points import NAMES, Shape
@@ -115,8 +115,7 @@ def _contest_scores(
 ) -> Iterator[Score]:
     outcomes = [
         Outcome(
-            [(1, f"{LEAST_MS} to {MOST_MS} ms")]
-            * (name == TEST_SET_II and LEAST_MS < best < MOST_MS),
+            [(1, f"{LEAST_MS} to {MOST_MS} ms")] * (name == TEST_SET_II and in_window(best)),
             best,
             {model: min(times[shape].values(), default=None) for model, times in calls.items()},
         )

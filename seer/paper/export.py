@@ -1,33 +1,28 @@
 """The method's tables, in its own columns and with times in milliseconds."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from math import ceil, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seer.errors import InputError
 from seer.files import replacing
-from seer.paper.calls import Call, Measured
+from seer.paper.calls import LEVELS, Call, Measured, kernel_class, levels
 from seer.paper.datasets import (
     CTREE,
     DATASETS,
-    LEAST_MS,
-    MOST_MS,
-    PICK_SET,
     PRE_KERNEL_TABLES,
     TABLES,
     TEST_SET_I,
+    in_window,
+    split_of,
 )
 from seer.paper.ops import file_name, write_ops
-from seer.paper.points import NAMES, SHAPE_COLUMNS, Shape
-from seer.records import Kernel
-from seer.sampling.draws import Draws
+from seer.paper.points import NAMES, SHAPE_COLUMNS
+from seer.paper.samples import Contest, contests_of
+from seer.tables.build import rounded
 from seer.tabular.output import write_rows
 
-TRAINING_SHARE = 0.7
-BOUND_LEVEL = 8
-"""A unit that is used at this level of 10, or more, bounds the kernel."""
 SUMMARY_COLUMNS = ("table", "rows", "counted", "note")
 
 _COUNTS = {
@@ -35,13 +30,9 @@ _COUNTS = {
     "dram_read_transactions": "dram_read_sectors",
     "dram_write_transactions": "dram_write_sectors",
 }
-_LEVELS = {
-    "single_precision_fu_utilization": "fp32_utilization_pct",
-    "dram_utilization": "dram_utilization_pct",
-}
 _LAUNCH = ("#block-launch", "#warp-per-blk", "#warp")
 _TIME_COLUMNS = ("algo", "time", "split")
-_KERNEL_COLUMNS = ("algo", "time", *_LAUNCH, *_COUNTS, *_LEVELS, "kernel_name", "split")
+_KERNEL_COLUMNS = ("algo", "time", *_LAUNCH, *_COUNTS, *LEVELS, "kernel_name", "split")
 _TIMES = tuple(f"time_algo{algo}" for algo in range(len(NAMES)))
 _PICKING_COLUMNS = (*_TIMES, "best_real", "best_cudnn", "time_best")
 
@@ -55,27 +46,8 @@ class Sheet(NamedTuple):
     note: str | None = None
 
 
-def split_of(shape: Shape, seed: int) -> str:
-    """A shape has the same split in every table, however the grids are thinned."""
-    return "train" if Draws(f"split {seed} {shape.cells}").chance(TRAINING_SHARE) else "test"
-
-
-def levels(kernel: Kernel) -> Row:
-    """Utilisations on nvprof's scale of 0 to 10."""
-    known = ((name, kernel.counters.get(counter)) for name, counter in _LEVELS.items())
-    return {name: min(10, int(pct / 10 + 0.5)) for name, pct in known if pct is not None}
-
-
-def kernel_class(kernel: Kernel) -> int | None:
-    """0 for compute-bound, 1 for DRAM-bound, 2 for under-utilised, and None without counters."""
-    found = list(levels(kernel).values())
-    if len(found) < len(_LEVELS):
-        return None
-    return next((label for label, level in enumerate(found) if level >= BOUND_LEVEL), 2)
-
-
 def _ms(milliseconds: float | None) -> float | None:
-    return None if milliseconds is None else float(f"{milliseconds:.4g}")
+    return rounded(milliseconds, 4)
 
 
 def _row(call: Call, seed: int, **cells: Any) -> Row:
@@ -88,7 +60,7 @@ def _kernel_rows(calls: Sequence[Call], seed: int) -> Iterator[Row]:
         main, time = call.main, call.main_ms
         if not main or not time:
             continue
-        if call.point.algo in (0, 1, 2) and not LEAST_MS < time < MOST_MS:
+        if call.point.algo in (0, 1, 2) and not in_window(time):
             continue
         blocks = prod(size or 1 for size in main.grid)
         warps = ceil(prod(size or 1 for size in main.block) / 32)
@@ -104,22 +76,15 @@ def _kernel_rows(calls: Sequence[Call], seed: int) -> Iterator[Row]:
         }
 
 
-def _picking_rows(calls: Sequence[Call], least_ms: float) -> Iterator[Row]:
-    by_shape = defaultdict(list)
-    for call in calls:
-        by_shape[call.point.shape].append(call)
-    for shape, group in by_shape.items():
-        times = {call.point.algo: call.call_ms or 0 for call in group if call.ran}
-        if not times or min(times.values()) <= least_ms:
-            continue
-        best = min(times, key=times.__getitem__)
-        yield {
-            "shape": shape,
-            **{f"time_algo{algo}": _ms(time) for algo, time in times.items()},
-            "best_real": best,
-            "best_cudnn": next((call.point.algo for call in group if call.cudnn_rank == 1), None),
-            "time_best": _ms(times[best]),
-        }
+def _picking_row(contest: Contest) -> Row:
+    times = contest.times_ms
+    return {
+        "shape": contest.shape,
+        **{f"time_algo{algo}": _ms(time) for algo, time in times.items()},
+        "best_real": min(times, key=times.__getitem__),
+        "best_cudnn": contest.cudnn_pick,
+        "time_best": _ms(contest.best_ms),
+    }
 
 
 def _sheet(name: str, calls: Sequence[Call], seed: int) -> Sheet:
@@ -130,7 +95,7 @@ def _sheet(name: str, calls: Sequence[Call], seed: int) -> Sheet:
         alone = sum(call.ran for call in calls) - len(rows)
         return Sheet(_TIME_COLUMNS, rows, f"{alone} calls had no pre-kernel" if alone else None)
     if DATASETS[name].algo is None:
-        return Sheet(_PICKING_COLUMNS, list(_picking_rows(calls, LEAST_MS * (name == PICK_SET))))
+        return Sheet(_PICKING_COLUMNS, list(map(_picking_row, contests_of(name, calls))))
     ran = [call for call in calls if call.ran]
     if name == CTREE:
         rows = [_row(call, seed, kernel_type=kernel_class(call.main)) for call in ran if call.main]
@@ -159,17 +124,9 @@ def _why_empty(name: str, calls: Sequence[Call], no_counters: str | None) -> str
     return "no time lies in the window"
 
 
-def check_means(measured: Measured) -> None:
-    if any(not origin.get("method", {}).get("all_repeats") for origin in measured.provenance):
-        raise InputError("the method's times are means: give only shards timed with --all-repeats")
-
-
 def sheets(measured: Measured, seed: int) -> dict[str, Sheet]:
     """Every table, its rows sorted by shape."""
-    check_means(measured)
-    by_set = defaultdict(list)
-    for call in sorted(measured.calls, key=lambda call: call.point[:3]):
-        by_set[call.point.dataset].append(call)
+    by_set = measured.by_set()
     found = {}
     for name in (*DATASETS, *PRE_KERNEL_TABLES):
         calls = by_set[PRE_KERNEL_TABLES.get(name, name)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from seer.kernel_names import plain_name
 from seer.paper import formulas
-from seer.paper.export import split_of
+from seer.paper.datasets import split_of
 from seer.paper.formulas import FFT, FFT_BUCKETS, FFT_TILING, UNDER_UTILISED
 from seer.paper.learners import fit_formula, fit_tree
 from seer.paper.model import Coefficients, Family, Model, Variant, family_of

@@ -10,7 +10,7 @@ import numpy as np
 
 from seer.model.forest import Forest, Tree
 from seer.paper import formulas
-from seer.paper.datasets import LEAST_MS, MOST_MS
+from seer.paper.datasets import in_window
 from seer.paper.formulas import FFT, FFT_TILING, UNDER_UTILISED, Metrics, Terms, value
 from seer.paper.points import NAMES, Shape
 from seer.paper.tiles import Tile, steps
@@ -151,4 +151,4 @@ class Model:
     def is_extrapolated(self, shape: Shape, estimate: Estimate) -> bool:
         pairs = zip(shape, self._ranges, strict=True)
         inside = all(least <= size <= most for size, (least, most) in pairs)
-        return not (inside and LEAST_MS < estimate.call_ms < MOST_MS)
+        return not (inside and in_window(estimate.call_ms))

@@ -1,15 +1,22 @@
 """The measured calls that a model is fitted to and scored on."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
 from seer.errors import InputError
 from seer.occupancy import blocks_per_sm
-from seer.paper.calls import Call, Measured
-from seer.paper.datasets import CTREE, DATASETS, LEAST_MS, MOST_MS, PICK_SET, TEST_SET_II
-from seer.paper.export import check_means, kernel_class, split_of
+from seer.paper.calls import Call, Measured, kernel_class
+from seer.paper.datasets import (
+    CTREE,
+    DATASETS,
+    LEAST_MS,
+    PICK_SET,
+    TEST_SET_II,
+    in_window,
+    split_of,
+)
 from seer.paper.formulas import Metrics
 from seer.paper.points import Shape
 from seer.tables.io import Provenance
@@ -73,7 +80,7 @@ def _sample(call: Call, card: Provenance) -> Sample | None:
         return Sample(shape, algo, call.call_ms, call.call_ms)
     if not main or not call.main_ms:
         return None
-    if algo in (0, 1, 2) and not LEAST_MS < call.main_ms < MOST_MS:
+    if algo in (0, 1, 2) and not in_window(call.main_ms):
         return None
     threads = prod(size or 1 for size in main.block)
     per_sm = blocks_per_sm(card, threads, main.registers or 0, main.shared_bytes or 0)
@@ -86,9 +93,9 @@ def _sample(call: Call, card: Provenance) -> Sample | None:
     return sample._replace(metrics=metrics, kernel_class=label)
 
 
-def _contests(calls: list[Call], least_ms: float) -> list[Contest]:
+def contests_of(name: str, calls: Sequence[Call]) -> list[Contest]:
     """A disturbed call spoils its whole contest, since it may have been the winner."""
-    by_shape = defaultdict(list)
+    least_ms, by_shape = LEAST_MS * (name == PICK_SET), defaultdict(list)
     for call in calls:
         by_shape[call.point.shape].append(call)
     contests = []
@@ -101,12 +108,10 @@ def _contests(calls: list[Call], least_ms: float) -> list[Contest]:
 
 
 def data_of(measured: Measured) -> Data:
-    check_means(measured)
+    by_set = measured.by_set()
     if not measured.provenance:
         raise InputError("the shards do not say which card they were measured on")
-    card, by_set = measured.provenance[0], defaultdict(list)
-    for call in sorted(measured.calls, key=lambda call: call.point[:3]):
-        by_set[call.point.dataset].append(call)
+    card = measured.provenance[0]
     sound = {name: [c for c in by_set[name] if c.ran and not c.disturbed] for name in DATASETS}
     timed = [name for name, dataset in DATASETS.items() if dataset.algo is not None]
     samples = (_sample(call, card) for name in timed if name != CTREE for call in sound[name])
@@ -115,8 +120,5 @@ def data_of(measured: Measured) -> Data:
         card,
         list(filter(None, samples)),
         [(shape, label) for shape, label in labels if label is not None],
-        {
-            TEST_SET_II: _contests(by_set[TEST_SET_II], 0),
-            PICK_SET: _contests(by_set[PICK_SET], LEAST_MS),
-        },
+        {name: contests_of(name, by_set[name]) for name in (TEST_SET_II, PICK_SET)},
     )

@@ -8,7 +8,7 @@ from seer.measure.shard import MAX_COUNTED_LAUNCHES
 from seer.paper import cost
 from seer.paper.budget import Stages, working_time
 from seer.paper.calls import Call
-from seer.paper.datasets import DATASETS, LEAST_MS, MOST_MS
+from seer.paper.datasets import DATASETS, LEAST_MS, MOST_MS, in_window
 from seer.paper.points import Point
 from seer.paper.thinning import COUNTING_FLOOR, Priced, ordered, total_cost, within
 from seer.problem import MAX_SIZE
@@ -58,10 +58,6 @@ def _is_affordable(item: Priced, budget_s: float, memory: int) -> bool:
     return sum(item.cost) <= max(1, _POINT_SHARE * budget_s)
 
 
-def _in_window(milliseconds: float | None) -> bool:
-    return milliseconds is not None and LEAST_MS < milliseconds < MOST_MS
-
-
 def plan(points: Sequence[Point], budget_s: float | None, seed: int, memory: int) -> Plan:
     """The points to filter, and among them those of the sets that are not filtered."""
     items = [item for item in map(_estimated, points) if _is_possible(item, memory)]
@@ -73,7 +69,7 @@ def plan(points: Sequence[Point], budget_s: float | None, seed: int, memory: int
         items = ordered((item for item in items if _is_affordable(item, budget_s, memory)), seed)
         items = list(within(items, Stages(_SURPLUS * time.filtering, math.inf, math.inf)))
     kept = total_cost(
-        item for item in items if item.point.algo is None or _in_window(1e3 * item.calls[0].call_s)
+        item for item in items if item.point.algo is None or in_window(1e3 * item.calls[0].call_s)
     )
     estimate = kept._replace(filtering=total_cost(items).filtering)
     if budget_s is not None:
@@ -89,7 +85,7 @@ def to_time(
     memory: int,
 ) -> list[Point]:
     """The filter's survivors and the unfiltered sets."""
-    items = [_measured(call) for call in filtered if call.ran and _in_window(call.call_ms)]
+    items = [_measured(call) for call in filtered if call.ran and in_window(call.call_ms)]
     others = list(map(_estimated, unfiltered))
     if budget_s is None:
         items = ordered(items + others, seed)
@@ -98,7 +94,7 @@ def to_time(
         items = [
             item
             for item in items
-            if _in_window(1e3 * item.calls[0].main_s) and _is_affordable(item, budget_s, memory)
+            if in_window(1e3 * item.calls[0].main_s) and _is_affordable(item, budget_s, memory)
         ]
         limits = Stages(math.inf, _SURPLUS * time.timing, _SURPLUS * time.counting)
         items = list(within(ordered(items + others, seed), limits))

@@ -172,6 +172,13 @@ def read_tables(sources: Sequence[Path], name: str) -> Table:
     return Table(frame, provenance, note if frame.empty else None)
 
 
+def rows_of(frame: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """With Python's own numbers, and None for an empty cell."""
+    missing: Any = None
+    names, cells = list(frame.columns), frame.astype(object).to_numpy(na_value=missing)
+    return (dict(zip(names, row, strict=True)) for row in cells)
+
+
 def standing(measurements: pd.DataFrame) -> "pd.Series[int]":
     """Lowest for a wrong result, then for a clean time, a flagged one, and a row without any."""
     standing = 1 + measurements["flags"].notna().astype(int)

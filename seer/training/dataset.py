@@ -12,8 +12,16 @@ from seer.errors import InputError
 from seer.problem import COLUMNS, Conv, as_cudnn_runs_it, from_row
 from seer.records import Flag, Status
 from seer.sampling.splits import split_of
-from seer.tables.io import Provenance, find_tables, one_card, read_table, read_tables, standing
-from seer.tables.schema import COLUMNS as TABLE_COLUMNS
+from seer.tables.build import typed
+from seer.tables.io import (
+    Provenance,
+    find_tables,
+    one_card,
+    read_table,
+    read_tables,
+    rows_of,
+    standing,
+)
 
 _SUPPORTED = (Status.OK, Status.WRONG, Status.NO_MEMORY, Status.TIMEOUT)
 """cuDNN accepts the problem, whether or not the run gave a usable time."""
@@ -36,12 +44,8 @@ class Survey(NamedTuple):
 
 
 def _layers(rows: pd.DataFrame, where: object) -> list[Conv]:
-    cells = rows[list(COLUMNS)].astype(object)
     try:
-        return [
-            from_row(dict(zip(COLUMNS, row, strict=True)))
-            for row in cells.where(cells.notna(), None).itertuples(index=False)
-        ]
+        return list(map(from_row, rows_of(rows[list(COLUMNS)])))
     except InputError as error:
         raise InputError(f"{where}: a measured problem is damaged: {error}") from error
 
@@ -97,17 +101,13 @@ def _beside(sources: Sequence[Path], name: str) -> list[Path]:
     return list(dict.fromkeys([*found, *filter(Path.is_file, beside)]))
 
 
-def _empty(name: str) -> pd.DataFrame:
-    return pd.DataFrame(columns=list(TABLE_COLUMNS[name])).astype(TABLE_COLUMNS[name])
-
-
 def load_kernels(sources: Sequence[Path]) -> pd.DataFrame:
     paths = _beside(sources, "kernels")
-    return read_tables(paths, "kernels").frame if paths else _empty("kernels")
+    return read_tables(paths, "kernels").frame if paths else typed(pd.DataFrame(), "kernels")
 
 
 def load_survey(sources: Sequence[Path], dataset: Dataset) -> Survey:
-    frames, convs = [_empty("answers").assign(probed="")], []
+    frames, convs = [typed(pd.DataFrame(), "answers").assign(probed="")], []
     for path in _beside(sources, "answers"):
         frame, provenance, _ = read_table(path, "answers")
         if frame.empty:
