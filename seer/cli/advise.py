@@ -13,8 +13,9 @@ import sys
 from collections.abc import Sequence
 from itertools import islice
 
-from seer.cli import options, reports
-from seer.cli.predict import ONE_PROBLEM, add_one_problem, one_problem
+from seer.cli import options
+from seer.cli.network_output import print_advice
+from seer.cli.one_problem import add_one_problem, given_options, one_problem
 from seer.errors import InputError, quoted
 from seer.network.advice import advise, measured_over_predicted
 from seer.network.card import Card
@@ -39,7 +40,7 @@ def _shape(row: ProblemRow, columns: Sequence[str]) -> Shape:
 
 
 def _shapes(args: argparse.Namespace) -> list[Shape]:
-    given = [name for name in ONE_PROBLEM if getattr(args, name) is not None]
+    given = given_options(args)
     if (args.source is not None) + (args.problems is not None) + bool(given) != 1:
         raise InputError(
             "give a trace or a log, or --problems, or --input and --filter; `seer network` "
@@ -79,4 +80,4 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         )
     with options.working("trying changes"):
         advice = advise(calls, card)
-    reports.print_advice(advice, args.format, sys.stdout)
+    print_advice(advice, args.format, sys.stdout)

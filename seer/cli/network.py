@@ -13,7 +13,8 @@ import argparse
 from collections.abc import Sequence
 from itertools import product
 
-from seer.cli import options, reports
+from seer.cli import options
+from seer.cli.network_output import print_comparison, print_report
 from seer.errors import InputError
 from seer.network.advice import advise
 from seer.network.card import Card
@@ -98,7 +99,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         with options.working("comparing"):
             found = _compare([trace.changed(Change(batch=n)) for n in batches], cards, limits)
         with options.output(args.out) as out:
-            reports.print_comparison(found, args.format, out)
+            print_comparison(found, args.format, out)
         return
     with options.working("predicting"):
         report = report_of(trace, cards[0], limits)
@@ -107,4 +108,4 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         is_wanted = not args.no_advice and args.format != "csv"
         with options.working("trying changes"):
             advice = advise(trace, cards[0]) if is_wanted else None
-        reports.print_report(report, trace.step, advice, args.format, args.top, out)
+        print_report(report, trace.step, advice, args.format, args.top, out)

@@ -13,20 +13,16 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from seer.candidates import BEST, LEVELS, candidate_name
+from seer.candidates import BEST, LEVELS
 from seer.cli import options
-from seer.cli.answers import Answers
-from seer.cli.predictions import print_for_people, print_rows
-from seer.errors import InputError, quoted
+from seer.cli.one_problem import add_one_problem, given_options, one_problem
+from seer.cli.predict_answers import Answers
+from seer.cli.predict_output import print_for_people, print_rows
+from seer.errors import InputError
 from seer.lookup import choose_model
 from seer.model import registry
-from seer.problem import as_cudnn_runs_it, from_sizes, parse_axes
 from seer.selection import Demands
 from seer.tabular.row import ProblemRow
-
-_SETTINGS = ("stride", "pad", "dilation", "groups", "transposed", "output_pad", "dtype", "layout")
-ONE_PROBLEM = ("input", "filter", *_SETTINGS, "pass_", "candidate")
-"""The options of `add_one_problem`."""
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,38 +37,6 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--explain", action="store_true", help="the kernels, what bounds them, and what cannot run")
     options.add_format(parser)
     add_one_problem(parser)
-
-
-def add_one_problem(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("one problem, in place of --problems").add_argument
-    add("--input", metavar="NxCx[Dx][Hx]W", help="in this order, whatever the layout")
-    add("--filter", metavar="Kx[Tx][Rx]S", help="output channels, then the filter's sizes")
-    for name, default in (("stride", 1), ("pad", 0), ("dilation", 1), ("output-pad", 0)):
-        add(f"--{name}", metavar="N", help=f"one number, or one per axis: 2x1 ({default})")
-    add("--groups", type=options.whole(1), metavar="N", help="(1)")
-    add("--transposed", action="store_true", default=None)
-    add("--dtype", help="fp32, tf32, fp16, bf16, or float32 as PyTorch means it (float32)")
-    add("--layout", help="nchw or nhwc (nchw)")
-    add("--pass", dest="pass_", metavar="PASS", help="fwd, dgrad or wgrad (fwd)")
-    add("--candidate", metavar="NAME", help="only this engine or algorithm")
-
-
-def one_problem(args: argparse.Namespace) -> ProblemRow:
-    if args.input is None or args.filter is None:
-        raise InputError("give --input and --filter, or --problems (see `seer predict --help`)")
-    sizes, taps = parse_axes("--input", args.input), parse_axes("--filter", args.filter)
-    if not 3 <= len(sizes) <= 5:
-        raise InputError(f"--input is NxCxW, NxCxHxW or NxCxDxHxW, not {quoted(args.input)}")
-    if len(taps) != len(sizes) - 1:
-        form = "x".join("K" + "TRS"[5 - len(sizes) :])
-        raise InputError(f"--filter for this input is {form}, not {quoted(args.filter)}")
-    given = {name: getattr(args, name) for name in (*_SETTINGS, "pass_")}
-    settings = {name: value for name, value in given.items() if value is not None}
-    conv = from_sizes(sizes[2:], taps[1:], n=sizes[0], c=sizes[1], k=taps[0], **settings)
-    if args.candidate is None or args.candidate.lower() == BEST:
-        return ProblemRow(conv, None, (), "the problem")
-    name = candidate_name(args.candidate, as_cudnn_runs_it(conv).pass_)
-    return ProblemRow(conv, name, (), "the problem")
 
 
 def sweep_model_in(argv: Sequence[str]) -> Path | None:
@@ -118,10 +82,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     if args.problems is None:
         show([one_problem(args)], ())
         return
-    for name in ONE_PROBLEM:
-        if getattr(args, name) is not None:
-            flag = "--" + name.rstrip("_").replace("_", "-")
-            raise InputError(f"{flag} describes one problem: with --problems, make it a column")
+    if given := given_options(args):
+        raise InputError(f"{given[0]} describes one problem: with --problems, make it a column")
     from seer.tabular.problems import open_problems
 
     with open_problems(args.problems) as table:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from seer.errors import InputError
 from seer.operators.calls import Call, Tensor, from_notes, packed
 from seer.problem import Conv, as_cudnn_runs_it
-from seer.sources.operands import changed, conv_of
+from seer.sources.operands import aten_conv, changed
 
 DTYPES = {"float32": "float32", "float16": "fp16", "bfloat16": "bf16"}
 CONVOLUTION, DEPTHWISE = "convolution", "depthwise"
@@ -69,16 +69,11 @@ def pass_piece(conv: Conv, cold: float, by_cudnn: bool = False) -> Piece:
 
 
 def layer_of(x: Tensor, w: Tensor, geometry: Sequence[Any], float32: str) -> Conv:
-    stride, pad, dilation, transposed, output_pad, groups = geometry
     if w.dtype not in DTYPES:
         raise InputError(f"seer has no dtype for {w.dtype}")
-    return conv_of(
-        x.sizes,
-        w.sizes,
-        **{"stride": stride, "pad": pad, "dilation": dilation, "groups": groups},
-        **({"transposed": True, "output_pad": output_pad} if transposed else {}),
-        dtype=float32 if w.dtype == "float32" else DTYPES[w.dtype],
-        layout="nhwc" if x.is_last or w.is_last else "nchw",
+    dtype = float32 if w.dtype == "float32" else DTYPES[w.dtype]
+    return aten_conv(
+        x.sizes, w.sizes, geometry, dtype, "nhwc" if x.is_last or w.is_last else "nchw"
     )
 
 

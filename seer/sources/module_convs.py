@@ -8,7 +8,7 @@ from seer.errors import InputError
 from seer.problem import Conv
 from seer.sources.module_runs import DTYPES, Operator, Unfinished, layout_of, run
 from seer.sources.modules import load
-from seer.sources.operands import changed, conv_of
+from seer.sources.operands import aten_conv, changed
 from seer.sources.step import Step
 from seer.sources.tally import Tally
 
@@ -24,18 +24,10 @@ def convolution_of(operator: Operator) -> tuple[Conv, list[str]] | None:
         args, passes = args[1:], [name for name, computed in wanted if computed]
     elif operator.function not in (_ATEN.convolution.default, _ATEN._convolution.default):
         return None
-    x, w, _, stride, pad, dilation, transposed, output_pad, groups = args[:9]
+    x, w = args[:2]
     if w.dtype not in _NAMES:
         raise InputError(f"seer has no dtype for {w.dtype}; --dtype sets another")
-    layer = conv_of(
-        x.shape,
-        w.shape,
-        **{"stride": stride, "pad": pad, "dilation": dilation, "groups": groups},
-        **({"transposed": True, "output_pad": output_pad} if transposed else {}),
-        dtype=_NAMES[w.dtype],
-        layout=layout_of(x, w),
-    )
-    return layer, passes
+    return aten_conv(x.shape, w.shape, args[3:9], _NAMES[w.dtype], layout_of(x, w)), passes
 
 
 def read(source: Any, step: Step) -> Tally:

@@ -38,6 +38,15 @@ def conv_of(x: Sequence[int], w: Sequence[int], **fields: Any) -> Conv:
     return from_sizes(x[2:], w[2:], n=x[0], c=c, k=k, **fields)
 
 
+def aten_conv(x: Sizes, w: Sizes, geometry: Sequence[Any], dtype: str, layout: str) -> Conv:
+    """`geometry` has the arguments of `aten::convolution` that follow its bias."""
+    stride, pad, dilation, transposed, output_pad, groups = geometry
+    fields = {"stride": stride, "pad": pad, "dilation": dilation, "groups": groups}
+    if transposed:
+        fields.update(transposed=True, output_pad=output_pad)
+    return conv_of(x, w, **fields, dtype=dtype, layout=layout)
+
+
 def padded(channels: int) -> int:
     return -(-channels // MULTIPLE) * MULTIPLE
 

@@ -7,7 +7,7 @@ from dataclasses import fields
 from itertools import groupby
 from operator import attrgetter
 
-from seer.cli.answers import Answer
+from seer.cli.predict_answers import Answer
 from seer.explanation import Explanation
 from seer.problem import COLUMNS, Conv, describe, to_row
 from seer.selection import Prediction
