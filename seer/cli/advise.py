@@ -17,10 +17,11 @@ from seer.cli import options
 from seer.cli.network_output import print_advice
 from seer.cli.one_problem import add_one_problem, given_options, one_problem
 from seer.errors import InputError, quoted
+from seer.model.registry import is_model_of
 from seer.network.advice import advise, measured_over_predicted
 from seer.network.card import Card
 from seer.network.subjects import Calls
-from seer.sources.finding import find
+from seer.sources.finding import Found, find
 from seer.sources.step import checked_step
 from seer.sources.tally import Shape
 from seer.tabular.problems import open_problems
@@ -39,7 +40,7 @@ def _shape(row: ProblemRow, columns: Sequence[str]) -> Shape:
     return Shape(row.conv, int(whole), row.candidate, None, None)
 
 
-def _shapes(args: argparse.Namespace) -> list[Shape]:
+def _find(args: argparse.Namespace) -> Found:
     given = given_options(args)
     if (args.source is not None) + (args.problems is not None) + bool(given) != 1:
         raise InputError(
@@ -47,15 +48,32 @@ def _shapes(args: argparse.Namespace) -> list[Shape]:
             "advises on a network"
         )
     if given:
-        return [_shape(one_problem(args), ())]
+        return Found([_shape(one_problem(args), ())], [], [])
     if args.problems is not None:
         with open_problems(args.problems) as table:
-            return [_shape(row, table.extra_columns) for row in islice(table, MAX_PROBLEMS + 1)]
+            rows = islice(table, MAX_PROBLEMS + 1)
+            return Found([_shape(row, table.extra_columns) for row in rows], [], [])
     with options.working(f"reading {args.source}"):
-        shapes, warnings = find(args.source, checked_step(None, None, None, False))
-    for message in warnings:
-        options.warn(message)
-    return shapes
+        return find(args.source, checked_step(None, None, None, False))
+
+
+def _check_card(calls: Calls, recorded_on: Sequence[str], card: Card) -> None:
+    """By its name in the trace, and without one by how far the times are off."""
+    if all(task.measured_us is None for task in calls.tasks):
+        return
+    others = [own for own in recorded_on if not is_model_of(own, card.gpu, card.model.device_name)]
+    if others:
+        options.warn(
+            f"the trace was recorded on the {quoted(others[0])}, and its times are held against "
+            f"predictions for the {card.gpu}, so the savings do not hold: give that card as --gpu"
+        )
+    elif not recorded_on:
+        ratio = measured_over_predicted(calls, card)
+        if not 1 / _OTHER_CARD < ratio < _OTHER_CARD:
+            options.warn(
+                f"the recorded times are {ratio:.2g} times the predicted ones: if they are not "
+                f"from the {card.gpu}, the savings do not hold"
+            )
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -67,17 +85,16 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     options.add_format(parser)
     add_one_problem(parser)
     args = parser.parse_args(argv)
-    card, shapes = Card(args.gpu, args.model), _shapes(args)
+    card = Card(args.gpu, args.model)
+    shapes, warnings, recorded_on = _find(args)
+    for message in warnings:
+        options.warn(message)
     if len(shapes) > MAX_PROBLEMS:
         raise InputError(f"advice is for up to {MAX_PROBLEMS:,} problems: keep the slowest ones")
     calls = Calls.of(shapes)
     for caveat in card.caveats():
         options.warn(caveat)
-    if not 1 / _OTHER_CARD < (ratio := measured_over_predicted(calls, card)) < _OTHER_CARD:
-        options.warn(
-            f"the recorded times are {ratio:.2g} times the predicted ones: if they are not from "
-            f"the {card.gpu}, the savings do not hold"
-        )
+    _check_card(calls, recorded_on, card)
     with options.working("trying changes"):
         advice = advise(calls, card)
     print_advice(advice, args.format, sys.stdout)

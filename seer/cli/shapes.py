@@ -43,7 +43,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     step = checked_step(args.input, args.dtype, args.layout, args.train)
     with options.working(f"reading {args.source}"):
-        found, warnings = find(args.source, step)
+        found, warnings, _ = find(args.source, step)
     for message in warnings:
         options.warn(message)
     on_terminal = str(args.out or "-") == "-" and sys.stdout.isatty()

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from seer.errors import InputError, require
 from seer.sources import cudnn_log, miopen
@@ -30,6 +30,13 @@ _NO_SHAPES = (
     "files, a PyTorch trace recorded with record_shapes=True, and cuDNN's log "
     f"({cudnn_log.HOW_TO_RECORD}); traces of nsys, ncu and nvprof hold no shapes"
 )
+
+
+class Found(NamedTuple):
+    rows: list[Shape]
+    warnings: list[str]
+    cards: list[str]
+    """Those that the calls ran on, where the source names them."""
 
 
 def _lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
@@ -116,13 +123,12 @@ def _read(source: Any, step: Step) -> Tally:
         raise InputError(f"{findings.name}: {error.strerror or error}{hint}") from error
 
 
-def find(source: Any, step: Step) -> tuple[list[Shape], list[str]]:
-    """The rows, and the warnings that go with them."""
+def find(source: Any, step: Step) -> Found:
     tally = _read(source, step)
     rows, told = tally.rows(), tally.warnings()
     if not rows and any("left out" in warning for warning in told):
         raise InputError("; ".join(told[:3]))
-    return rows, told + ["the network runs no convolution"] * (not rows)
+    return Found(rows, told + ["the network runs no convolution"] * (not rows), tally.cards)
 
 
 def shapes(
@@ -139,7 +145,7 @@ def shapes(
     is like `(8, 3, 224, 224)` or `"8x3x224x224"`, or a list of those. Whatever was left out or
     assumed is told in a `UserWarning`.
     """
-    rows, told = find(source, checked_step(input, dtype, layout, train))
+    rows, told, _ = find(source, checked_step(input, dtype, layout, train))
     for message in told:
         warnings.warn(message, stacklevel=2)
     return rows

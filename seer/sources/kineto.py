@@ -83,6 +83,8 @@ class _Trace:
     def __init__(self) -> None:
         self.threads: dict[int, _Thread] = defaultdict(_Thread)
         self.allows_tf32: set[bool] = set()
+        self.devices: set[str] = set()
+        """The numbers of those that ran a kernel."""
         self.has_native = self.has_operators = self.has_replays = False
         self._thread_numbers: dict[tuple[str, str], int] = {}
         self._described: dict[str, Described | str] = {}
@@ -117,6 +119,7 @@ class _Trace:
             ids = (args.get("correlation") or 0, args.get("External id") or 0)
             row = [*map(_number, (*ids, event["ts"], event["dur"])), work_of(name)]
             self._kernels.extend(row)
+            self.devices.add(str(args.get("device")))
             self.has_native = self.has_native or ("native" in name and bool(_NATIVE.search(name)))
 
     def _thread_of(self, event: chrome.Event) -> int:
@@ -216,14 +219,26 @@ def _calls(trace: _Trace) -> Iterator[tuple[_Call, _Timer]]:
         yield call, timers[number]
 
 
+def _cards(listed: Any, used: set[str]) -> list[str]:
+    """A trace lists all cards of its machine, and its kernels mostly say which they ran on."""
+    names = {
+        str(card.get("id")): name
+        for card in (listed if isinstance(listed, list) else ())
+        if isinstance(card, dict) and isinstance(name := card.get("name"), str) and name.strip()
+    }
+    return sorted({names[number] for number in used & names.keys() or names})
+
+
 def read(source: Source, findings: Findings, layout_is_given: bool, tally: Tally) -> None:
     trace, name = _Trace(), source.name
-    for count, event in enumerate(chrome.events(source, findings=findings), 1):
+    header: dict[str, Any] = {}
+    for count, event in enumerate(chrome.events(source, header, findings), 1):
         try:
             if event.get("ph") == "X":
                 trace.take(event)
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
             findings.fault(f"event {count:,} is damaged")
+    tally.cards = _cards(header.get("deviceProperties"), trace.devices)
     whole = not tally.note_damage(findings)
     if not trace.has_operators:
         tally.warn("", f"{name}: {_NO_OPERATORS}")

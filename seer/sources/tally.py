@@ -34,6 +34,8 @@ class Tally:
     """Rows keep the order in which their first calls came."""
 
     def __init__(self, convert: Callable[[Conv], Conv] | None = None) -> None:
+        self.cards: list[str] = []
+        """Those that the calls ran on, where the source names them."""
         self._convert = convert
         self._calls = Counter[_Key]()
         self._times: dict[_Key, array[float]] = {}

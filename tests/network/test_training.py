@@ -1,6 +1,9 @@
+import zipfile
+
+import numpy as np
 import pytest
 
-from seer import Conv
+from seer import Conv, InputError
 from seer.lookup import choose_model
 from seer.operators import fit_times, store, tables
 from seer.operators.heuristic import FILE, Heuristic
@@ -48,3 +51,21 @@ def test_tables_of_nothing_or_of_a_damaged_case_are_refused(cli, tmp_path):
     assert_refused(cli(*command), "no measured case")
     (tmp_path / "cut.json.gz").write_bytes(b"\x1f\x8b\x08")
     assert_refused(cli(*command), "cut.json.gz is damaged")
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA, 99])
+def test_a_model_that_names_the_wrong_compression_is_damaged(tmp_path, method):
+    data = bytearray(HEURISTIC.read_bytes())
+    data[data.rindex(b"PK\x01\x02") + 10] = method
+    (path := tmp_path / FILE).write_bytes(data)
+    with pytest.raises(InputError, match=r"heuristic\.npz is damaged"):
+        store.load(path, Heuristic)
+
+
+def test_an_array_that_claims_a_size_beyond_any_memory_is_damaged(tmp_path):
+    store.save(path := tmp_path / FILE, {}, {})
+    header = {"descr": "<f8", "fortran_order": False, "shape": (2**57,)}
+    with zipfile.ZipFile(path, "a") as archive, archive.open("net.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(InputError, match=r"heuristic\.npz is damaged"):
+        store.load(path, Heuristic)
