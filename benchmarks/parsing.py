@@ -15,10 +15,8 @@ import argparse
 import csv
 import itertools
 import json
-import os
 import random
 import sqlite3
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -26,15 +24,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from processes import run
+
 import seer
 
-# A child's peak memory starts at its parent's, so a bare interpreter is put between them.
-_WATCH = """
-import os, sys
-_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=sys.stderr)
-sys.exit(status > 0)
-"""
 _PEER = """
 import pandas, sqlite3, sys, time
 start = time.process_time()
@@ -150,30 +143,17 @@ FORMATS: dict[str, tuple[Callable[[Path, int], None], str | None]] = {
 }
 
 
-def run(*arguments: str) -> list[float]:
-    """What Python printed to standard error, its CPU seconds and its peak kibibytes."""
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", _WATCH, sys.executable, *arguments],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        # An installed package has its bytecode, so the first run must be allowed to write it.
-        env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""},
-        check=True,
-    )
-    return [float(word) for word in done.stderr.split()]
-
-
 def compare(path: Path, peer: str | None, repeats: int) -> str:
     """The quickest of some runs, taken in turns."""
     ours, theirs = [], []
     for _ in range(repeats):
         ours.append(run("-m", "seer", "parse", str(path), "--format", "csv"))
         theirs += [run("-c", _PEER.format(peer), str(path))] if peer else []
-    seconds, peak = min(ours)
-    line = f"{seconds:.2f} s and {peak * 1024 / 1e6:.0f} MB"
+    seconds, _, peak, _ = min(ours)
+    line = f"{seconds:.2f} s and {peak:.0f} MB"
     if theirs:
-        loading, process, peak = min(theirs)
-        line += f"; pandas {loading:.2f} s and {peak * 1024 / 1e6:.0f} MB"
+        loading, process, peak = min((float(own.said), own.cpu_s, own.peak_mb) for own in theirs)
+        line += f"; pandas {loading:.2f} s and {peak:.0f} MB"
         line += f"; ratio {seconds / loading:.2f}, or {seconds / process:.2f} with pandas' import"
     return line
 

@@ -9,12 +9,12 @@ example:
 import argparse
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+from processes import run
 
 import seer
 from seer.candidates import LEVELS
@@ -25,43 +25,19 @@ from seer.gpu.engines import Graph
 from seer.problem import as_cudnn_runs_it
 from seer.sampling.sets import generate
 
-SEER = [sys.executable, "-m", "seer"]
+SEER = ["-m", "seer"]
 ONE_PROBLEM = ["--input", "32x64x56x56", "--filter", "128x3x3", "--pad", "1", "--dtype", "fp16"]
 SEED = 2_000_000
 COLD_RUNS = 9
 TABLE_LENGTHS = {"algo": (10_000, 30_000), "engine": (2_000, 8_000)}
 
-# A child's peak memory starts at its parent's, so a bare interpreter is put between them.
-_WATCH = """
-import os, sys, time
-start = time.perf_counter()
-pid = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ)
-_, status, usage = os.wait4(pid, 0)
-print(time.perf_counter() - start, usage.ru_maxrss, file=sys.stderr)
-sys.exit(status > 0)
-"""
-
-
-def run(command: Sequence[str]) -> tuple[float, float]:
-    """A command's seconds and peak megabytes."""
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", _WATCH, *command],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        # An installed package has its bytecode, so the first run must be allowed to write it.
-        env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""},
-        check=True,
-    )
-    seconds, kibibytes = map(float, done.stderr.splitlines()[-1].split())
-    return seconds, kibibytes * 1024 / 1e6
-
 
 def cold_start(model: list[str], level: str) -> None:
     predict = [*SEER, "predict", *model, *ONE_PROBLEM, "--level", level]
-    commands = ([sys.executable, "-c", "import numpy"], predict)
-    runs = [[run(command) for command in commands] for _ in range(COLD_RUNS + 1)][1:]
-    numpy_s, seer_s = (statistics.median(pair[side][0] for pair in runs) for side in (0, 1))
-    peak = max(pair[1][1] for pair in runs)
+    commands = (["-c", "import numpy"], predict)
+    runs = [[run(*command) for command in commands] for _ in range(COLD_RUNS + 1)][1:]
+    numpy_s, seer_s = (statistics.median(pair[side].wall_s for pair in runs) for side in (0, 1))
+    peak = max(pair[1].peak_mb for pair in runs)
     print(
         f"{level}, cold start: {seer_s * 1e3:.0f} ms and {peak:.0f} MB; "
         f"import numpy: {numpy_s * 1e3:.0f} ms; ratio {seer_s / numpy_s:.2f}"
@@ -112,9 +88,9 @@ def table(model: list[str], level: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for length in TABLE_LENGTHS[level]:
             path = str(Path(folder) / "problems.csv")
-            run([*SEER, "generate", "random", f"--count={length}", f"--seed={SEED}", "--out", path])
+            run(*SEER, "generate", "random", f"--count={length}", f"--seed={SEED}", "--out", path)
             options = ["--problems", path, "--level", level, "--format", "csv"]
-            seconds, peak = run([*SEER, "predict", *model, *options])
+            _, seconds, peak, _ = run(*SEER, "predict", *model, *options)
             rate = length / seconds
             print(f"{level}, table of {length}, one core: {rate:.0f} a second, {peak:.0f} MB")
 

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from parsing import run
+from processes import run
 
 _LINES = "import sys\nfor line in open(sys.argv[1]): pass"
 _LOAD = "import json, sys; json.load(open(sys.argv[1]))"
@@ -84,8 +84,8 @@ def main() -> None:
                     file.writelines(map(write, range(calls)))
                     file.write(end)
                 ours, theirs = (
-                    f"{seconds:.1f} s and {peak * 1024 / 1e6:.0f} MB"
-                    for seconds, peak in (
+                    f"{usage.cpu_s:.1f} s and {usage.peak_mb:.0f} MB"
+                    for usage in (
                         run("-m", "seer", "shapes", str(path)),
                         run("-c", peer, str(path)),
                     )

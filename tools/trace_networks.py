@@ -17,6 +17,8 @@ from network_sources import audio, images, libraries, volumes
 from network_sources.parts import Source
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from seer.problem import format_axes
+
 ZOO = Path(__file__).resolve().parents[1] / "seer" / "zoo"
 
 
@@ -68,10 +70,6 @@ def axes(values: Iterable[int]) -> str:
     return "x".join(map(str, values))
 
 
-def short_axes(values: Sequence[int]) -> str:
-    return axes(values[:1] if len(set(values)) == 1 else values)
-
-
 def layer_rows(source: Source) -> list[list[object]]:
     """Trace at the native size and at twice that, which shows how each layer's input grows."""
     with torch.device("meta"), torch.no_grad():
@@ -85,9 +83,9 @@ def layer_rows(source: Source) -> list[list[object]]:
     return [
         [
             *(source.name, call.c, call.k, axes(call.filter)),
-            *map(short_axes, (call.stride, call.pad, call.dilation)),
-            *(call.groups, call.transposed, short_axes(call.output_pad), call.batch),
-            *(short_axes(call.size), short_axes(growth), count),
+            *map(format_axes, (call.stride, call.pad, call.dilation)),
+            *(call.groups, call.transposed, format_axes(call.output_pad), call.batch),
+            *(format_axes(call.size), format_axes(growth), count),
         ]
         for (call, growth), count in layers.items()
     ]

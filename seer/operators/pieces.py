@@ -72,9 +72,8 @@ def layer_of(x: Tensor, w: Tensor, geometry: Sequence[Any], float32: str) -> Con
     if w.dtype not in DTYPES:
         raise InputError(f"seer has no dtype for {w.dtype}")
     dtype = float32 if w.dtype == "float32" else DTYPES[w.dtype]
-    return aten_conv(
-        x.sizes, w.sizes, geometry, dtype, "nhwc" if x.is_last or w.is_last else "nchw"
-    )
+    layout = "nhwc" if x.is_last or w.is_last else "nchw"
+    return aten_conv(x.sizes, w.sizes, geometry, dtype, layout)
 
 
 def _copies(tensors: Sequence[Tensor], last: bool, cold: float) -> list[Piece]:
