@@ -104,7 +104,7 @@ WAYS = {
     r"seer train \S*(twice|kernels)": as_in(
         "sweep/test_recorded.py::test_the_picks_for_held_out_sizes_are_within_five_percent_of_the_best"
     ),
-    r"seer train": as_in("test_training.py::test_the_test_split_has_no_part_in_a_model"),
+    r"seer train": as_in("training/test_training.py::test_the_test_split_has_no_part_in_a_model"),
     r"seer calibrate --from data/": as_in(
         "calibration/test_adapting.py::test_a_small_model_learns_another_cards_engines"
     ),

@@ -17,7 +17,7 @@ from seer.guidance import PICKS, POOL
 from seer.problem import COLUMNS, from_row, to_row
 from seer.sampling.sets import generate
 from tests.conftest import assert_refused
-from tests.test_predict import CONV, ONE, changed
+from tests.model.test_predict import CONV, ONE, changed
 from tests.test_problem import convs, seeded
 from tests.test_stored_files import STORED
 
