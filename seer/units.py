@@ -26,6 +26,9 @@ NANOSECONDS = {
     for spelling in (prefix + unit for unit in ("s", "sec", "secs", "second", "seconds"))
 }
 """In each unit of time, as profilers, logs and tables spell it."""
+MICROSECONDS = {unit: scale / 1e3 for unit, scale in NANOSECONDS.items()}
+MICROSECONDS |= {"minutes": 6e7, "mins": 6e7}
+"""With those of longer runs. In a table `min` is more often a minimum."""
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 

@@ -142,7 +142,7 @@ def test_cells_as_pandas_and_spreadsheets_save_them(tmp_path, name, old, new):
 
 
 @pytest.mark.parametrize(
-    ("row", "words"), [('tile,1,"9,000"', "reads two ways"), ("Total,1,9000", "row of totals")]
+    ("row", "words"), [('tile,1,"9,000"', "is ambiguous"), ("Total,1,9000", "row of totals")]
 )
 def test_what_a_spreadsheet_leaves_in_doubt_is_named(tmp_path, row, words):
     (tmp_path / "a").write_text(f"Name,Calls,TotalDurationNs\n{row}\n")

@@ -7,7 +7,6 @@ import pytest
 
 from seer.launch import Launch
 from seer.traces import read_trace
-from seer.traces.values import LocalNumbers
 from tests.test_traces import FIXTURES, TILE, error_of, nsys_export, read
 
 KERNEL = "void tile<float, 4>(float*, int)"
@@ -328,25 +327,6 @@ def test_other_locales(parsed, name):
     german = in_german(text_of(name))
     assert parsed(german) == read(name)
     assert parsed(re.sub(r"(?<=\d)\.(?=\d{3})", "\u202f", german)) == read(name)
-
-
-@pytest.mark.parametrize(
-    ("others", "text", "counted", "value"),
-    [
-        ([], "1,024", False, 1024),
-        ([], "1.024", False, 1.024),
-        ([], "1.024", True, 1024),
-        (["7", "81,4"], "1,024", False, 1.024),
-        (["81.4"], "1.024", True, 1.024),
-        ([], "12,34,567.5", False, 1_234_567.5),
-        ([], "1'234.5", False, 1234.5),
-        ([], "0,125", False, 0.125),
-    ],
-)
-def test_the_other_numbers_settle_a_doubtful_one(others, text, counted, value):
-    numbers = LocalNumbers()
-    numbers.learn(others)
-    assert numbers.read(text, counted) == value
 
 
 def test_nsys_trace_csv():

@@ -4,30 +4,21 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from seer.calibration.time_cells import decimal_mark, microseconds
 from seer.candidates import BEST
 from seer.errors import InputError, quoted
 from seer.gpu_names import chip_of, name_key
 from seer.problem import Conv
-from seer.records import Flag
+from seer.tabular.cells import cell_text
 from seer.tabular.columns import key_of
+from seer.tabular.neusight import in_own_names
 from seer.tabular.problems import ProblemTable, open_records
-from seer.tabular.source import Record, Records
+from seer.tabular.source import Records
+from seer.tabular.times import disturbed, microseconds, succeeded, time_column
 
 MAX_ROWS = 200_000
 
-TIME = re.compile(r"(measured|time|latency|duration)(?:in)?(ns|[uµμ]s|ms|s)")
-_MICROSECONDS = {"ns": 1e-3, "ms": 1e3, "s": 1e6}
-NO_TIME = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
-_SUCCEEDED = {"", "ok", "success", "cudnnstatussuccess", "pass", "passed", "done", "0"}
 _CANDIDATES = ("candidate", "ran", "engine", "algorithm", "algo")
 _ORDINAL = re.compile(r"(?i:cuda|gpu)?[: ]?[0-9]{0,2}")
-_NEUSIGHT = {
-    **{"b": "n", "inputchannel": "c", "outputchannel": "k", "inputsize": "w"},
-    **{"kernelszie": "kernel_size", "stride": "stride", "padding": "pad", "latency": "time_ms"},
-    **{"device": "device_name", "cudnnversion": "cudnn_version"},
-}
-"""Its header is spelled so. Its convolutions are square, forward, nchw and fp32 without TF32."""
 
 
 class Timing(NamedTuple):
@@ -48,43 +39,6 @@ class Timings(NamedTuple):
 
 def _text(cell: object) -> str:
     return "" if cell is None else str(cell).strip()
-
-
-def _from_neusight(records: Records) -> Records:
-    names = tuple(_NEUSIGHT[key] for key in map(key_of, records.names) if key in _NEUSIGHT)
-    names += ("h", "dtype")
-
-    def rows() -> Iterator[Record]:
-        for place, own, cells in records.rows:
-            values = {
-                _NEUSIGHT.get(key_of(name)): cell for name, cell in zip(own, cells, strict=True)
-            }
-            values |= {"h": values.get("w"), "dtype": "fp32"}
-            yield Record(place, names, [values.get(name) for name in names])
-
-    return records._replace(names=names, rows=rows())
-
-
-def in_own_names(records: Records) -> Records:
-    """A table of NeuSight's as one of problems. Any other stays as it is."""
-    theirs = {"kernelszie", "latency"} <= set(map(key_of, records.names))
-    return _from_neusight(records) if theirs else records
-
-
-def time_column(place: str, names: Sequence[str]) -> tuple[int, float]:
-    """Its position, and the microseconds in its unit."""
-    if {"lowus", "highus"} <= set(map(key_of, names)):
-        raise InputError(f"{place}: this table holds predictions, not measurements")
-    found = {at: match for at, name in enumerate(names) if (match := TIME.fullmatch(key_of(name)))}
-    if len(found) > 1:
-        both = " and ".join(quoted(names[at]) for at in found)
-        raise InputError(f"{place}: columns {both} each give a time: remove or rename all but one")
-    if not found:
-        raise InputError(
-            f"{place}: no column for the time, such as time_us, time_ms or measured_us"
-        )
-    ((at, match),) = found.items()
-    return at, _MICROSECONDS.get(match[2], 1)
 
 
 def _version(text: str) -> str:
@@ -117,10 +71,9 @@ def _device(cells: dict[str, str]) -> str:
     return next((text for text in texts if not _ORDINAL.fullmatch(text)), "")
 
 
-def is_usable(cells: dict[str, str]) -> bool:
-    disturbed = Flag.CLOCK_DROP in cells.get("flags", "") or Flag.BUSY_GPU in cells.get("flags", "")
-    failed = key_of(cells.get("status", "")) not in _SUCCEEDED
-    return not (disturbed or failed or cells.get("cache", "").lower() == "cold")
+def _is_usable(cells: dict[str, str]) -> bool:
+    warm = cells.get("cache", "").lower() != "cold"
+    return warm and succeeded(cells.get("status", "")) and not disturbed(cells.get("flags", ""))
 
 
 _Card = tuple[str, str]
@@ -138,7 +91,7 @@ def _read(source: str, warn: Callable[[str], None]) -> Iterator[tuple[_Card, Tim
             if count > MAX_ROWS:
                 raise InputError(f"{row.place}: over {MAX_ROWS} rows; a sample of them will do")
             cells = dict(zip(keys, map(_text, row.extras), strict=True))
-            if (text := _text(row.extras[column])).lower() in NO_TIME or not is_usable(cells):
+            if not ((text := cell_text(_text(row.extras[column]))) and _is_usable(cells)):
                 untimed += 1
                 continue
             card = _device(cells), _version(cells.get("cudnnversion", ""))
@@ -146,12 +99,9 @@ def _read(source: str, warn: Callable[[str], None]) -> Iterator[tuple[_Card, Tim
             kept.append((row._replace(extras=()), text, card, first))
     if untimed:
         warn(f"{source}: leaving out {untimed} rows that have no clean time")
-    mark = decimal_mark([text for _, text, _, _ in kept], records.thousands_mark)
-    for row, text, card, first in kept:
-        try:
-            time = microseconds(text, mark, unit)
-        except InputError as error:
-            raise InputError(f"{row.place}, column {quoted(names[column])}: {error}") from None
+    texts = [(row.place, text) for row, text, _, _ in kept]
+    times = microseconds(texts, names[column], unit, records.thousands_mark)
+    for (row, _, card, first), time in zip(kept, times, strict=True):
         yield card, Timing(row.conv, row.candidate or BEST, time, first)
 
 

@@ -4,10 +4,11 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from seer.comparison.quantities import MICROSECONDS, RATE_UNIT, TIME_UNIT
+from seer.comparison.quantities import RATE_UNIT, TIME_UNIT
 from seer.comparison.sheet import Role
 from seer.comparison.words import SIZES, words_of
 from seer.tabular.columns import key_of
+from seer.units import MICROSECONDS
 
 
 def _set(words: str) -> frozenset[str]:

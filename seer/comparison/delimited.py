@@ -8,6 +8,7 @@ from seer.comparison.columns import is_known
 from seer.comparison.quantities import NUMBER, TIME_UNIT
 from seer.errors import InputError
 from seer.tabular.delimited import MAX_TITLE_LINES
+from seer.tabular.numbers import thousands_mark_beside
 from seer.tabular.source import MAX_COLUMNS, Record, Records
 
 MAX_LINE = 100_000
@@ -138,4 +139,4 @@ def find_table(lines: Sequence[str], label: str) -> Records | None:
         header = [f"{name} {unit}" if _UNIT.fullmatch(unit) else name for name, unit in both]
         at += 1
     rows = _records(lines, at, header, separator, label)
-    return Records(f"{label}, line {at + 1}", tuple(header), rows, "." if separator == ";" else ",")
+    return Records(f"{label}, line {at + 1}", tuple(header), rows, thousands_mark_beside(separator))

@@ -6,14 +6,14 @@ from itertools import groupby
 from typing import NamedTuple
 from unicodedata import normalize
 
-from seer.calibration.time_cells import decimal_mark, number
 from seer.comparison.columns import role_of
-from seer.comparison.quantities import MICROSECONDS, RATE_UNIT, TIME_UNIT, size_text
+from seer.comparison.quantities import RATE_UNIT, TIME_UNIT, size_text
 from seer.comparison.sheet import BYTES, TIME, Role
 from seer.comparison.timing import Timing, of_deviation, of_range
 from seer.comparison.words import SIZES, names_side, words_of
 from seer.errors import InputError
-from seer.units import parse_bytes
+from seer.tabular.numbers import in_column, mark_of_column
+from seer.units import MICROSECONDS, parse_bytes
 
 MAX_LINE = 1000
 """A longer line is no benchmark's result."""
@@ -109,7 +109,7 @@ class _Scanner:
     def __init__(self, lines: Sequence[str], loose: bool, rates: bool) -> None:
         self._pattern, self._loose = _RATE if rates else _TIME, loose
         found = (match for line in lines for match in self._pattern.finditer(line))
-        self._mark = decimal_mark([match["value"] or match["after"] for match in found], ",")
+        self._mark = mark_of_column([match["value"] or match["after"] for match in found], ",")
         self._keys = _own_sizes(lines, self._pattern)
         self._start("")
 
@@ -158,14 +158,14 @@ class _Scanner:
     def _timing(self, match: re.Match[str], line: str) -> tuple[Timing, str]:
         value, unit = match["value"] or match["after"], (match["unit"] or match["before"]).lower()
         if self._pattern is _RATE:
-            return Timing(number(value, self._mark)), unit
+            return Timing(in_column(value, self._mark)), unit
         scale = MICROSECONDS[unit]
-        time = number(value, self._mark) * scale
+        time = in_column(value, self._mark) * scale
         if not (deviation := match["inner"] or match["outer"]):
             return Timing(time), TIME
         scale = MICROSECONDS[(match["its"] or unit).lower()]
         repeats = int(count[1]) if (count := _COUNT.search(line)) else None
-        return of_deviation(time, number(deviation, self._mark) * scale, repeats), TIME
+        return of_deviation(time, in_column(deviation, self._mark) * scale, repeats), TIME
 
     def read(self, line: str) -> list[Entry]:
         if memory := _MEMORY.match(line):

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from seer.calibration.timings import in_own_names
 from seer.comparison.columns import SIDES
 from seer.comparison.profiles import Run, sheet_of
 from seer.comparison.quantities import size_text
@@ -15,6 +14,7 @@ from seer.errors import InputError, quoted, require
 from seer.problem import COLUMNS, to_row
 from seer.records import Flag, Status
 from seer.tabular.columns import fields_of, key_of
+from seer.tabular.neusight import in_own_names
 from seer.tabular.parquet_rows import METADATA_KEY
 from seer.tabular.problems import ProblemTable
 from seer.tabular.source import Record, Records

@@ -5,31 +5,34 @@ import re
 from functools import lru_cache
 
 from seer.errors import InputError
-from seer.units import NANOSECONDS, parse_bytes
+from seer.tabular.numbers import GROUPED, mark_shown, plain
+from seer.units import MICROSECONDS, parse_bytes
 
-MICROSECONDS = {unit: scale / 1e3 for unit, scale in NANOSECONDS.items()}
-MICROSECONDS |= {"minutes": 6e7, "mins": 6e7}
 TIME_UNIT = "|".join(sorted(MICROSECONDS, key=len, reverse=True))
 RATE_UNIT = r"[a-z]{1,12}(?:/|[ _]per[ _])(?:seconds?|sec|s)|[kmgtp]?flops?|fps|qps|[gm]bps"
 NUMBER = (
     r"(?:\d{1,3}(?:[ '\u2019\u00a0\u202f]\d{3}(?!\d))+(?:[.,]\d+)?|\d+(?:[.,]\d+){0,6}\.?|\.\d+)"
     r"(?:[eE][-+]?\d{1,3})?"
 )
-_WHOLE = re.compile(
-    r"\d+(?:[.,]0{1,2})?|[1-9]\d{0,2}(?:([, '\u2019_\u00a0\u202f])\d{3})(?:\1\d{3})*"
-)
+"""Where a number stands in a cell. What its marks mean is left to `tabular.numbers`."""
 
 
 @lru_cache(maxsize=1 << 16)
-def size_text(cell: str) -> str:
-    """One spelling for `1024`, `1,024` and `1024.0`, and for `8x8` and `(8, 8)`."""
-    if _WHOLE.fullmatch(cell) or re.fullmatch(r"[1-9]\d{0,2}(\.\d{3}){2,}", cell):
-        return re.sub(r"[.,]0{1,2}$|\D", "", cell).lstrip("0") or "0"
+def size_text(cell: str, thousands_mark: str = ",") -> str:
+    """One spelling for `1024`, `1,024` and `1024.0`, and for `8x8` and `(8, 8)`.
+
+    A size only names a row here, so a doubtful one is not refused: a comma marks thousands.
+    """
     if re.fullmatch(r"\d+(?: ?[xX\u00d7*] ?\d+)+|[(\[]\d+(?:, ?\d+)*,?[)\]]", cell):
         return "x".join(re.findall(r"\d+", cell))
-    if re.fullmatch(r"\d+([.,]\d+)?([eE][-+]?\d\d?)?", cell):
-        return f"{float(cell.replace(',', '.')):.15g}"
-    return cell
+    simple = re.fullmatch(r"\d+([.,]\d+)?([eE][-+]?\d\d?)?", cell)
+    if not (simple or GROUPED.fullmatch(cell)) or cell.startswith("-"):
+        return cell
+    mark = mark_shown(cell) or ("," if thousands_mark == "." and "." in cell else ".")
+    number = plain(cell, mark) or cell
+    if whole := re.fullmatch(r"(\d+)(\.00?)?", number):
+        return whole[1].lstrip("0") or "0"
+    return f"{float(number):.15g}"
 
 
 @lru_cache(maxsize=1 << 16)

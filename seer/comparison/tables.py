@@ -9,21 +9,20 @@ from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
-from seer.calibration.time_cells import decimal_mark, number
 from seer.comparison import columns as names
 from seer.comparison.columns import Measure
-from seer.comparison.quantities import MICROSECONDS, NUMBER, TIME_UNIT, magnitude, size_text
+from seer.comparison.quantities import NUMBER, TIME_UNIT, magnitude, size_text
 from seer.comparison.sheet import SIDE, TIME, Reading, Request, Role, Sheet
 from seer.comparison.timing import Timing, of_deviation, of_interval, of_range
 from seer.errors import InputError, quoted
-from seer.records import Flag
 from seer.tabular.cells import cell_text
 from seer.tabular.columns import key_of
+from seer.tabular.numbers import in_column, mark_of_column
 from seer.tabular.source import Records
+from seer.tabular.times import FAILURES, disturbed, succeeded
+from seer.units import MICROSECONDS
 
 MAX_ROWS = 1_000_000
-_FAILED = {"oom", "fail", "failed", "error", "timeout", "crash", "inf"}
-_SUCCEEDED = {"", "ok", "success", "pass", "passed", "done", "0", "true"}
 _CELL = re.compile(
     rf"\+?({NUMBER})\s*({TIME_UNIT})?(?:\s*(?:\u00b1|\+/?-)\s*({NUMBER})\s*({TIME_UNIT})?)?", re.I
 )
@@ -75,7 +74,7 @@ class Grid:
 
     def is_numeric(self, name: str) -> bool:
         """Mostly, so that a damaged cell is reported rather than changing its column's meaning."""
-        filled = [c for c in self.cells[name][:1000] if c and c.lower() not in _FAILED]
+        filled = [c for c in self.cells[name][:1000] if c and c.lower() not in FAILURES]
         numbers = sum(bool(_CELL.fullmatch(cell.strip("[]").split(", ")[0])) for cell in filled)
         return 2 * numbers >= len(filled) > 0
 
@@ -149,7 +148,7 @@ class _Times:
     def __init__(self, grid: Grid, measures: Mapping[str, Measure]) -> None:
         self._grid, self._measures = grid, measures
         numbers = [n for name in measures for c in grid.cells[name] for n in re.findall(NUMBER, c)]
-        self._mark = decimal_mark(numbers, grid.thousands_mark)
+        self._mark = mark_of_column(numbers, grid.thousands_mark)
         self._units, self._spread = grid.find(*names.UNITS), grid.find("spread")
         self._count = grid.find(*names.COUNTS)
         if not self._count and any(m.statistic == "deviation" for m in measures.values()):
@@ -168,10 +167,10 @@ class _Times:
                 raise InputError(f"{quoted(unit)} is not a unit of time")
             scale = MICROSECONDS[unit.lower()] if unit else self._measures[name].scale or scale
             self.scaled.add(scale is not None)
-            values = [number(cell[1], self._mark) * (scale or 1)]
+            values = [in_column(cell[1], self._mark) * (scale or 1)]
             if cell[3]:
                 own = MICROSECONDS[cell[4].lower()] if cell[4] else scale or 1
-                values.append(number(cell[3], self._mark) * own)
+                values.append(in_column(cell[3], self._mark) * own)
             if not all(value == 0 or 1e-30 < value < 1e30 for value in values):
                 raise InputError(f"{quoted(text)} is not a time")
         except InputError as error:
@@ -192,7 +191,7 @@ class _Times:
             listed = cells[name][at].startswith("[")
             texts = cells[name][at].strip("[]").split(", ") if listed else [cells[name][at]]
             for text in texts:
-                if not text or text.lower() in _FAILED:
+                if not text or text.lower() in FAILURES:
                     continue
                 value, *deviation = self._read(name, at, text, scale)
                 if deviation or "deviation" in other:
@@ -264,17 +263,15 @@ def _one_spelling(grid: Grid, name: str, role: Role) -> list[str]:
         plain = unicodedata.normalize("NFKC", cell)
         if role is not Role.SIZE:
             spellings[cell] = first.setdefault(plain.casefold(), cell)
-        elif grid.thousands_mark == "." and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}(,0+)?", plain):
-            spellings[cell] = size_text(plain.replace(".", "").partition(",")[0])
         else:
-            spellings[cell] = size_text(plain)
+            spellings[cell] = size_text(plain, grid.thousands_mark)
     return [spellings[cell] for cell in cells]
 
 
 def _failure(status: str, flags: str) -> str:
-    if key_of(status) not in _SUCCEEDED:
+    if not succeeded(status):
         return status
-    return "disturbed" if Flag.CLOCK_DROP in flags or Flag.BUSY_GPU in flags else ""
+    return "disturbed" if disturbed(flags) else ""
 
 
 def _notes_on_times(

@@ -53,7 +53,7 @@ def _read(path: str, name: str, warn: Warn) -> tuple[Log, Profile | None]:
             raise
         profile, hint = None, str(error).rpartition("profiler)")[2]
     with _lines(path, name, lambda repeated: None) as lines:
-        log = read_output(lines, name, results=profile is None) if lines else Log()
+        log = read_output(lines, name, warn, results=profile is None) if lines else Log()
     if not (profile or log.runs or log.timings):
         raise InputError(f"{name}: nothing to diagnose{hint or f'; give {_KNOWN}'}")
     return log, profile

@@ -7,8 +7,8 @@ from functools import partial
 
 from seer.logs.contents import Timing
 from seer.logs.lines import Warn
-from seer.logs.table import SECONDS, UNIT, Table, quantity, unit_of
-from seer.traces.values import LocalNumbers
+from seer.logs.table import SECONDS, UNIT, Table, quantity, unit_of, warn_of_doubt
+from seer.tabular.numbers import LocalNumbers
 
 PRECISIONS = {
     "fp64": (64, r"fp_?64|float64|f64|64-bit|double"),
@@ -55,8 +55,9 @@ class Reader:
     """Takes a log line by line. A precision in a line without a result heads the lines below."""
 
     def __init__(self, name: str) -> None:
-        self.timings: list[Timing] = []
-        self._name, self._numbers = name, LocalNumbers()
+        self._name = name
+        self._results: list[tuple[str, str | None, str, float, str]] = []
+        """The name, precision, digits, scale and unit of each."""
         self._heading: tuple[str | None, str] = None, ""
 
     def take(self, line: str) -> None:
@@ -71,12 +72,21 @@ class Reader:
         if not precision:
             precision, name = self._heading[0], f"{self._heading[1]} {name}".strip()
         digits, things, fps, unit = result.groups()
-        with suppress(ValueError):
-            self._numbers.learn([digits])
-            value = self._numbers.read(digits) * (SECONDS[unit.lower()] if unit else 1)
-            if value > 0 and (name or precision):
-                unit = "s" if unit else "frames/s" if fps else f"{things.lower()}/s"
-                self.timings.append(Timing(self._name, name, precision, value, unit))
+        scale = SECONDS[unit.lower()] if unit else 1
+        unit = "s" if unit else "frames/s" if fps else f"{things.lower()}/s"
+        self._results.append((name, precision, digits, scale, unit))
+
+    def timings(self, warn: Warn, only_with_precision: bool) -> list[Timing]:
+        """A late line may be the first to show the decimal mark."""
+        numbers, timings = LocalNumbers(), []
+        numbers.learn(digits for _, _, digits, _, _ in self._results)
+        for name, precision, digits, scale, unit in self._results:
+            if precision or (name and not only_with_precision):
+                with suppress(ValueError):
+                    if value := numbers.read(digits) * scale:
+                        timings.append(Timing(self._name, name, precision, value, unit))
+        warn_of_doubt(numbers, self._name, warn)
+        return timings
 
 
 def _precision_column(table: Table) -> int | None:

@@ -32,11 +32,11 @@ def read_structured(lines: Iterator[str], name: str, warn: Warn) -> Log | None:
     return None
 
 
-def read_output(lines: Iterator[str], name: str, results: bool = True) -> Log:
+def read_output(lines: Iterator[str], name: str, warn: Warn, results: bool) -> Log:
     """The steps and results amid whatever else a program printed."""
     steps, timed = tf_benchmarks.Reader(name), benchmarks.Reader(name)
     for line in lines:
         if not steps.take(line) and results:
             timed.take(line)
     runs = steps.runs()
-    return Log(runs, timings=[timing for timing in timed.timings if timing.precision or not runs])
+    return Log(runs, timings=timed.timings(warn, only_with_precision=bool(runs)))

@@ -12,16 +12,13 @@ import numpy as np
 from seer.errors import InputError, quoted
 from seer.logs.contents import Floats
 from seer.logs.lines import Warn
+from seer.tabular.numbers import LocalNumbers
 from seer.traces.blocks import Converter
-from seer.traces.values import NANOSECONDS, LocalNumbers
+from seer.units import MICROSECONDS
 
 HEAD_LINES = 300
 """The header must be among these, and their numbers tell the decimal mark."""
-SECONDS = {
-    **{unit: nanoseconds / 1e9 for unit, nanoseconds in NANOSECONDS.items()},
-    **{"secs": 1.0, "seconds": 1.0, "millis": 1e-3, "milliseconds": 1e-3, "microseconds": 1e-6},
-    **{"millisecs": 1e-3, "msecs": 1e-3, "min": 60.0, "minutes": 60.0},
-}
+SECONDS = {unit: scale / 1e6 for unit, scale in MICROSECONDS.items()} | {"min": 60.0}
 UNIT = f"({'|'.join(SECONDS)})"
 IN_UNIT = f"(_(in_)?{UNIT})?"
 """Patterns for a unit of time, and for the end of a key that may name one."""
@@ -66,6 +63,11 @@ def quantity(cell: str) -> tuple[str, str] | None:
     return (match[1].strip().replace("\u202f", " "), match[2].strip()) if match else None
 
 
+def warn_of_doubt(numbers: LocalNumbers, name: str, warn: Warn) -> None:
+    if text := numbers.assumed:
+        warn(f"{name}: no number shows the decimal mark; taking {text} for {text.replace(',', '')}")
+
+
 class Table:
     """`head` is the file's first lines and `rest` the others, which can be read once.
 
@@ -80,7 +82,7 @@ class Table:
         self._header = head[at].strip() if at >= 0 else ""
         self.titles = split(head[at].lstrip("# "), separator) if at >= 0 else ["step", "time"]
         self.keys = [key_of(title) for title in self.titles]
-        self._numbers, self._has_point = LocalNumbers(), True
+        self._numbers = LocalNumbers()
 
     def find_all(self, *patterns: str) -> Iterator[int]:
         """The columns whose keys fit, those of the first pattern first."""
@@ -107,15 +109,14 @@ class Table:
         digits = [cell[0] for cell in cells if cell]
         self._numbers.learn(digits)
         if self._separator == ";" and any("," in text for text in digits):
-            self._numbers.learn(["0,5"])
-        self._has_point = self._numbers.read("1.234") < 2
+            self._numbers.mark = self._numbers.mark or ","
 
     def number(self, cell: str) -> float:
         """Whatever unit follows it."""
-        if self._has_point and _PLAIN.fullmatch(cell):
+        if self._numbers.mark != "," and _PLAIN.fullmatch(cell):
             return float(cell)
         parts = quantity(cell)
-        value = self._numbers.read(parts[0].removeprefix("+")) if parts else math.nan
+        value = self._numbers.read(parts[0]) if parts else math.nan
         if not abs(value) < _LARGEST:
             raise ValueError(f"expected a number, not {quoted(cell)}")
         return value
@@ -151,6 +152,7 @@ class Table:
             warn(f"{fault} (lines left out: {len(strays):,})")
         elif not found:
             raise InputError(f"{self.name}: the table has no rows")
+        warn_of_doubt(self._numbers, self.name, warn)
 
     def read(
         self, number: int, cells: list[str], column: int, how: Callable[[str], float]

@@ -1,13 +1,11 @@
 """The names and values of sizes and settings, in tables that people wrote."""
 
-import re
 from decimal import Decimal
 
 from seer.errors import InputError, quoted
 from seer.sweep.layout import NUMBER, Value, plain
-
-_EMPTY = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "-"}
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,'\u2019_\s])[0-9]{3}(\1[0-9]{3}){0,5}([.,]0+)?")
+from seer.tabular.cells import ABSENT, cell_text
+from seer.tabular.numbers import plain_size
 
 
 def cell_value(cell: object, thousands_mark: str = ",") -> Value | None:
@@ -19,28 +17,11 @@ def cell_value(cell: object, thousands_mark: str = ",") -> Value | None:
         if not abs(cell) < 2**63:  # type: ignore[operator]
             raise InputError(f"{quoted(cell)} is too large")
         return plain(float(cell) if isinstance(cell, Decimal) else cell + 0)
-    text = "" if cell is None else str(cell).replace("\u200b", "").strip().removeprefix("'")
-    text = text[2:-1] if text.startswith('="') and text.endswith('"') else text
+    text = "" if cell is None else cell_text(str(cell), ABSENT)
     if len(text) > 200:
         raise InputError(f"{quoted(text)} is too long")
-    if text.lower() in _EMPTY:
-        return None
     if text.lower() in ("true", "false"):
         return int(text.lower() == "true")
-    if grouped := _GROUPED.fullmatch(text):
-        mark, more, fraction = grouped.groups("")
-        digits = re.sub(r"\D", "", text.removesuffix(fraction))
-        if (
-            more
-            or fraction
-            or mark not in ".,"
-            or (mark == thousands_mark and digits[-3:] != "000")
-        ):
-            return int(digits)
-        raise InputError(
-            f"{quoted(text)} is ambiguous, as '{mark}' can mark thousands or decimals: "
-            f"write {digits} or {text.replace(',', '.')}0"
-        )
-    if NUMBER.fullmatch(number := text.replace(",", ".")):
+    if NUMBER.fullmatch(number := plain_size(text, thousands_mark) or ""):
         return cell_value(int(number) if number.isdecimal() else float(number))
-    return text
+    return text or None

@@ -5,23 +5,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from seer.calibration import timings
 from seer.errors import InputError, quoted
 from seer.sweep import features
 from seer.sweep.layout import MEASURED, Value
+from seer.tabular import times
 from seer.tabular.columns import key_of
 from seer.tabular.delimited import Vocabulary
+from seer.units import MICROSECONDS, NANOSECONDS
 
 OWN = {key_of(name) for name in MEASURED}
 
 Columns = Mapping[str, list[Value | None]]
 
-_UNITS = {
-    1e-3: "ns|nsecs?|nanos(econds)?",
-    1.0: "[uµμ]s(ecs?)?|micros(econds)?",
-    1e3: "ms(ecs?)?|millis(econds)?",
-    1e6: "s|secs?|seconds",
-}
 _STATISTICS = ("median", "p50", "mean", "avg", "average", "", "best", "min")
 """In the order in which they are preferred. The empty one is a time that names none."""
 _TIME = re.compile(r"(run|exec|execution|gpu|kernel)?time|elapsed|latency|duration")
@@ -54,8 +49,8 @@ _MAX_DOUBTFUL = 40
 def _time_in(name: str) -> tuple[int, float | None] | None:
     """How well a name such as `kernel_median_ms` does as the time (0 is best), and its unit."""
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    last = "" if words in ([], ["s"]) else words[-1]
-    unit = next((unit for unit, text in _UNITS.items() if re.fullmatch(text, last)), None)
+    last = "" if words in ([], ["s"], ["second"]) else words[-1]
+    unit = MICROSECONDS[last] if last in NANOSECONDS else None
     words = words[:-1] if unit else words
     rest = "".join(word for word in words if word not in _FILLERS and not _TIME.fullmatch(word))
     is_time = rest in _STATISTICS and (unit or any(map(_TIME.fullmatch, words)))
@@ -63,7 +58,7 @@ def _time_in(name: str) -> tuple[int, float | None] | None:
 
 
 HEADER = Vocabulary(
-    lambda name: "time" if timings.TIME.fullmatch(key_of(name)) or _time_in(name) else None,
+    lambda name: "time" if times.TIME.fullmatch(key_of(name)) or _time_in(name) else None,
     1,
     "n,threads,time_us",
 )
@@ -72,8 +67,8 @@ HEADER = Vocabulary(
 def time_column(place: str, names: Sequence[str]) -> tuple[int, float]:
     """Its position, and the microseconds in its unit."""
     found = {at: time for at, name in enumerate(names) if (time := _time_in(name))}
-    if not found or any(timings.TIME.fullmatch(key_of(name)) for name in names):
-        return timings.time_column(place, names)
+    if not found or any(times.TIME.fullmatch(key_of(name)) for name in names):
+        return times.time_column(place, names)
     ranked = sorted((rank, at, unit) for at, (rank, unit) in found.items() if unit)
     if not ranked:
         name = quoted(names[min(found)])

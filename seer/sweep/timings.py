@@ -1,15 +1,12 @@
 """What a model learns from: a sweep's tables, or a plain table of sizes, settings and times."""
 
 import math
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seer.calibration.time_cells import decimal_mark, microseconds
-from seer.calibration.timings import NO_TIME, is_usable
 from seer.errors import InputError, quoted
 from seer.records import Flag, Status
 from seer.sweep.cells import cell_value
@@ -17,9 +14,11 @@ from seer.sweep.columns import HEADER, OWN, roles_of, time_column
 from seer.sweep.layout import TABLE, Layout, Value
 from seer.sweep.table import read_sweep
 from seer.tables.io import table_name
+from seer.tabular.cells import cell_text
 from seer.tabular.columns import key_of
 from seer.tabular.problems import open_records
 from seer.tabular.source import Record
+from seer.tabular.times import FAILURES, disturbed, microseconds, succeeded
 
 MAX_ROWS = 200_000
 MAX_NAMES = 24
@@ -29,11 +28,8 @@ Sizes = tuple[Value, ...]
 Candidate = tuple[Value | None, ...]
 """The variant, and then each setting or None."""
 
-_FAILED = re.compile(
-    r"inf(inity)?|fail(ed|ure)?|err(or)?|oom|outofmemory|timeout|crash(ed)?|skip(ped)?|invalid"
-)
 _VERDICTS = ("ok", "correct", "iscorrect", "valid", "verified", "passed", "success", "check")
-_YES, _NO = {"true", "yes"}, {"false", "no", "0", "fail", "failed", "wrong"}
+_NO = {"false", "no", "0", "fail", "failed", "wrong"}
 
 
 class Timings(NamedTuple):
@@ -65,8 +61,8 @@ def _of_sweep(sources: Sequence[Path]) -> Timings:
     frame, layout, provenance = read_sweep(sources)
     # Events add microseconds and a cold cache far more, so only the commonest method counts.
     method = frame["profiler"] + frame["cache"]
-    disturbed = frame["flags"].str.contains(f"{Flag.CLOCK_DROP}|{Flag.BUSY_GPU}", na=False)
-    frame = frame[(method == method.mode().min()) & ~(disturbed & (frame["status"] == Status.OK))]
+    flagged = frame["flags"].str.contains(f"{Flag.CLOCK_DROP}|{Flag.BUSY_GPU}", na=False)
+    frame = frame[(method == method.mode().min()) & ~(flagged & (frame["status"] == Status.OK))]
     cells = frame[layout.point].astype(object).where(frame[layout.point].notna(), None)
     measured = frame["time_us"].where(frame["status"] == Status.OK)
     count = len(layout.sizes)
@@ -83,11 +79,10 @@ def _plain_rows(rows: Iterable[Sequence[object]]) -> Iterator[tuple[Any, ...]]:
 
 def _time_text(texts: dict[str, str], key: str) -> str:
     """Empty where the call failed or its result was wrong, in whichever way the row says so."""
-    status, text = texts.get("status", "").lower(), texts.get(key, "")
-    ran = status in _YES or is_usable({"status": status})
+    text = cell_text(texts.get(key, ""))
     wrong = any(texts.get(name, "").lower() in _NO for name in _VERDICTS)
-    failed = text.lower() in NO_TIME or _FAILED.fullmatch(key_of(text))
-    return text if ran and not wrong and not failed else ""
+    failed = key_of(text) in FAILURES or not succeeded(texts.get("status", ""))
+    return "" if wrong or failed else text
 
 
 def _records(sources: Sequence[Path]) -> tuple[str, list[str], list[tuple[Record, float, str]]]:
@@ -117,18 +112,14 @@ def _records(sources: Sequence[Path]) -> tuple[str, list[str], list[tuple[Record
                 texts = {
                     key: "" if cell is None else str(cell).strip() for key, cell in cells.items()
                 }
-                if is_usable({"flags": texts.get("flags", "")}):
+                if not disturbed(texts.get("flags", "")):
                     in_order = Record(
                         record.place, (), [cells.get(key_of(name)) for name in header]
                     )
                     kept.append((in_order, _time_text(texts, keys[at])))
-        mark = decimal_mark([text for _, text in kept], records.thousands_mark)
-        for record, text in kept:
-            try:
-                time = microseconds(text, mark, unit) if text else math.nan
-            except InputError as error:
-                raise InputError(f"{record.place}, column {quoted(time_name)}: {error}") from None
-            rows.append((record, time, records.thousands_mark))
+        mark = records.thousands_mark
+        times = microseconds([(record.place, text) for record, text in kept], time_name, unit, mark)
+        rows += [(record, time, mark) for (record, _), time in zip(kept, times, strict=True)]
     if not rows:
         raise InputError(f"{place}: the table has no rows")
     return place, header, rows

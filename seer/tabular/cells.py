@@ -7,35 +7,18 @@ from functools import lru_cache
 from seer.errors import InputError, quoted
 from seer.problem import parse_axes, spelled
 from seer.tabular.columns import PER_AXIS
+from seer.tabular.numbers import plain_size, whole_number
 
-_EMPTY = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "nil", "\\n"}
-_EMPTY |= {"-", "--", "\u2013", "\u2014"}
+ABSENT = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "-"})
+_EMPTY = ABSENT | {"n.a.", "none", "nil", "\\n", "--", "\u2013", "\u2014"}
+"""With the words that could be a value in a column of free text."""
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "wahr", "vrai", "verdadero"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "off", "falsch", "faux", "falso"), False)
 _MAX_CHARS = 400
 
 
 def _whole(text: str, thousands_mark: str) -> int:
-    if re.fullmatch(r"[+-]?\d{1,40}", text):
-        return int(text)
-    if grouped := re.fullmatch(r"[1-9]\d{0,2}([.,'\u2019_\s])\d{3}(\1\d{3})*([.,]0+)?", text):
-        mark, more, fraction = grouped.groups("")
-        number = int(re.sub(r"\D", "", text.removesuffix(fraction)))
-        doubtful = mark in ".," and (mark != thousands_mark or number % 1000 == 0)
-        if doubtful and not more and not fraction:
-            raise InputError(
-                f"{quoted(text)} is ambiguous, as '{mark}' can mark thousands or decimals: "
-                f"write {number} or {number // 1000}"
-            )
-        if not fraction.startswith(mark):
-            return number
-    elif re.fullmatch(r"[+-]?\d{1,40}([.,]\d*)?([eE][+-]?\d{1,2})?", text):
-        exact = Decimal(text.replace(",", "."))
-        if int(exact.as_tuple().exponent) > 0:
-            raise InputError(f"{quoted(text)} may have been rounded: write all its digits")
-        if exact == int(exact):
-            return int(exact)
-    raise InputError(f"{quoted(text)} is not a whole number")
+    return whole_number(text, plain_size(text, thousands_mark))
 
 
 def _axes(field: str, text: str, thousands_mark: str) -> tuple[int, ...]:
@@ -52,12 +35,12 @@ def _axes(field: str, text: str, thousands_mark: str) -> tuple[int, ...]:
     return (_whole(text, thousands_mark),)
 
 
-def cell_text(cell: str) -> str:
+def cell_text(cell: str, empty: frozenset[str] = _EMPTY) -> str:
     """Without what a spreadsheet puts around it. Empty for `N/A` and its like."""
     text = cell.replace("\u200b", "").replace("\ufeff", "").strip().removeprefix("'")
     if text.startswith('="') and text.endswith('"'):
         text = text[2:-1]
-    return "" if text.lower() in _EMPTY else text
+    return "" if text.lower() in empty else text
 
 
 @lru_cache(maxsize=8192)

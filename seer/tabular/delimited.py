@@ -8,6 +8,7 @@ from typing import IO, NamedTuple
 
 from seer.errors import InputError, quoted
 from seer.tabular.columns import field_of
+from seer.tabular.numbers import thousands_mark_beside
 from seer.tabular.source import MAX_COLUMNS, MAX_ROW_CHARS, Record, Records
 
 MAX_TITLE_LINES = 100
@@ -197,4 +198,4 @@ def read_delimited(text: IO[str], name: str, words: Vocabulary = CONVOLUTIONS) -
             header[column] = f"column_{column + 1}"
     narrowest = min((len(row) for _, row, _ in first), default=0)
     records = _records(chain(first, rows), header, separator, narrowest, words)
-    return Records(place, tuple(filter(None, header)), records, "." if separator == ";" else ",")
+    return Records(place, tuple(filter(None, header)), records, thousands_mark_beside(separator))

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 
 from seer.errors import quoted
 from seer.launch import Launch
+from seer.tabular.numbers import LocalNumbers
 from seer.traces.ncu_readings import Run, measured
 from seer.traces.text import NO_ROWS, CsvFormat, Header, Lines, having
-from seer.traces.values import LocalNumbers, length, sizes, stream_number, whole
+from seer.traces.values import length, sizes, stream_number, whole
 
 _RANGES = "thread domain:push/pop_range:pl_type:pl_value:clr_type:color:msg_type:msg"
 _IDENTITY = {"id", "process id", "process name", "host name", "kernel name", "kernel time"}

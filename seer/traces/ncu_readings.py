@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from seer.launch import Launch
+from seer.tabular.numbers import LocalNumbers
 from seer.traces.counters import STAND_INS, metric_name
 from seer.traces.text import Lines
-from seer.traces.values import NANOSECONDS, LocalNumbers, length, nanoseconds_in
+from seer.traces.values import length, nanoseconds_in
+from seer.units import NANOSECONDS
 
 Reading = tuple[str, str, str]
 """A metric's name, unit and value, as printed."""

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 
 from seer.launch import Launch
+from seer.tabular.numbers import LocalNumbers
 from seer.traces.ncu_readings import Reading, Run, measured
 from seer.traces.text import Header, Lines, TextFormat
-from seer.traces.values import LocalNumbers, sizes, whole
+from seer.traces.values import sizes, whole
 
 _AFTER_NAME = re.compile(
     r" (?P<grid>\([\d, ]{5,40}\)) ?x ?(?P<block>\([\d, ]{5,40}\)),"

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from seer.errors import quoted
 from seer.launch import Launch
+from seer.tabular.numbers import LocalNumbers
 from seer.traces.nvprof_values import kind_of
 from seer.traces.origin import Origin, Scatter
 from seer.traces.text import NO_ROWS, CsvFormat, Header, Lines, TextFormat
 from seer.traces.values import (
-    LocalNumbers,
     check_shares,
     length,
     nanoseconds_in,

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypeVar
 
 from seer.errors import InputError
+from seer.tabular.numbers import LocalNumbers
 from seer.traces.blocks import Block, Part
 from seer.traces.damage import MAX_LINE, Findings
 from seer.traces.origin import Origin
-from seer.traces.values import LocalNumbers, rows_are_missing
+from seer.traces.values import rows_are_missing
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -154,6 +154,17 @@ def test_benchmarks_in_other_forms(diagnose, files):
     assert found["slowdown"] == 3
 
 
+def test_a_later_line_shows_the_decimal_mark(diagnose):
+    (found,) = diagnose("unet fp32: 1,500 ms\nunet fp16: 4,5 ms\n")
+    assert found["slowdown"] == 3
+
+
+@pytest.mark.parametrize("log", ["unet fp32: 1,500 ms\n", "step\ttime\n1\t1,500\n2\t1,501\n"])
+def test_a_doubtful_comma_gets_a_warning(run, log):
+    assert "taking 1,500 for 1500" in run(log).stderr
+    assert "taking" not in run(log.replace(",50", ",5")).stderr
+
+
 def launches(count, category, name, start, duration):
     return [(category, name, 1000 * step + start, duration) for step in range(count)]
 
