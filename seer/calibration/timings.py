@@ -12,7 +12,7 @@ from seer.tabular.cells import cell_text
 from seer.tabular.columns import key_of
 from seer.tabular.neusight import in_own_names
 from seer.tabular.problems import ProblemTable, open_records
-from seer.tabular.source import Records
+from seer.tabular.records import Records
 from seer.tabular.times import disturbed, microseconds, succeeded, time_column
 
 MAX_ROWS = 200_000

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from seer.cli import options
 from seer.diagnosis.finding import Finding
 from seer.diagnosis.report import diagnose
-from seer.tabular.output import write_rows
+from seer.tabular.output import escaped, write_rows
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -37,5 +37,5 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 
 def _paragraph(finding: Finding) -> str:
     place = finding.file + (f", run {finding.run}" if finding.run else "")
-    message = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in finding.message)
-    return f"{finding.kind}: {place}\n" + textwrap.indent(textwrap.fill(message, 78), "  ")
+    message = textwrap.fill(escaped(finding.message), 78)
+    return f"{finding.kind}: {place}\n" + textwrap.indent(message, "  ")

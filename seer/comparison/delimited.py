@@ -8,8 +8,9 @@ from seer.comparison.columns import is_known
 from seer.comparison.quantities import NUMBER, TIME_UNIT
 from seer.errors import InputError
 from seer.tabular.delimited import MAX_TITLE_LINES
+from seer.tabular.lines import cells_of
 from seer.tabular.numbers import thousands_mark_beside
-from seer.tabular.source import MAX_COLUMNS, Record, Records
+from seer.tabular.records import MAX_COLUMNS, Record, Records
 
 MAX_LINE = 100_000
 _WIDE, _NARROW = "  ", " "
@@ -18,6 +19,7 @@ _FILLER = re.compile(r"[\s\x1a\ufeff:=+|,;\"-]*|```\w*\s*")
 _COMMENT = re.compile(r'\s*"?(?:#(?![A-Z/0]+[!?]|N/A|\d)|//)')
 _NUMERIC = re.compile(rf"(?:=\"|')?{NUMBER}\"?\s*(?:{TIME_UNIT})?(?:\s*(?:\u00b1|\+/?-).*)?", re.I)
 _UNIT = re.compile(rf"[(\[]?(?:{TIME_UNIT})[)\]]?")
+_SPACES = re.compile(r"\s{2,}")
 _GAP = re.compile(rf"(?<!\s)\s++(?![(\[]|(?:{TIME_UNIT})(?:\s|$))")
 """Not the one before a unit, as in `time (ms)` and `1.5 ms`."""
 
@@ -25,12 +27,10 @@ _GAP = re.compile(rf"(?<!\s)\s++(?![(\[]|(?:{TIME_UNIT})(?:\s|$))")
 def _split(line: str, separator: str) -> list[str]:
     line = line[:MAX_LINE].strip("\r\n\ufeff")
     if separator in (_WIDE, _NARROW):
-        cells = (re.compile(r"\s{2,}") if separator == _WIDE else _GAP).split(line.strip())
-    elif separator == "|" and line.lstrip().startswith("|"):
-        cells = [cell.strip(" *`") for cell in line.strip().strip("|").split("|")]
-    else:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    return [cell.strip() for cell in cells]
+        return (_SPACES if separator == _WIDE else _GAP).split(line.strip())
+    if separator == "|" and line.lstrip().startswith("|"):
+        return [cell.strip(" *`").strip() for cell in line.strip().strip("|").split("|")]
+    return cells_of(line, separator)
 
 
 def _is_row(line: str) -> bool:

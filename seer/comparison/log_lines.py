@@ -12,6 +12,7 @@ from seer.comparison.sheet import BYTES, TIME, Role
 from seer.comparison.timing import Timing, of_deviation, of_range
 from seer.comparison.words import SIZES, names_side, words_of
 from seer.errors import InputError
+from seer.tabular.lines import without_colours
 from seer.tabular.numbers import in_column, mark_of_column
 from seer.units import MICROSECONDS, parse_bytes
 
@@ -56,7 +57,6 @@ _NOISE = re.compile(
     r"\[[=>. #]{4,}\]|\d%\||\bETA\b|\b(?:warning|(?:down)?load(?:ed|ing) .*/)", re.I
 )
 _STAMP = re.compile(r"^\[?(?:\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[.,\d]*\]?[\s:-]*(?:\[?INFO\]?)?")
-_COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _CAPTION = re.compile(r"\b(file|input|dataset|case)\s*[:=]\s*([^\s,;]+)", re.I)
 _REPEAT = re.compile(r"\b(?:run|rep|repeat|trial|round|iter|iteration) ?#?\d+(?:/\d+)?\b", re.I)
 _COUNT = re.compile(r"(\d{1,9}) (?:runs|repeats|trials)\b")
@@ -239,7 +239,7 @@ def entries_of(lines: Sequence[str], label: str, loose: bool) -> list[Entry]:
     plain = [
         "" if len(line) > MAX_LINE or _NOISE.search(line) else line
         for line in (
-            _STAMP.sub("", _COLOURS.sub("", normalize("NFKC", line))).strip(" \t\r\n\ufeff")
+            _STAMP.sub("", without_colours(normalize("NFKC", line))).strip(" \t\r\n\ufeff")
             for line in lines
         )
     ]

@@ -17,7 +17,7 @@ from seer.tabular.columns import fields_of, key_of
 from seer.tabular.neusight import in_own_names
 from seer.tabular.parquet_rows import METADATA_KEY
 from seer.tabular.problems import ProblemTable
-from seer.tabular.source import Record, Records
+from seer.tabular.records import Record, Records
 
 _ORIGIN = ("gpu", "device_name", "cudnn_version", "cache")
 _CANDIDATES = ("candidate", "algorithm", "algo", "engine")

@@ -11,9 +11,9 @@ from typing import TextIO
 
 from seer.comparison.result import FIRST, SECOND, UNCLEAR, Comparison, Crossover, Row, Unmatched
 from seer.comparison.sheet import TIME
+from seer.tabular.aligned import WIDTH
 from seer.tabular.output import write_rows
 
-_WIDTH = 80
 _LISTED = 12
 _VERDICTS = {FIRST: "A faster", SECOND: "B faster", UNCLEAR: UNCLEAR}
 
@@ -54,7 +54,7 @@ def _margin(row: Row) -> str:
 def _say(text: str, out: TextIO, indent: str = "") -> None:
     lines = textwrap.wrap(
         printable(text, 2000),
-        _WIDTH,
+        WIDTH,
         initial_indent=indent,
         subsequent_indent=f"{indent}  ",
         break_on_hyphens=False,
@@ -66,11 +66,11 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], out: TextIO) ->
     """Numbers lie between the name and the last cell. A long name gets a line of its own."""
     lines = [header, *rows]
     widths = [max(len(line[at]) for line in lines) for at in range(1, len(header))]
-    room = _WIDTH - sum(widths) - 2 * len(widths)
+    room = WIDTH - sum(widths) - 2 * len(widths)
     width = max(len(line[0]) for line in lines if len(line[0]) <= room)
     for name, *cells in lines:
         if len(name) > width:
-            print(printable(name, _WIDTH), file=out)
+            print(printable(name, WIDTH), file=out)
             name = ""
         numbers = [cell.rjust(own) for cell, own in zip(cells[:-1], widths, strict=False)]
         print("  ".join([printable(name).ljust(width), *numbers, cells[-1]]).rstrip(), file=out)
@@ -133,7 +133,7 @@ def _print_unmatched(unmatched: Sequence[Unmatched], out: TextIO) -> None:
     for reason, names in reasons.items():
         _say(f"Not compared, {reason}:", out)
         for name in names[:_LISTED]:
-            print(f"  {printable(name, _WIDTH - 2)}", file=out)
+            print(f"  {printable(name, WIDTH - 2)}", file=out)
         if len(names) > _LISTED:
             print(f"  and {len(names) - _LISTED:,} more, which --format json lists", file=out)
 

@@ -1,11 +1,7 @@
 """Telling a file's kind by its content, and reading it."""
 
 import re
-import shutil
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from seer.comparison import measured
@@ -20,34 +16,15 @@ from seer.errors import InputError
 from seer.logs.benchmarks import precision_in
 from seer.tabular.json_rows import looks_like_json, read_json
 from seer.tabular.parquet_rows import read_parquet
-from seer.tabular.source import MAX_ROW_CHARS, Source, open_source, open_text
+from seer.tabular.records import MAX_ROW_CHARS
+from seer.tabular.source import Source, name_of, open_source, open_text, rereadable
 from seer.traces import database, reports
-from seer.traces.opening import name_of
 from seer.traces.text import NO_TABLE
 
 MAX_TEXT = 1 << 28
 """The most characters in a table or a log. Profiles are streamed, and may be longer."""
 _PREDICTIONS = re.compile(r"rank  .*  90% interval")
 _PROFILES_ONLY = (database.MAGIC, reports.NSYS.magic, reports.NCU.magic)
-
-
-@contextmanager
-def _rereadable(name: str) -> Iterator[Path]:
-    """A pipe is copied, since its kind shows only on reading."""
-    path = Path(name)
-    if name != "-" and (path.is_file() or path.is_dir()):
-        yield path
-        return
-    if name == "-" and sys.stdin is None:
-        raise InputError("standard input is closed")
-    if name != "-" and not path.exists():
-        raise InputError(f"{name_of(name)} does not exist")
-    with tempfile.TemporaryDirectory(prefix="seer-") as folder, ExitStack() as stack:
-        pipe = sys.stdin.buffer if name == "-" else stack.enter_context(path.open("rb"))
-        copy = Path(folder, "input")
-        with copy.open("wb") as out:
-            shutil.copyfileobj(pipe, out)
-        yield copy
 
 
 def _folder(path: Path, label: str, request: Request) -> Sheet:
@@ -109,8 +86,8 @@ def _text(source: Source, alone: bool, request: Request, refusal: InputError) ->
 def read_sheets(name: str, alone: bool, request: Request) -> list[Sheet]:
     """`alone` says that the file is to hold both sides."""
     label = name_of(name)
-    with _rereadable(name) as path:
-        if path.is_dir():
+    with rereadable(name) as file_name:
+        if (path := Path(file_name)).is_dir():
             return [_folder(path, label, request)]
         with path.open("rb") as file:
             if file.read(4) == b"PAR1":

@@ -18,7 +18,7 @@ from seer.errors import InputError, quoted
 from seer.tabular.cells import cell_text
 from seer.tabular.columns import key_of
 from seer.tabular.numbers import in_column, mark_of_column
-from seer.tabular.source import Records
+from seer.tabular.records import Records
 from seer.tabular.times import FAILURES, disturbed, succeeded
 from seer.units import MICROSECONDS
 

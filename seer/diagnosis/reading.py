@@ -1,22 +1,19 @@
 """Reading a file that may be a log, a profile, or a program's output with both."""
 
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 
 from seer.diagnosis.profiles import Profile
 from seer.errors import InputError
 from seer.logs.contents import Log
 from seer.logs.formats import read_output, read_structured
 from seer.logs.lines import Warn, clean_lines
+from seer.tabular.source import encoding_of, name_of, rereadable
 from seer.traces import chrome, opening
 from seer.traces.damage import Damaged, Findings
 from seer.traces.table import read_blocks
+from seer.traces.text import NO_TABLE
 
-_NO_PROFILE = "the file ends without a table"
 _KNOWN = (
     "the output of tf_cnn_benchmarks, a table with columns such as step,time, lines such as "
     "`vgg16 at fp16: 12 ms`, nvidia-smi's CSV or dmon log with its header, a record of "
@@ -30,7 +27,7 @@ def _lines(path: str, name: str, warn: Warn) -> Iterator[Iterator[str] | None]:
     damage = Findings(name)
     with opening.opened(path, damage) as trace:
         head = trace.source.head
-        start = head.decode(opening.encoding_of(head), "replace")
+        start = head.decode(encoding_of(head), "replace")
         binary = (
             sum(char < " " and char not in "\t\r\n\b\x1b" for char in start) > 2 + len(start) / 50
         )
@@ -49,9 +46,9 @@ def _read(path: str, name: str, warn: Warn) -> tuple[Log, Profile | None]:
     try:
         profile = Profile(name, read_blocks(path, warn, strict=False, demangle=False))
     except Damaged as error:
-        if _NO_PROFILE not in str(error):
+        if NO_TABLE not in str(error):
             raise
-        profile, hint = None, str(error).rpartition("profiler)")[2]
+        profile, hint = None, str(error).rpartition(NO_TABLE)[2]
     with _lines(path, name, lambda repeated: None) as lines:
         log = read_output(lines, name, warn, results=profile is None) if lines else Log()
     if not (profile or log.runs or log.timings):
@@ -61,14 +58,10 @@ def _read(path: str, name: str, warn: Warn) -> tuple[Log, Profile | None]:
 
 def read_file(path: str, warn: Warn) -> tuple[Log, Profile | None]:
     """Telling the format may take several readings, so a pipe is first copied."""
-    name = opening.name_of(path)
-    if path != "-" and os.path.isfile(path):  # noqa: PTH113 (it takes any text)
-        return _read(path, name, warn)
-    with ExitStack() as stack:
-        source = stack.enter_context(opening.opened(path, Findings(name))).source
-        copy = str(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seer-")), "input"))
-        with Path(copy).open("wb") as file:
-            shutil.copyfileobj(source.stream, file)
+    name = name_of(path)
+    with rereadable(path) as copy:
+        if copy == path:
+            return _read(path, name, warn)
         try:
             return _read(copy, name, lambda message: warn(message.replace(copy, name)))
         except InputError as error:

@@ -11,7 +11,7 @@ from seer.diagnosis.sensors import Observation, observe
 from seer.diagnosis.steps import explain
 from seer.logs.contents import Log, Run
 from seer.logs.lines import Warn
-from seer.traces.opening import name_of
+from seer.tabular.source import name_of
 
 
 def _counted(count: int, thing: str) -> str:

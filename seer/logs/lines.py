@@ -4,17 +4,15 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from seer.errors import InputError
+from seer.tabular.lines import numbered_lines, without_colours
 from seer.traces.damage import MAX_LINE
 
 Warn = Callable[[str], None]
 
-_ESCAPES = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\ufeff\u200b\x1a\0]")
+_INVISIBLE = re.compile(r"[\ufeff\u200b\x1a\0]")
 
 
 def clean_lines(text: IO[str], name: str) -> Iterator[str]:
     """Each with its line end, if it has one."""
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-        if len(line) > MAX_LINE:
-            raise InputError(f"{name}, line {number}: over {MAX_LINE:,} characters long")
-        yield _ESCAPES.sub("", line).replace("\xa0", " ")
+    for _, line in numbered_lines(text, name, MAX_LINE):
+        yield _INVISIBLE.sub("", without_colours(line)).replace("\xa0", " ")

@@ -12,6 +12,7 @@ import numpy as np
 from seer.errors import InputError, quoted
 from seer.logs.contents import Floats
 from seer.logs.lines import Warn
+from seer.tabular.lines import cells_of
 from seer.tabular.numbers import LocalNumbers
 from seer.traces.blocks import Converter
 from seer.units import MICROSECONDS
@@ -37,13 +38,12 @@ _NO_ROW = re.compile(
 def split(line: str, separator: str) -> list[str]:
     if separator == " ":
         return line.split()
-    cells = line.split(separator)
-    if '"' in line:
-        try:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        except csv.Error:
-            return []
-    return [cell.strip() for cell in cells]
+    if '"' not in line:
+        return [cell.strip() for cell in line.split(separator)]
+    try:
+        return cells_of(line, separator)
+    except csv.Error:
+        return []
 
 
 def key_of(title: str) -> str:

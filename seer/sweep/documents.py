@@ -6,7 +6,7 @@ import keyword
 import math
 import re
 import tomllib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +16,12 @@ from seer.errors import InputError, quoted, require
 from seer.sweep.code import read_text
 from seer.sweep.expressions import Expression
 from seer.sweep.layout import NUMBER, Value, plain
+from seer.tabular.json_rows import unique_keys
 
 MAX_VALUES = 100_000
 
 _ARITHMETIC = re.compile(r"[0-9 ()+-]+(\*\*?|<<)[0-9 ()*<+-]+")
 _TEXT = re.compile(r"[^\s,=]{1,60}")
-
-
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    found = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {quoted(key)} appears twice")
-        found[key] = value
-    return found
 
 
 def _from_yaml(text: str) -> Any:
@@ -40,9 +32,8 @@ def _from_yaml(text: str) -> Any:
             if id(node) not in seen and isinstance(node, yaml.CollectionNode):
                 seen.add(id(node))
                 if isinstance(node, yaml.MappingNode):
-                    _unique(
-                        (str(key.value)[:200], None) for key, _ in node.value if key.id == "scalar"
-                    )
+                    keys = (key.value for key, _ in node.value if key.id == "scalar")
+                    unique_keys([(str(key)[:200], None) for key in keys])
                     nodes += [value for _, value in node.value]
                 else:
                     nodes += node.value
@@ -63,7 +54,7 @@ def read_document(path: Path) -> Any:
     text, suffix = read_text(path), path.suffix.lower()
     try:
         if suffix == ".json":
-            return json.loads(text, object_pairs_hook=_unique)
+            return json.loads(text, object_pairs_hook=unique_keys)
         return tomllib.loads(text) if suffix == ".toml" else _from_yaml(text)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error

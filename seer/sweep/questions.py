@@ -12,7 +12,7 @@ from seer.sweep.model import Pick, SweepModel
 from seer.tabular.columns import key_of
 from seer.tabular.delimited import Vocabulary
 from seer.tabular.problems import open_records
-from seer.tabular.source import Records
+from seer.tabular.records import Records
 
 
 class Question(NamedTuple):

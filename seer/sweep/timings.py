@@ -17,7 +17,7 @@ from seer.tables.io import table_name
 from seer.tabular.cells import cell_text
 from seer.tabular.columns import key_of
 from seer.tabular.problems import open_records
-from seer.tabular.source import Record
+from seer.tabular.records import Record
 from seer.tabular.times import FAILURES, disturbed, microseconds, succeeded
 
 MAX_ROWS = 200_000

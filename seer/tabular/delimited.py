@@ -8,8 +8,9 @@ from typing import IO, NamedTuple
 
 from seer.errors import InputError, quoted
 from seer.tabular.columns import field_of
+from seer.tabular.lines import cells_of, numbered_lines
 from seer.tabular.numbers import thousands_mark_beside
-from seer.tabular.source import MAX_COLUMNS, MAX_ROW_CHARS, Record, Records
+from seer.tabular.records import MAX_COLUMNS, MAX_ROW_CHARS, Record, Records
 
 MAX_TITLE_LINES = 100
 MAX_EMPTY_ROWS = 2**20
@@ -40,9 +41,7 @@ CONVOLUTIONS = Vocabulary(field_of, 5, "n,c,h,w,k,r,s")
 
 
 def _lines(text: IO[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARS:
-            raise InputError(f"{name}, line {number}: over {MAX_ROW_CHARS} characters long")
+    for number, line in numbered_lines(text, name, MAX_ROW_CHARS):
         if "\0" in line:
             raise InputError(f"{name}, line {number}: binary data in a text file")
         yield line.removeprefix("\ufeff")
@@ -50,10 +49,9 @@ def _lines(text: IO[str], name: str) -> Iterator[str]:
 
 def _split(line: str, separator: str) -> list[str]:
     try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        return cells_of(line, separator)[:MAX_COLUMNS]
     except csv.Error:
         return []
-    return cells[:MAX_COLUMNS]
 
 
 def _find_header(lines: Iterator[str], name: str, words: Vocabulary) -> tuple[list[str], int, str]:

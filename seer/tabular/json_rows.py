@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from seer.errors import InputError, quoted
 from seer.tabular.columns import field_of
-from seer.tabular.source import MAX_ROW_CHARS, Record, Records
+from seer.tabular.records import MAX_ROW_CHARS, Record, Records
 
 LOOKAHEAD_ROWS = 1000
 MAX_NESTING = 32
@@ -22,7 +22,8 @@ def looks_like_json(start: str) -> bool:
     return bool(_START.match(start))
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `object_pairs_hook`, since JSON and YAML would keep the last of two in silence."""
     found = dict(pairs)
     if len(found) != len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -45,7 +46,7 @@ def _line_ends(text: str) -> int:
 
 def _objects(text: IO[str], name: str) -> Iterator[tuple[Record, int]]:
     """Each object, and its length in characters."""
-    decode = json.JSONDecoder(object_pairs_hook=_unique).raw_decode
+    decode = json.JSONDecoder(object_pairs_hook=unique_keys).raw_decode
     too_long = f"an object or a gap is over {MAX_ROW_CHARS} characters long"
     buffer, at, line = "", 0, 1
     ended = in_array = False

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from seer.tabular.columns import key_of
-from seer.tabular.source import Record, Records
+from seer.tabular.records import Record, Records
 
 _NEUSIGHT = {
     **{"b": "n", "inputchannel": "c", "outputchannel": "k", "inputsize": "w"},

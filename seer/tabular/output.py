@@ -98,11 +98,15 @@ def _write_json(columns: Sequence[str], rows: Rows, out: TextIO) -> None:
     out.write("\n]\n")
 
 
-def _shown(cell: object) -> str:
-    text = f"{cell}" if type(cell) is int else _text(cell)
+def escaped(text: str) -> str:
+    """With what would act on a terminal spelled out."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _shown(cell: object) -> str:
+    return f"{cell}" if type(cell) is int else escaped(_text(cell))
 
 
 def _write_table(columns: Sequence[str], rows: Rows, out: TextIO) -> None:

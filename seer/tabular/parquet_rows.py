@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from seer.errors import InputError, require
-from seer.tabular.source import Record, Records, Source
+from seer.tabular.records import Record, Records
+from seer.tabular.source import Source
 
 FORMAT = 1
 """The version of seer's own tables: the one that it writes, and the newest that it reads."""

@@ -14,8 +14,9 @@ from seer.tabular.columns import PER_AXIS, REQUIRED, fields_of
 from seer.tabular.delimited import CONVOLUTIONS, Vocabulary, read_delimited
 from seer.tabular.json_rows import looks_like_json, read_json
 from seer.tabular.parquet_rows import read_parquet
+from seer.tabular.records import MAX_COLUMNS, Record, Records
 from seer.tabular.row import ProblemRow
-from seer.tabular.source import MAX_COLUMNS, Record, Records, open_source, open_text
+from seer.tabular.source import open_source, open_text
 
 _candidate_name = lru_cache(maxsize=4096)(candidate_name)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from seer.errors import InputError
 from seer.launch import Launch
+from seer.tabular.source import encoding_of, name_of, refuse_packed
 from seer.traces import (
     chrome,
     database,
@@ -30,14 +31,6 @@ TABLES = (
     *(*nsys_stats.FORMATS, *rocprof.FORMATS),
 )
 
-_UNREADABLE = {
-    opening.GZIP: "compressed twice: unpack it first",
-    b"PK\x03\x04": "a zip archive or a workbook: unpack it, or save the sheet as CSV",
-    b"\xfd7zXZ": "compressed with xz: unpack it first",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it first",
-    b"BZh91AY": "compressed with bzip2: unpack it first",
-}
-
 
 def read_trace(path: str | os.PathLike[str]) -> Iterator[Launch]:
     """The launches in a profiler's file, read as they are asked for.
@@ -45,7 +38,7 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[Launch]:
     Times are in nanoseconds, sizes in bytes and rates per second. An unknown or damaged file
     raises InputError, which may come after the launches that are whole.
     """
-    findings = Findings(opening.name_of(path))
+    findings = Findings(name_of(path))
     yield from as_launches(read_parts(path, findings))
     findings.raise_faults()
 
@@ -61,9 +54,7 @@ def read_parts(
             if not head:
                 findings.raise_faults()
                 raise InputError(f"{findings.name}: the file is empty")
-            for magic, what in _UNREADABLE.items():
-                if head.startswith(magic):
-                    raise InputError(f"{findings.name}: this is {what}")
+            refuse_packed(trace.source)
             if head.startswith(database.MAGIC):
                 with trace.as_file(".sqlite") as file:
                     yield from database.read(file, databases, findings)
@@ -73,7 +64,7 @@ def read_parts(
             elif head.startswith(reports.NCU.magic):
                 with reports.converted(trace, reports.NCU) as file:
                     yield from text.read_file(file, [ncu.CSV], findings)
-            elif chrome.resembles(head.decode(opening.encoding_of(head), "replace")):
+            elif chrome.resembles(head.decode(encoding_of(head), "replace")):
                 yield from kineto.read(trace.source, findings)
             else:
                 yield from text.read(opening.decoded(trace.source), TABLES, findings)

@@ -2,10 +2,8 @@
 
 import gzip
 import io
-import json
 import os
 import shutil
-import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -14,11 +12,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from seer.errors import InputError
-from seer.tabular.source import Source
+from seer.tabular.source import GZIP, HEAD_BYTES, Peeked, Source, open_bytes
+from seer.tabular.source import encoding_of as encoding_of
+from seer.tabular.source import name_of as name_of
 from seer.traces.damage import ANY_PACKING_BELOW, MAX_PACKING, MAX_UNPACKED, Findings
-
-_HEAD_BYTES = 4096
-GZIP = b"\x1f\x8b"
 
 
 class Trace(NamedTuple):
@@ -39,28 +36,11 @@ class Trace(NamedTuple):
             yield path
 
 
-class _Peeked(io.RawIOBase):
-    """A stream whose first bytes can be looked at."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self.given = stream, 0
-        self.head = stream.read(_HEAD_BYTES)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.head[self.given : self.given + len(buffer)] or self._stream.read(len(buffer))
-        self.given += len(data)
-        buffer[: len(data)] = data
-        return len(data)
-
-
 class _Sips(io.BufferedReader):
     """Gives gzip little at a time, so that what it has taken is about what it has unpacked."""
 
     def read(self, size: int | None = -1) -> bytes:
-        return super().read(min(size or 0, _HEAD_BYTES))
+        return super().read(min(size or 0, HEAD_BYTES))
 
 
 class _Unpacked(io.RawIOBase):
@@ -69,9 +49,9 @@ class _Unpacked(io.RawIOBase):
     It unpacks ahead of the readers, which are far slower, to refuse a file before they start.
     """
 
-    def __init__(self, packed: _Peeked, findings: Findings) -> None:
+    def __init__(self, packed: Peeked, findings: Findings) -> None:
         self._packed, self._findings = packed, findings
-        self._file = gzip.GzipFile(fileobj=_Sips(packed, _HEAD_BYTES))
+        self._file = gzip.GzipFile(fileobj=_Sips(packed, HEAD_BYTES))
         self._size, self._cut, self._ahead = 0, False, io.BytesIO()
 
     def readable(self) -> bool:
@@ -104,39 +84,15 @@ class _Unpacked(io.RawIOBase):
         return data
 
 
-def name_of(path: str | os.PathLike[str]) -> str:
-    """How messages name a file."""
-    name = os.fspath(path)
-    if name == "-":
-        return "standard input"
-    return name if name and name.isprintable() else repr(name)
-
-
 @contextmanager
 def opened(path: str | os.PathLike[str], findings: Findings) -> Iterator[Trace]:
     """Open a file, or standard input for `-`."""
     with ExitStack() as stack:
-        file: IO[bytes]
-        plain = None
-        if os.fspath(path) != "-":
-            try:
-                file = stack.enter_context(Path(path).open("rb"))
-            except ValueError as error:
-                raise InputError(f"{findings.name}: {error}") from error
-            plain = Path(path) if Path(path).is_file() else None
-        elif sys.stdin is None:
-            raise InputError("standard input is closed")
-        else:
-            file = sys.stdin.buffer
-        raw = _Peeked(file)
+        raw = Peeked(open_bytes(path, stack).read)
+        plain = Path(path) if os.fspath(path) != "-" and Path(path).is_file() else None
         if raw.head.startswith(GZIP):
-            raw, plain = _Peeked(io.BufferedReader(_Unpacked(raw, findings))), None
+            raw, plain = Peeked(io.BufferedReader(_Unpacked(raw, findings)).read), None
         yield Trace(Source(findings.name, raw.head, io.BufferedReader(raw)), plain)
-
-
-def encoding_of(head: bytes) -> str:
-    """UTF-8, unless the text is UTF-16, as PowerShell writes what a command printed."""
-    return "utf-8" if head.startswith(b"\0\0\0\0") else json.detect_encoding(head)
 
 
 def decoded(source: Source) -> IO[str]:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from seer.errors import InputError
+from seer.tabular.source import name_of
 from seer.traces import summary as summaries
 from seer.traces.blocks import COLUMNS, Block, as_blocks
 from seer.traces.damage import MAX_METRICS, Damaged, Findings
 from seer.traces.formats import read_parts
-from seer.traces.opening import name_of
 
 FILE = "file"
 """The last column before the metrics, where there are several files."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypeVar
 
 from seer.errors import InputError
+from seer.tabular.lines import cells_of, without_colours
 from seer.tabular.numbers import LocalNumbers
 from seer.traces.blocks import Block, Part
 from seer.traces.damage import MAX_LINE, Findings
@@ -31,7 +32,6 @@ _TOTALS = ("Total", "TOTAL", "Grand Total")
 _SEPARATORS = ",;\t"
 _NUMERIC_CELL = re.compile(r'(?:^|[,;\t])[ "]?[\d.]+"?(?:[,;\t]|$)')
 _REMARK = re.compile(r" {4}[A-Z][A-Za-z ,']+\.")  # ncu puts some of its own between rows.
-_COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 # What stands before each line of a table in a comment, a quotation, or srun's labelled output.
 _PREFIX = re.compile(r'\s*+(?://+|#+|>+|\*|\d+:)|\d+,(?="[A-Z][a-z]+",)')
 _BARE_NAME = re.compile(r"\d(?:[num]?s)?[,;\t ]\s*+(?!void\b)[A-Za-z_][\w:]*+\s*+$")
@@ -199,7 +199,7 @@ class Lines:
         fewest = width if least is None else least
 
         def split(line: str) -> list[str]:
-            row = _cells(line, separator)
+            row = cells_of(line, separator, strict=True)
             if len(row) < fewest or any(row[width:]):
                 raise ValueError(f"the row has {len(row)} fields, but the table has {width}")
             if self.unended and len(row) == least and not line.endswith('"'):
@@ -285,7 +285,7 @@ class Lines:
         if not _NUMERIC_CELL.search(line):
             separator = max(_SEPARATORS, key=line.count)
             try:
-                names = _cells(line.strip(), separator)
+                names = cells_of(line.strip(), separator, strict=True)
             except csv.Error:
                 names = []
             while names and not names[-1]:
@@ -318,7 +318,7 @@ def _plain(text: str) -> str:
     """Without what terminals and pasting add."""
     if not text.isascii():
         text = text.replace("\xa0", " ").replace("\u202f", " ").replace("\ufeff", "")
-    return _COLOURS.sub("", text) if "\x1b" in text else text
+    return without_colours(text)
 
 
 def _garbled(line: str) -> bool:
@@ -333,11 +333,6 @@ def _closed(line: str) -> bool:
         return True
     paired = all(line.count(opening) <= line.count(end) for opening, end in ("()", "<>", "[]"))
     return line.rstrip().endswith("…") or (paired and line.rstrip().endswith((")", "]", "%", "/s")))
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    rows = csv.reader((line,), delimiter=separator, skipinitialspace=True, strict=True)
-    return list(map(str.strip, next(rows, [])))
 
 
 def read(file: IO[str], formats: Sequence[TableFormat], findings: Findings) -> Iterator[Part]:
