@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, pairwise
 
 from seer.comparison.keys import Key, case_name
+from seer.comparison.outcomes import Case
 from seer.comparison.quantities import as_number, magnitude
 from seer.comparison.result import FIRST, UNCLEAR, Crossover, Line, Row
 from seer.comparison.sheet import Role
-from seer.comparison.sides import Case
 from seer.comparison.words import words_of
 from seer.tabular.columns import key_of
 

@@ -1,4 +1,8 @@
-"""Finding a table of times in text, with any separator, under a title or amid comments."""
+"""Finding a table of times in text, with any separator, under a title or amid comments.
+
+`tabular.delimited` streams a table whose names it knows. Here the names may be any, and the text
+may be a log without a table, so a header is told by the rows of numbers below it.
+"""
 
 import csv
 import re
@@ -8,14 +12,13 @@ from seer.comparison.columns import is_known
 from seer.comparison.quantities import NUMBER, TIME_UNIT
 from seer.errors import InputError
 from seer.tabular.delimited import MAX_TITLE_LINES
-from seer.tabular.lines import cells_of
+from seer.tabular.lines import FILLER, cells_of
 from seer.tabular.numbers import thousands_mark_beside
 from seer.tabular.records import MAX_COLUMNS, Record, Records
 
 MAX_LINE = 100_000
 _WIDE, _NARROW = "  ", " "
 _SEPARATORS = ("\t", ";", ",", "|", _WIDE, _NARROW)
-_FILLER = re.compile(r"[\s\x1a\ufeff:=+|,;\"-]*|```\w*\s*")
 _COMMENT = re.compile(r'\s*"?(?:#(?![A-Z/0]+[!?]|N/A|\d)|//)')
 _NUMERIC = re.compile(rf"(?:=\"|')?{NUMBER}\"?\s*(?:{TIME_UNIT})?(?:\s*(?:\u00b1|\+/?-).*)?", re.I)
 _UNIT = re.compile(rf"[(\[]?(?:{TIME_UNIT})[)\]]?")
@@ -34,7 +37,7 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _is_row(line: str) -> bool:
-    return not (_FILLER.fullmatch(line) or _COMMENT.match(line))
+    return not (FILLER.fullmatch(line) or _COMMENT.match(line))
 
 
 def _are_units(cells: Sequence[str]) -> bool:
@@ -81,7 +84,7 @@ def _header(lines: Sequence[str]) -> tuple[int, str] | None:
         ):
             break
         below = [row for place, row in start if place > at][:10]
-        for separator in () if _FILLER.fullmatch(line) else _SEPARATORS:
+        for separator in () if FILLER.fullmatch(line) else _SEPARATORS:
             fit = _fit(line, below, separator)
             if fit and (not best or fit > best[0] or (fit == best[0] and at > best[1])):
                 best = fit, at, separator

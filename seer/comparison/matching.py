@@ -7,11 +7,11 @@ from typing import NamedTuple
 from seer.comparison import names
 from seer.comparison.crossovers import crossovers_of, lines_of
 from seer.comparison.keys import Key, case_name, common_levels, given_names, keys_of
+from seer.comparison.outcomes import Case, Outcome, outcomes, skipped
 from seer.comparison.printing import shown
 from seer.comparison.quantities import as_number, magnitude
 from seer.comparison.result import FIRST, SECOND, UNCLEAR, Comparison, Memory, Row, Unmatched
 from seer.comparison.sheet import BYTES, TIME, Request, Role, Sheet, is_rate
-from seer.comparison.sides import Case, Outcome, outcomes, skipped
 from seer.comparison.timing import Timing, reach
 from seer.comparison.words import is_baseline
 from seer.errors import InputError

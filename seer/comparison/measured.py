@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from seer.comparison.columns import SIDES
+from seer.comparison.grid import Grid
 from seer.comparison.profiles import Run, sheet_of
 from seer.comparison.quantities import size_text
 from seer.comparison.sheet import Request, Role, Sheet
-from seer.comparison.tables import Grid, read_grid
+from seer.comparison.tables import read_grid
 from seer.errors import InputError, quoted, require
 from seer.problem import COLUMNS, to_row
 from seer.records import Flag, Status

@@ -1,31 +1,20 @@
-"""From sheets to pairs of sides, each with one time for a case."""
+"""From sheets to pairs of sides."""
 
-from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from seer.comparison.columns import SIDES
 from seer.comparison.names import versions_in
+from seer.comparison.outcomes import Case
 from seer.comparison.quantities import size_text
-from seer.comparison.sheet import BYTES, Reading, Request, Role, Sheet, is_rate
-from seer.comparison.timing import Timing, of_repeats
+from seer.comparison.sheet import BYTES, Request, Role, Sheet
 from seer.comparison.words import BASELINE, names_side, words_of
 from seer.errors import InputError, quoted
-from seer.records import Status
 from seer.tabular.columns import key_of
 
 MAX_SIDES = 12
 """In one file, where each is set against the first."""
 _VERSION, _PASS = "version in the name", "run in the file"
-
-Case = tuple[str, ...]
-
-
-class Outcome(NamedTuple):
-    timing: Timing | None
-    setting: str | None = None
-    failure: str = ""
 
 
 def _listed(values: Sequence[str]) -> str:
@@ -219,41 +208,3 @@ def across(
                 for side in [asked_side(sheet, request, wanted, [wanted])]
             )
             yield one, other
-
-
-def _cases(sheet: Sheet, keys: Sequence[str]) -> Iterator[tuple[Case, str, Reading]]:
-    """Each reading with its case and its setting."""
-    settings = [name for name in sheet.having(Role.SETTING) if name not in keys and name != "level"]
-    labels = {sheet.place(name): "" if name == "candidate" else f"{name}=" for name in settings}
-    places = list(map(sheet.place, keys))
-    for reading in sheet.readings:
-        cells = reading.cells
-        setting = ", ".join([label + cells[at] for at, label in labels.items() if cells[at]])
-        yield tuple([cells[at] for at in places]), setting, reading
-
-
-def skipped(sheet: Sheet, keys: Sequence[str]) -> set[tuple[Case, str]]:
-    untried = replace(sheet, readings=[r for r in sheet.readings if r.failure == Status.SKIPPED])
-    return {(case, setting) for case, setting, _ in _cases(untried, keys)}
-
-
-def outcomes(
-    sheet: Sheet, keys: Sequence[str], barred: Container[tuple[Case, str]]
-) -> dict[Case, Outcome]:
-    """Rows with the same cells are repeats. Of a case's settings, the fastest not barred counts."""
-    timed: defaultdict[Case, defaultdict[str, list[Timing]]]
-    timed = defaultdict(lambda: defaultdict(list))
-    found: dict[Case, Outcome] = {}
-    for case, setting, (_, timing, failure) in _cases(sheet, keys):
-        if case not in found or failure == Status.WRONG:
-            found[case] = Outcome(None, None, failure)
-        if timing:
-            timed[case][setting].append(timing)
-    best = max if is_rate(sheet.unit) else min
-    for case, options in timed.items():
-        fair = [setting for setting in options if (case, setting) not in barred] or options
-        timings = {setting: of_repeats(options[setting]) for setting in fair}
-        timings = {setting: own for setting, own in timings.items() if own.value} or timings
-        chosen = best(timings, key=lambda setting: timings[setting].value)
-        found[case] = Outcome(timings[chosen], chosen or None)
-    return found

@@ -11,7 +11,7 @@ from seer.comparison.logs import read_log
 from seer.comparison.profiles import NoProfile, read_profile
 from seer.comparison.sheet import Request, Sheet
 from seer.comparison.steps import read_steps
-from seer.comparison.tables import NoTimes
+from seer.comparison.time_columns import NoTimes
 from seer.errors import InputError
 from seer.logs.benchmarks import precision_in
 from seer.tabular.json_rows import looks_like_json, read_json

@@ -1,4 +1,8 @@
-"""A table of numbers in a log: finding its header, and reading some of its columns."""
+"""A table of numbers in a log: finding its header, and reading some of its columns.
+
+A log may be cut off, or have other output between its rows. Unlike in `tabular.delimited`, such
+lines cost a warning and not the file.
+"""
 
 import csv
 import math
@@ -12,7 +16,7 @@ import numpy as np
 from seer.errors import InputError, quoted
 from seer.logs.contents import Floats
 from seer.logs.lines import Warn
-from seer.tabular.lines import cells_of
+from seer.tabular.lines import FILLER, cells_of
 from seer.tabular.numbers import LocalNumbers
 from seer.traces.blocks import Converter
 from seer.units import MICROSECONDS
@@ -31,7 +35,7 @@ _ABSENT = re.compile(r"-*|\[.*\]|#?n/?a|<na>|nan|null|none|not supported|err!|[\
 _PLAIN = re.compile(r"[0-9]{1,19}(\.[0-9]*)?")
 _QUANTITY = re.compile(r"'?([-+]?[\d.,][\d.,' \u2019\u202f]*+(?:[eE][-+]?\d+)?) ?([^\d]{0,20})")
 _NO_ROW = re.compile(
-    r"[\s,;|:=\"-]*$|\W*(?:(?:grand )?total|sum|mean|average)\b|[\s\"]*(#|//|```)", re.I
+    rf"(?:{FILLER.pattern})$|\W*(?:(?:grand )?total|sum|mean|average)\b|[\s\"]*(#|//|```)", re.I
 )
 
 

@@ -10,26 +10,20 @@ from typing import Any, NamedTuple
 from seer.errors import InputError, quoted
 from seer.records import Flag, Status
 from seer.sweep.cells import cell_value
-from seer.sweep.columns import HEADER, OWN, roles_of, time_column
+from seer.sweep.columns import OWN, roles_of
 from seer.sweep.layout import TABLE, Layout, Value
+from seer.sweep.plain_tables import read_plain
 from seer.sweep.table import read_sweep
 from seer.tables.io import table_name
-from seer.tabular.cells import cell_text
 from seer.tabular.columns import key_of
-from seer.tabular.problems import open_records
 from seer.tabular.records import Record
-from seer.tabular.times import FAILURES, disturbed, microseconds, succeeded
 
-MAX_ROWS = 200_000
 MAX_NAMES = 24
 """Of sizes and settings together."""
 
 Sizes = tuple[Value, ...]
 Candidate = tuple[Value | None, ...]
 """The variant, and then each setting or None."""
-
-_VERDICTS = ("ok", "correct", "iscorrect", "valid", "verified", "passed", "success", "check")
-_NO = {"false", "no", "0", "fail", "failed", "wrong"}
 
 
 class Timings(NamedTuple):
@@ -61,8 +55,8 @@ def _of_sweep(sources: Sequence[Path]) -> Timings:
     frame, layout, provenance = read_sweep(sources)
     # Events add microseconds and a cold cache far more, so only the commonest method counts.
     method = frame["profiler"] + frame["cache"]
-    flagged = frame["flags"].str.contains(f"{Flag.CLOCK_DROP}|{Flag.BUSY_GPU}", na=False)
-    frame = frame[(method == method.mode().min()) & ~(flagged & (frame["status"] == Status.OK))]
+    disturbed = frame["flags"].str.contains(f"{Flag.CLOCK_DROP}|{Flag.BUSY_GPU}", na=False)
+    frame = frame[(method == method.mode().min()) & ~(disturbed & (frame["status"] == Status.OK))]
     cells = frame[layout.point].astype(object).where(frame[layout.point].notna(), None)
     measured = frame["time_us"].where(frame["status"] == Status.OK)
     count = len(layout.sizes)
@@ -77,61 +71,13 @@ def _plain_rows(rows: Iterable[Sequence[object]]) -> Iterator[tuple[Any, ...]]:
     return (tuple(v if isinstance(v, str) else cell_value(v) for v in row) for row in rows)
 
 
-def _time_text(texts: dict[str, str], key: str) -> str:
-    """Empty where the call failed or its result was wrong, in whichever way the row says so."""
-    text = cell_text(texts.get(key, ""))
-    wrong = any(texts.get(name, "").lower() in _NO for name in _VERDICTS)
-    failed = key_of(text) in FAILURES or not succeeded(texts.get("status", ""))
-    return "" if wrong or failed else text
-
-
-def _records(sources: Sequence[Path]) -> tuple[str, list[str], list[tuple[Record, float, str]]]:
-    """The header's place and its other names, and each row with its time and thousands mark."""
-    header: list[str] = []
-    rows: list[tuple[Record, float, str]] = []
-    for source in sources:
-        with open_records(source, HEADER) as records:
-            at, unit = time_column(records.place, records.names)
-            time_name, keys = records.names[at], list(map(key_of, records.names))
-            if "problemid" in keys:
-                raise InputError(
-                    f"{source} is not a Parquet table that `seer measure` or `seer tables` wrote"
-                )
-            if len(set(keys)) < len(keys):
-                twice = next(name for name in records.names if keys.count(key_of(name)) > 1)
-                raise InputError(f"{records.place}: the column {quoted(twice)} appears twice")
-            own = [name for name in records.names if name != time_name]
-            header, place = header or own, records.place
-            if set(map(key_of, own)) != set(map(key_of, header)):
-                raise InputError(f"{place}: its columns are not those of {sources[0]}")
-            kept: list[tuple[Record, str]] = []
-            for record in records.rows:
-                if len(rows) + len(kept) >= MAX_ROWS:
-                    raise InputError(f"{record.place}: over {MAX_ROWS} rows; a sample will do")
-                cells = dict(zip(map(key_of, record.names), record.cells, strict=True))
-                texts = {
-                    key: "" if cell is None else str(cell).strip() for key, cell in cells.items()
-                }
-                if not disturbed(texts.get("flags", "")):
-                    in_order = Record(
-                        record.place, (), [cells.get(key_of(name)) for name in header]
-                    )
-                    kept.append((in_order, _time_text(texts, keys[at])))
-        mark = records.thousands_mark
-        times = microseconds([(record.place, text) for record, text in kept], time_name, unit, mark)
-        rows += [(record, time, mark) for (record, _), time in zip(kept, times, strict=True)]
-    if not rows:
-        raise InputError(f"{place}: the table has no rows")
-    return place, header, rows
-
-
 def _of_plain(
     sources: Sequence[Path],
     sizes: Sequence[str],
     settings: Sequence[str],
     say: Callable[[str], None],
 ) -> Timings:
-    place, header, rows = _records(sources)
+    place, header, rows = read_plain(sources)
     columns: dict[str, list[Value | None]] = {name: [] for name in header}
     faults: dict[str, str] = {}
     for record, _, mark in rows:

@@ -7,6 +7,8 @@ from typing import IO
 
 from seer.errors import InputError
 
+FILLER = re.compile(r"[\s\x1a\ufeff:=+|,;\"-]*|```\w*\s*")
+"""A line without content: empty cells, a rule, or a fence of Markdown."""
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 

@@ -167,13 +167,7 @@ class _Text:
         rest = self._window[self._at :]
         if len(rest) > MAX_LINE:
             raise InputError(f"{self._place()}: a value is longer than {MAX_LINE:,} characters")
-        try:
-            more = self._file.read(max(_CHUNK, min(len(rest), MAX_LINE + 1 - len(rest))))
-        except InputError as error:
-            if "cut off" not in str(error):
-                raise
-            self.note(str(error).removeprefix(f"{self.name}: "))
-            raise EOFError from error
+        more = self._file.read(max(_CHUNK, min(len(rest), MAX_LINE + 1 - len(rest))))
         if more:
             self._line()
             self._window, self._at, self._counted = rest + more, 0, 0

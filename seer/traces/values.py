@@ -1,4 +1,7 @@
-"""Numbers as profilers print them. What is not a number raises ValueError."""
+"""Numbers as profilers print them. What is not a number raises ValueError.
+
+Thousands marks are left to `tabular.numbers.LocalNumbers`.
+"""
 
 import math
 import re

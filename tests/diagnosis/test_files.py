@@ -105,6 +105,14 @@ def test_standard_input(cli, monkeypatch):
     assert cli("diagnose").stdout.startswith("stall: standard input, run 1\n  A stall between")
 
 
+def test_a_piped_log_that_is_cut_off_gets_a_warning(cli, monkeypatch):
+    cut = gzip.compress(CSV.encode())[:-8]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(cut)))
+    done = cli("diagnose")
+    assert done.stdout.startswith("stall: standard input")
+    assert "standard input: the gzip data is cut off" in done.stderr
+
+
 def test_gpus_without_an_index_are_told_by_their_bursts():
     text = query_csv(10, lambda time, gpu: (1000 + gpu, 100, 99, 0), gpus=3)
     gpus = readings_in(re.sub(r", (index|\d),", ",", text))
