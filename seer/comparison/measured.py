@@ -5,19 +5,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from seer.calibration.timings import in_own_names
 from seer.comparison.columns import SIDES
+from seer.comparison.grid import Grid
 from seer.comparison.profiles import Run, sheet_of
 from seer.comparison.quantities import size_text
 from seer.comparison.sheet import Request, Role, Sheet
-from seer.comparison.tables import Grid, read_grid
+from seer.comparison.tables import read_grid
 from seer.errors import InputError, quoted, require
 from seer.problem import COLUMNS, to_row
 from seer.records import Flag, Status
 from seer.tabular.columns import fields_of, key_of
+from seer.tabular.neusight import in_own_names
 from seer.tabular.parquet_rows import METADATA_KEY
 from seer.tabular.problems import ProblemTable
-from seer.tabular.source import Record, Records
+from seer.tabular.records import Record, Records
 
 _ORIGIN = ("gpu", "device_name", "cudnn_version", "cache")
 _CANDIDATES = ("candidate", "algorithm", "algo", "engine")

@@ -1,39 +1,29 @@
 """What a model learns from: a sweep's tables, or a plain table of sizes, settings and times."""
 
 import math
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seer.calibration.time_cells import decimal_mark, microseconds
-from seer.calibration.timings import NO_TIME, is_usable
 from seer.errors import InputError, quoted
 from seer.records import Flag, Status
 from seer.sweep.cells import cell_value
-from seer.sweep.columns import HEADER, OWN, roles_of, time_column
+from seer.sweep.columns import OWN, roles_of
 from seer.sweep.layout import TABLE, Layout, Value
+from seer.sweep.plain_tables import read_plain
 from seer.sweep.table import read_sweep
 from seer.tables.io import table_name
 from seer.tabular.columns import key_of
-from seer.tabular.problems import open_records
-from seer.tabular.source import Record
+from seer.tabular.records import Record
 
-MAX_ROWS = 200_000
 MAX_NAMES = 24
 """Of sizes and settings together."""
 
 Sizes = tuple[Value, ...]
 Candidate = tuple[Value | None, ...]
 """The variant, and then each setting or None."""
-
-_FAILED = re.compile(
-    r"inf(inity)?|fail(ed|ure)?|err(or)?|oom|outofmemory|timeout|crash(ed)?|skip(ped)?|invalid"
-)
-_VERDICTS = ("ok", "correct", "iscorrect", "valid", "verified", "passed", "success", "check")
-_YES, _NO = {"true", "yes"}, {"false", "no", "0", "fail", "failed", "wrong"}
 
 
 class Timings(NamedTuple):
@@ -81,66 +71,13 @@ def _plain_rows(rows: Iterable[Sequence[object]]) -> Iterator[tuple[Any, ...]]:
     return (tuple(v if isinstance(v, str) else cell_value(v) for v in row) for row in rows)
 
 
-def _time_text(texts: dict[str, str], key: str) -> str:
-    """Empty where the call failed or its result was wrong, in whichever way the row says so."""
-    status, text = texts.get("status", "").lower(), texts.get(key, "")
-    ran = status in _YES or is_usable({"status": status})
-    wrong = any(texts.get(name, "").lower() in _NO for name in _VERDICTS)
-    failed = text.lower() in NO_TIME or _FAILED.fullmatch(key_of(text))
-    return text if ran and not wrong and not failed else ""
-
-
-def _records(sources: Sequence[Path]) -> tuple[str, list[str], list[tuple[Record, float, str]]]:
-    """The header's place and its other names, and each row with its time and thousands mark."""
-    header: list[str] = []
-    rows: list[tuple[Record, float, str]] = []
-    for source in sources:
-        with open_records(source, HEADER) as records:
-            at, unit = time_column(records.place, records.names)
-            time_name, keys = records.names[at], list(map(key_of, records.names))
-            if "problemid" in keys:
-                raise InputError(
-                    f"{source} is not a Parquet table that `seer measure` or `seer tables` wrote"
-                )
-            if len(set(keys)) < len(keys):
-                twice = next(name for name in records.names if keys.count(key_of(name)) > 1)
-                raise InputError(f"{records.place}: the column {quoted(twice)} appears twice")
-            own = [name for name in records.names if name != time_name]
-            header, place = header or own, records.place
-            if set(map(key_of, own)) != set(map(key_of, header)):
-                raise InputError(f"{place}: its columns are not those of {sources[0]}")
-            kept: list[tuple[Record, str]] = []
-            for record in records.rows:
-                if len(rows) + len(kept) >= MAX_ROWS:
-                    raise InputError(f"{record.place}: over {MAX_ROWS} rows; a sample will do")
-                cells = dict(zip(map(key_of, record.names), record.cells, strict=True))
-                texts = {
-                    key: "" if cell is None else str(cell).strip() for key, cell in cells.items()
-                }
-                if is_usable({"flags": texts.get("flags", "")}):
-                    in_order = Record(
-                        record.place, (), [cells.get(key_of(name)) for name in header]
-                    )
-                    kept.append((in_order, _time_text(texts, keys[at])))
-        mark = decimal_mark([text for _, text in kept], records.thousands_mark)
-        for record, text in kept:
-            try:
-                time = microseconds(text, mark, unit) if text else math.nan
-            except InputError as error:
-                raise InputError(f"{record.place}, column {quoted(time_name)}: {error}") from None
-            rows.append((record, time, records.thousands_mark))
-    if not rows:
-        raise InputError(f"{place}: the table has no rows")
-    return place, header, rows
-
-
 def _of_plain(
     sources: Sequence[Path],
     sizes: Sequence[str],
     settings: Sequence[str],
     say: Callable[[str], None],
 ) -> Timings:
-    place, header, rows = _records(sources)
+    place, header, rows = read_plain(sources)
     columns: dict[str, list[Value | None]] = {name: [] for name in header}
     faults: dict[str, str] = {}
     for record, _, mark in rows:

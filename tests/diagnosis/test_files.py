@@ -105,6 +105,14 @@ def test_standard_input(cli, monkeypatch):
     assert cli("diagnose").stdout.startswith("stall: standard input, run 1\n  A stall between")
 
 
+def test_a_piped_log_that_is_cut_off_gets_a_warning(cli, monkeypatch):
+    cut = gzip.compress(CSV.encode())[:-8]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(cut)))
+    done = cli("diagnose")
+    assert done.stdout.startswith("stall: standard input")
+    assert "standard input: the gzip data is cut off" in done.stderr
+
+
 def test_gpus_without_an_index_are_told_by_their_bursts():
     text = query_csv(10, lambda time, gpu: (1000 + gpu, 100, 99, 0), gpus=3)
     gpus = readings_in(re.sub(r", (index|\d),", ",", text))
@@ -152,6 +160,17 @@ def test_benchmarks_in_other_forms(diagnose, files):
     (found,) = diagnose(*files)
     assert found["name"].startswith("unet")
     assert found["slowdown"] == 3
+
+
+def test_a_later_line_shows_the_decimal_mark(diagnose):
+    (found,) = diagnose("unet fp32: 1,500 ms\nunet fp16: 4,5 ms\n")
+    assert found["slowdown"] == 3
+
+
+@pytest.mark.parametrize("log", ["unet fp32: 1,500 ms\n", "step\ttime\n1\t1,500\n2\t1,501\n"])
+def test_a_doubtful_comma_gets_a_warning(run, log):
+    assert "taking 1,500 for 1500" in run(log).stderr
+    assert "taking" not in run(log.replace(",50", ",5")).stderr
 
 
 def launches(count, category, name, start, duration):
