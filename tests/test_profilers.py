@@ -64,7 +64,7 @@ def run(name, stem, events=EVENTS, status=0):
 @pytest.mark.parametrize("name", ["nsys", "nvprof"])
 def test_timing(name, stem):
     status, output = run(name, stem)
-    assert (status, refusal(output), PROFILERS[name].counters) == (0, None, False)
+    assert (status, refusal(output)) == (0, None)
     launches = list(PROFILERS[name].launches(stem))
     assert [(row.name, row.start_ns, row.duration_ns, row.range) for row in launches] == [
         ("_Z4tilePfi", 10_000, 1500, None),
@@ -80,7 +80,7 @@ def test_timing(name, stem):
 @pytest.mark.parametrize(("name", "count"), [("ncu", 6), ("nvprof-counters", 5)])
 def test_counters(name, count, stem):
     status, output = run(name, stem)
-    assert (status, refusal(output), PROFILERS[name].counters) == (0, None, True)
+    assert (status, refusal(output)) == (0, None)
     launches = [row for row in PROFILERS[name].launches(stem) if row.range]
     assert [(row.name, row.range) for row in launches] == [
         ("_Z4tilePfi", "seer-12-3-0"),

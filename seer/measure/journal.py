@@ -6,12 +6,14 @@ profiler the segment is pending until its trace has been read.
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from seer.errors import InputError
 from seer.files import replacing, write_text
 from seer.measure.job import Fault
+from seer.measure.locks import locked
 from seer.records import Health, Kernel, Measurement
 
 FORMAT = 1
@@ -67,6 +69,17 @@ class Journal:
         self._provenance = folder / "provenance.json"
         self._faults = folder / "faults.json"
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """A journal serves one run at a time."""
+
+        def refuse() -> None:
+            raise InputError(f"{self.folder} is in use by another run")
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with locked(self.lock, refuse):
+            yield
+
     def path(self, segment: int, suffix: str = "") -> Path:
         return self.folder / f"segment-{segment:04d}{suffix}"
 
@@ -111,6 +124,15 @@ class Journal:
                     f"{self.folder} was measured with {key} {earlier[key]}, and this machine has "
                     f"{provenance[key]}: choose another --journal"
                 )
+
+
+def refuse_to_lose(table: Path, journals: Path) -> None:
+    """A run writes its table anew from its journal."""
+    if table.exists() and not journals.exists():
+        raise InputError(
+            f"{table.parent} holds measurements that would be lost, and {journals} no journal of "
+            "them: choose another --out"
+        )
 
 
 def _read_json(path: Path) -> Any:

@@ -68,8 +68,6 @@ def refusal(output: str) -> str | None:
 class Profiler(ABC):
     program: str
     """The program's name on PATH."""
-    counters: bool
-    """Whether it collects counters. That runs kernels one at a time, and each several times."""
     _log_suffix: str | None = None
 
     @abstractmethod
@@ -145,7 +143,6 @@ class Profiler(ABC):
 
 class Nsys(Profiler):
     program = "nsys"
-    counters = False
 
     def command(self, worker: list[str], stem: Path) -> list[str]:
         return [
@@ -176,7 +173,6 @@ class Nsys(Profiler):
 
 class Ncu(Profiler):
     program = "ncu"
-    counters = True
     _log_suffix = ".csv"
 
     def __init__(self, selection: Sequence[str] = ()) -> None:
@@ -219,7 +215,6 @@ class Ncu(Profiler):
 
 class Nvprof(Profiler):
     program = "nvprof"
-    counters = False
     _log_suffix = ".log"
 
     def command(self, worker: list[str], stem: Path) -> list[str]:
@@ -233,7 +228,6 @@ class NvprofCounters(Profiler):
     """The profile has the ranges but numbers its metrics; the printed table has their names."""
 
     program = "nvprof"
-    counters = True
     _log_suffix = ".csv"
 
     def command(self, worker: list[str], stem: Path) -> list[str]:

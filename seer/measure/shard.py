@@ -1,22 +1,20 @@
 """Measuring a table of problems into a shard: the whole of `seer measure`."""
 
 import importlib
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from seer.errors import InputError
 from seer.gpu.cards import Card
-from seer.gpu.wheels import require_gpu
 from seer.measure.job import KERNEL_COLUMN, MAX_PROBLEMS, Limits, Method, Task
-from seer.measure.journal import Journal
-from seer.measure.locks import cards_for, free_card, locked
+from seer.measure.journal import Journal, refuse_to_lose
+from seer.measure.locks import cards_for, free_card
 from seer.measure.profilers import PROFILERS
+from seer.measure.progress import progress
 from seer.measure.supervisor import NothingRecordedError, ProfilerUnavailableError, Supervisor
 from seer.problem import Conv, with_resolved_dtype
 from seer.tabular.problems import open_problems
@@ -25,7 +23,6 @@ MAX_COUNTED_LAUNCHES = 12
 """Counters cost about 0.1 s a launch, and one FFT call on many groups makes thousands."""
 
 _FALLBACKS = {"nsys": "cupti", "nvprof": "cupti", "cupti": "events", "ncu": "nvprof-counters"}
-_LOG_INTERVAL_S = 10
 
 Extras = dict[str | None, dict[str, object]]
 """A problem's other columns by the candidate its row named, or by None for no candidate."""
@@ -85,11 +82,8 @@ def measure_shard(
     tasks = read_tasks(source, cards[0], method.counts)
     kernels = _named_kernels(tasks) if method.counts else []
     method = replace(method, named_kernels=bool(kernels))
-    if not method.counts and (out / "measurements.parquet").exists() and not journals.exists():
-        raise InputError(
-            f"{out} holds measurements that would be lost, and {journals} no journal of them: "
-            "choose another --out"
-        )
+    if not method.counts:
+        refuse_to_lose(out / "measurements.parquet", journals)
     out.mkdir(parents=True, exist_ok=True)
     reasons: list[str] = []
     with ThreadPoolExecutor(1) as pool, free_card(cards, warn) as card:
@@ -100,7 +94,8 @@ def measure_shard(
         while True:
             journal = Journal(journals / method.name)
             try:
-                _supervise(list(tasks), journal, method, limits, warn, kernels)
+                with journal.held(), progress(method.profiler, len(tasks), "problems") as show:
+                    Supervisor(journal, method, limits, show, warn, kernels).run(list(tasks))
                 break
             except ProfilerUnavailableError as error:
                 if kernels and isinstance(error, NothingRecordedError):
@@ -118,49 +113,7 @@ def measure_shard(
                 if not method.counts:
                     warn(f"{error}; timing with {method.profiler} instead")
         seconds = time.monotonic() - start
-    return write_measured(tasks, journal, method, out, seconds)
-
-
-def _supervise(
-    tasks: list[Task],
-    journal: Journal,
-    method: Method,
-    limits: Limits,
-    warn: Callable[[str], None],
-    kernels: list[str],
-) -> None:
-    with working_on(journal, len(tasks), "problems", method.profiler) as show:
-        Supervisor(journal, method, limits, show, warn, kernels).run(tasks)
-
-
-@contextmanager
-def working_on(
-    journal: Journal, total: int, unit: str, profiler: str
-) -> Iterator[Callable[[int, int], None]]:
-    """Hold a journal's lock. Yields what shows the numbers of finished tasks and timed calls."""
-
-    def refuse() -> None:
-        raise InputError(f"{journal.folder} is in use by another run")
-
-    journal.folder.mkdir(parents=True, exist_ok=True)
-    on_terminal = sys.stderr.isatty()
-    bar = require_gpu("tqdm").tqdm(
-        total=total,
-        unit=f" {unit}",
-        desc=profiler,
-        mininterval=0.2 if on_terminal else _LOG_INTERVAL_S,
-        delay=0.5 if on_terminal else _LOG_INTERVAL_S,
-        miniters=0,
-        ncols=80,
-        leave=False,
-    )
-
-    def show(done: int, measurements: int) -> None:
-        bar.set_postfix_str(f"{measurements} timed", refresh=False)
-        bar.update(done - bar.n)
-
-    with locked(journal.lock, refuse), bar:
-        yield show
+    return _write_measured(tasks, journal, method, out, seconds)
 
 
 def _write_no_counters(out: Path, reason: str) -> None:
@@ -170,7 +123,7 @@ def _write_no_counters(out: Path, reason: str) -> None:
     write_shard(out, build_tables([], {}, counts=True), [], reason)
 
 
-def write_measured(
+def _write_measured(
     tasks: dict[Task, Extras], journal: Journal, method: Method, out: Path, seconds: float
 ) -> Outcome:
     """Write the tables of those tasks that the journal holds."""

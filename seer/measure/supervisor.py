@@ -15,6 +15,7 @@ from seer.measure.heartbeat import Beat, Phase, last_beat
 from seer.measure.job import Fault, Job, Limits, Method, Task
 from seer.measure.journal import Journal, read_entries
 from seer.measure.profilers import PROFILERS, refusal
+from seer.measure.progress import Show
 from seer.measure.summary import by_mark, is_traced, summarize
 from seer.records import Status
 
@@ -47,7 +48,7 @@ class Supervisor:
         journal: Journal,
         method: Method,
         limits: Limits,
-        on_progress: Callable[[int, int], None],
+        on_progress: Show,
         warn: Callable[[str], None],
         kernels: Sequence[str] = (),
     ) -> None:

@@ -1,69 +1,27 @@
-"""The process that touches the GPU: `python -m seer.measure.worker JOB`.
+"""The process that measures convolutions: `python -m seer.measure.worker JOB`."""
 
-It is expendable. A fault, a hang or a crash ends it, and the supervisor starts another.
-"""
-
-import gc
-import os
-import signal
 import sys
 import threading
 import time
-import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from seer.errors import InputError, SeerError
 from seer.gpu import cudnn
-from seer.gpu.cards import described, find_card
-from seer.gpu.cupti import CuptiTracer
-from seer.gpu.device import Device, DeviceFaultError
-from seer.gpu.sensors import INTERVAL_S, Sensors
-from seer.gpu.tracers import EventTracer, RangeTracer, Tracer
+from seer.gpu.cards import find_card
 from seer.measure.heartbeat import Heartbeat, Phase
 from seer.measure.job import IN_PROCESS, Fault, Job, Task
 from seer.measure.journal import Entry, Journal
-from seer.measure.locks import locked
 from seer.measure.planning import CompileBudget, Planned, Planner, refused
-from seer.measure.summary import summarize
+from seer.measure.rig import Rig
+from seer.measure.serving import serve
 from seer.measure.timing import Bench
 from seer.problem import as_cudnn_runs_it, tensor_bytes
-from seer.records import Flag, Health, Measurement, Status
+from seer.records import Measurement, Status
 from seer.units import format_bytes
-from seer.version import __version__
-
-REMEASURE_SHARE = 0.2
-"""Of the running time. Past it, a disturbance is taken to be lasting, and rows are only flagged."""
-
-
-class NoTracerError(SeerError):
-    pass
-
-
-def open_tracer(device: Device, profiler: str) -> Tracer:
-    if profiler != "cupti":
-        return EventTracer(device) if profiler == "events" else RangeTracer(device)
-    try:
-        return CuptiTracer(device)
-    except SeerError as error:
-        raise NoTracerError(str(error)) from error
-
-
-def provenance(device: Device, sensors: Sensors, cudnn_version: str | None) -> dict[str, Any]:
-    card, cuda = device.card, device.runtime.runtimeGetVersion()
-    return {
-        **described(card),
-        **card.occupancy_limits,
-        "driver_version": sensors.driver_version,
-        "cuda_version": f"{cuda // 1000}.{cuda % 1000 // 10}",
-        "cudnn_version": cudnn_version,
-        "seer_version": __version__,
-    }
 
 
 class Worker:
@@ -74,30 +32,25 @@ class Worker:
         card = find_card(job.limits.device)
         cudnn.check_supports(card)
         cudnn.preload_companions()
-        self._sensors = Sensors(card.uuid)
-        self._device = Device(card)
-        self._tracer = open_tracer(self._device, job.method.profiler)
+        self._rig = rig = Rig(card, job.method)
+        self._device = rig.device
         running = partial(heartbeat.beat, Phase.RUNNING)
-        self._bench = Bench(self._device, self._tracer, job.method, running)
+        self._bench = Bench(rig.device, rig.tracer, job.method, running)
         self._room = self._device.room()
-        self._sensors.start()
-        machine = provenance(self._device, self._sensors, cudnn.library().version)
-        journal.claim({**machine, "method": asdict(job.method)})
+        journal.claim({**rig.provenance(cudnn.library().version), "method": asdict(job.method)})
         self._faults: dict[str, dict[str, Fault]] = defaultdict(dict)
         for fault in job.faults:
             self._faults[fault.task][fault.candidate] = fault
         self._thread = threading.local()
         self._compiling = CompileBudget(job.limits.compile_share)
-        self._start = time.monotonic()
-        self._remeasuring_s = 0.0
 
     def run(self) -> None:
         job = self._job
         suffix = ".jsonl" if job.method.profiler in IN_PROCESS else ".pending"
-        with self._journal.path(job.segment, suffix).open("a") as segment:
+        with self._rig, self._journal.path(job.segment, suffix).open("a") as segment:
             start = time.monotonic()
             for task, planned in zip(job.tasks, self._plans(), strict=True):
-                health, rows = self._measure(task, planned)
+                health, rows = self._rig.measure(partial(self._measure, task, planned))
                 now = time.monotonic()
                 segment.write(Entry(task.key, round(now - start, 4), health, rows).to_line())
                 segment.flush()
@@ -140,71 +93,10 @@ class Worker:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _measure(self, task: Task, planned: list[Planned]) -> tuple[Health, list[Measurement]]:
-        """Measure a task, and once more if the card was disturbed."""
-        health, flags, rows = self._attempt(task, planned)
-        start = time.monotonic()
-        affordable = self._remeasuring_s <= REMEASURE_SHARE * (start - self._start)
-        if flags and affordable and not self._job.method.counts:
-            time.sleep(2 * INTERVAL_S)
-            health, flags, rows = self._attempt(task, planned)
-            self._remeasuring_s += time.monotonic() - start
-        for row in rows:
-            if row.repeats or row.marks:
-                row.flags = [*row.flags, *flags]
-        return health, rows
-
-    def _attempt(
-        self, task: Task, planned: list[Planned]
-    ) -> tuple[Health, list[Flag], list[Measurement]]:
+    def _measure(self, task: Task, planned: list[Planned]) -> list[Measurement]:
         fresh = [Planned(replace(measurement), bind) for measurement, bind in planned]
-        start = time.monotonic()
         self._bench.run(as_cudnn_runs_it(task.conv), fresh)
-        health, flags = self._sensors.since(start)
-        rows = [measurement for measurement, _ in fresh]
-        if (trace := self._tracer.collect()) is not None:
-            for row in rows:
-                summarize(row, trace, timed=True)
-        return health, flags, rows
-
-
-def _end_with_supervisor(journal: Journal) -> None:
-    """The supervisor holds this lock, so getting it means that the supervisor is gone."""
-    with locked(journal.lock, lambda: None):
-        os._exit(1)
-
-
-def serve(job: Job, new_worker: Callable[[Job, Journal, Heartbeat], Any]) -> None:
-    """Run a worker, and leave word of how it ended."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    journal = Journal(Path(job.journal))
-    threading.Thread(target=_end_with_supervisor, args=(journal,), daemon=True).start()
-    heartbeat = Heartbeat(journal.heartbeat)
-    heartbeat.beat(Phase.STARTING)
-    worker = None
-    try:
-        worker = new_worker(job, journal, heartbeat)
-        # Measuring makes many short-lived objects and next to no cycles.
-        gc.freeze()
-        gc.set_threshold(100_000)
-        worker.run()
-    except DeviceFaultError as error:
-        heartbeat.beat(Phase.FAULT if worker else Phase.ERROR, heartbeat.candidate, str(error))
-    except NoTracerError as error:
-        heartbeat.beat(Phase.NO_TRACER, message=str(error))
-    except InputError as error:
-        heartbeat.beat(Phase.BAD_INPUT, message=str(error))
-    except Exception as error:
-        traceback.print_exc()
-        kind = "" if isinstance(error, SeerError) else f"{type(error).__name__}: "
-        heartbeat.beat(Phase.ERROR, message=f"{kind}{error}")
-    else:
-        heartbeat.beat(Phase.FINISHED)
-    if job.method.profiler in IN_PROCESS:
-        # CUPTI's handlers would call into an interpreter that is shutting down. An external
-        # profiler, on the other hand, needs an ordinary exit to write its trace.
-        sys.stderr.flush()
-        os._exit(0)
+        return [measurement for measurement, _ in fresh]
 
 
 if __name__ == "__main__":

@@ -12,14 +12,13 @@ from seer.gpu import cudnn
 from seer.gpu.cards import Card, find_card
 from seer.gpu.device import Device, DeviceFaultError, OutOfMemoryError
 from seer.gpu.operands import Operands
-from seer.gpu.sensors import INTERVAL_S, Sensors
 from seer.measure.heartbeat import Heartbeat, Phase
 from seer.measure.job import Job
 from seer.measure.journal import Entry, Journal
-from seer.measure.summary import summarize
+from seer.measure.progress import Show
+from seer.measure.rig import Rig
 from seer.measure.timing import Stopwatch
-from seer.measure.worker import REMEASURE_SHARE, open_tracer, provenance
-from seer.records import Flag, Health, Measurement, Status
+from seer.records import Measurement, Status
 from seer.sweep.arrays import Arrays, Mismatch
 from seer.sweep.calls import Binder, CompileError
 from seer.sweep.description import Sweep
@@ -80,23 +79,19 @@ class Bench:
             if isinstance(step, CallStep):
                 # An import may take long, and should not count against a point's time limit.
                 step.function.load()
-        self.sensors = Sensors(card.uuid)
-        self._device = device = SharedDevice(card)
-        self._tracer = open_tracer(device, job.method.profiler)
+        self._rig = rig = Rig(card, job.method, SharedDevice)
+        self._device = device = rig.device
         evict = Operands(device).evict_cache if job.method.cold_cache else lambda: None
-        self._stopwatch = Stopwatch(device, self._tracer, job.method, evict)
+        self._stopwatch = Stopwatch(device, rig.tracer, job.method, evict)
         self._binder = Binder(device.cupy)
-        self.sensors.start()
         cudnn_version = None
         with suppress(SeerError):
             cudnn_version = cudnn.library().version
         method = {name: getattr(job.method, name) for name in _METHOD}
-        journal.claim({**provenance(device, self.sensors, cudnn_version), "method": method})
+        journal.claim({**rig.provenance(cudnn_version), "method": method})
         self._faults = {fault.task: fault for fault in job.faults if fault.candidate}
         self._hopeless = self._never_worked()
         self._arrays: Arrays | None = None
-        self._start = time.monotonic()
-        self._remeasuring_s = 0.0
 
     def _never_worked(self) -> set[str]:
         """Settings, by their keys without the size."""
@@ -107,16 +102,18 @@ class Bench:
                 suspects.discard(entry.task.partition(" ")[2])
         return suspects
 
-    def run(self, on_progress: Callable[[int, int], None] = lambda *_: None) -> None:
+    def run(self, on_progress: Show = lambda *_: None) -> None:
         heartbeat, last = self._heartbeat, None
-        with self._journal.path(self._job.segment, ".jsonl").open("a") as segment:
+        with self._rig, self._journal.path(self._job.segment, ".jsonl").open("a") as segment:
             for points in self._groups():
                 self._stopwatch.forget_best()
                 while points:
                     if last and self._is_late(points[0].sizes == last.sizes):
                         return
-                    start = time.monotonic()
-                    health, rows = self._measure(points[:BATCH_POINTS])
+                    start, first = time.monotonic(), heartbeat.task
+                    batch = partial(self._measure, points[:BATCH_POINTS], first)
+                    health, rows = self._rig.measure(batch)
+                    heartbeat.task = first + len(rows)
                     seconds = round((time.monotonic() - start) / len(rows), 5)
                     for last, row in zip(points, rows, strict=False):
                         segment.write(Entry(last.key, seconds, health, [row]).to_line())
@@ -133,33 +130,14 @@ class Bench:
         overtime_s = OVERTIME * (self._job.limits.budget_s or 0) * amid_size
         return self._job.deadline is not None and time.time() > self._job.deadline + overtime_s
 
-    def _measure(self, points: list[Point]) -> tuple[Health, list[Measurement]]:
-        """Measure the first few points, and once more if the card was disturbed."""
-        first = self._heartbeat.task
-        health, flags, rows = self._attempt(points, first)
-        start = time.monotonic()
-        if flags and self._remeasuring_s <= REMEASURE_SHARE * (start - self._start):
-            time.sleep(2 * INTERVAL_S)
-            health, flags, rows = self._attempt(points, first)
-            self._remeasuring_s += time.monotonic() - start
-        for row in rows:
-            row.flags += flags if row.repeats else []
-        self._heartbeat.task = first + len(rows)
-        return health, rows
-
-    def _attempt(
-        self, points: list[Point], first: int
-    ) -> tuple[Health, list[Flag], list[Measurement]]:
+    def _measure(self, points: list[Point], first: int) -> list[Measurement]:
+        """As many of the points as take about BATCH_S. `first` is their position in the job."""
         start, rows = time.monotonic(), []
         for self._heartbeat.task, point in enumerate(points, first):
             rows.append(self._row(point))
             if time.monotonic() - start > BATCH_S:
                 break
-        health, flags = self.sensors.since(start)
-        trace = self._tracer.collect() or {}
-        for row in rows:
-            summarize(row, trace, timed=True)
-        return health, flags, rows
+        return rows
 
     def _row(self, point: Point) -> Measurement:
         row, key = Measurement(point.candidate), point.key

@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from seer.errors import InputError, SeerError
+from seer.errors import SeerError
 from seer.files import write_text
 from seer.gpu.device import DeviceFaultError
 from seer.gpu.wheels import require_gpu
 from seer.measure.heartbeat import Beat, Heartbeat, Phase, last_beat
 from seer.measure.job import Fault, Job, Limits, Method
-from seer.measure.journal import Journal
+from seer.measure.journal import Journal, refuse_to_lose
 from seer.measure.locks import cards_for, free_card
-from seer.measure.shard import working_on
+from seer.measure.progress import Show, progress
 from seer.measure.supervisor import ProfilerUnavailableError, Supervisor
 from seer.records import Status
 from seer.sweep.bench import Bench
@@ -64,11 +64,7 @@ def measure(
     With the sweep's `file` its code runs in processes of its own, and else in this one.
     """
     cards = cards_for(limits.device)
-    if (out / f"{TABLE}.parquet").exists() and not journals.exists():
-        raise InputError(
-            f"{out} holds a sweep that would be lost, and {journals} no journal of it: "
-            "choose another --out"
-        )
+    refuse_to_lose(out / f"{TABLE}.parquet", journals)
     out.mkdir(parents=True, exist_ok=True)
     tasks: list[Any] = shuffled(points)
     with ThreadPoolExecutor(1) as pool, free_card(cards, warn) as card:
@@ -76,7 +72,7 @@ def measure(
         tables = pool.submit(importlib.import_module, "seer.sweep.table")
         while True:
             journal = Journal(journals / method.name)
-            with working_on(journal, len(tasks), "points", method.profiler) as show:
+            with journal.held(), progress(method.profiler, len(tasks), "points") as show:
                 try:
                     if file is None:
                         _measure_here(sweep, tasks, journal, method, limits, show, warn)
@@ -114,7 +110,7 @@ def _measure_here(
     journal: Journal,
     method: Method,
     limits: Limits,
-    show: Callable[[int, int], None],
+    show: Show,
     warn: Warn,
 ) -> None:
     _blame_last_run(journal, warn)
@@ -124,7 +120,7 @@ def _measure_here(
     deadline = None if limits.budget_s is None else time.time() + limits.budget_s
     job = Job(method, limits, [], journal.faults(), "", journal.next_segment(), deadline, 0)
     cuda = require_gpu("cupy").cuda
-    heartbeat, bench = Heartbeat(journal.heartbeat), None
+    heartbeat = Heartbeat(journal.heartbeat)
     own_device, own_stream = cuda.Device(), cuda.get_current_stream()
     try:
         bench = Bench(sweep, todo, job, journal, heartbeat)
@@ -143,8 +139,6 @@ def _measure_here(
     finally:
         heartbeat.beat(Phase.FINISHED)
         heartbeat.close()
-        if bench:
-            bench.sensors.stop()
         with suppress(RuntimeError):  # After a fault, CUDA refuses everything.
             own_device.use()
             own_stream.use()

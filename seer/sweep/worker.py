@@ -9,7 +9,7 @@ from seer.errors import InputError
 from seer.measure.heartbeat import Heartbeat
 from seer.measure.job import Job
 from seer.measure.journal import Journal
-from seer.measure.worker import serve
+from seer.measure.serving import serve
 from seer.sweep.bench import Bench
 from seer.sweep.description import load
 from seer.sweep.grid import points_of

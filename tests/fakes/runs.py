@@ -51,7 +51,7 @@ def _supervise(arguments, env):
         mock.patch.dict(driver.ORDER, json.loads(env["FAKE_GPU"]), clear=True),
         mock.patch("seer.gpu.cards.ctypes", faked),
         # On busy cores, lines of progress would get among the messages.
-        mock.patch("seer.measure.shard._LOG_INTERVAL_S", 3600),
+        mock.patch("seer.measure.progress._LOG_INTERVAL_S", 3600),
         redirect_stdout(io.StringIO()) as out,
         redirect_stderr(io.StringIO()) as err,
     ):

@@ -63,7 +63,7 @@ def on_fake_gpu(cli, machine, monkeypatch):
     card = Card(0, "NVIDIA Fake GPU", f"GPU-sweep-{os.getpid()}", (9, 0), 132, 1, 1, {})
     monkeypatch.setattr("seer.sweep.running.cards_for", lambda _: [card])
     # No progress is shown, even on a slow machine.
-    monkeypatch.setattr("seer.measure.shard._LOG_INTERVAL_S", 3600)
+    monkeypatch.setattr("seer.measure.progress._LOG_INTERVAL_S", 3600)
 
     def run(*arguments, **order):
         with mock.patch.dict(os.environ, machine(**order)):
