@@ -1,6 +1,6 @@
 """The errors that seer reports in one line, without a traceback."""
 
-import importlib
+import importlib.util
 from types import ModuleType
 
 
@@ -12,9 +12,12 @@ class InputError(SeerError, ValueError):
     """A bad argument, problem, table or model. The command exits with status 2."""
 
 
-def install_hint(extra: str) -> str:
-    """How to get an extra. seer is installed from its source, so the command names a path."""
-    return f"run `pip install '.[{extra}]'` in seer's source folder"
+def install_hint(extra: str, *pins: str) -> str:
+    """How to get an extra, with further requirements. By its name, pip keeps an installed seer."""
+    from_wheel = importlib.util.find_spec("seer._bundled") is not None
+    wanted = (f"{'seer-gpu' if from_wheel else '.'}[{extra}]", *pins)
+    command = f"run `pip install {' '.join(map(repr, wanted))}`"
+    return command if from_wheel else f"{command} in seer's source folder"
 
 
 def missing(module: str, error: ImportError, extra: str, hint: str) -> SeerError:

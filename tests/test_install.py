@@ -57,14 +57,18 @@ def test_a_wheel_predicts_with_numpy_alone(from_wheel, tmp_path):
         done = run(from_wheel, *command, cwd=tmp_path, check=False)
         assert done.returncode == 1
         assert done.stderr.count("\n") == 1, done.stderr
-        assert "[workflow]" in done.stderr
+        assert done.stderr.endswith("run `pip install 'seer-gpu[workflow]'`\n")
 
 
 def test_a_wheel_without_pytorch_names_the_extra(from_wheel, tmp_path):
     (tmp_path / "p.csv").write_text("n,c,w,k,s\n1,1,1,1,1\n")
     done = run(from_wheel, "tune", "--problems", "p.csv", cwd=tmp_path, check=False)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert "[torch]" in done.stderr
+    assert "pip install 'seer-gpu[torch]'`" in done.stderr
+    assert (
+        "pip install 'seer-gpu[gpu"
+        in run(from_wheel, "doctor", "--format=csv", cwd=tmp_path).stdout
+    )
     run(from_wheel.with_name("python"), "-c", "import seer.plans", cwd=tmp_path)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import NamedTuple
 
-from seer.errors import SeerError, missing
+from seer.errors import SeerError, install_hint, missing
 from seer.gpu.cards import Card, driver_cuda_major, visible_cards
 
 EXTRAS = {13: "gpu", 12: "gpu-cuda12"}
@@ -29,8 +29,7 @@ class Wheels(NamedTuple):
 
     @property
     def hint(self) -> str:
-        wanted = " ".join(f"'{name}'" for name in (f".[{self.extra}]", *self.pins))
-        return f"run `pip install {wanted}` in seer's source folder"
+        return install_hint(self.extra, *self.pins)
 
 
 def cudnn_of_pytorch() -> tuple[int, str] | None:
