@@ -1,4 +1,4 @@
-"""The three tensors of a problem, as both of cuDNN's APIs describe them."""
+"""The three tensors of a problem, as PyTorch and both of cuDNN's APIs describe them."""
 
 from math import prod
 from typing import NamedTuple
@@ -19,10 +19,11 @@ class Tensor(NamedTuple):
 
 
 def tensors_of(conv: Conv) -> dict[str, Tensor]:
-    """The packed input `x`, filter `w` and output `y` of a problem as cuDNN runs it."""
+    """The packed input `x`, filter `w` and output `y` of a layer."""
+    first, second = (conv.c, conv.k) if conv.transposed else (conv.k, conv.c)
     sizes = {
         "x": (conv.n, conv.c, *conv.input_size),
-        "w": (conv.k, conv.c // conv.groups, *conv.filter_size),
+        "w": (first, second // conv.groups, *conv.filter_size),
         "y": (conv.n, conv.k, *conv.output_size),
     }
     return {name: Tensor(size, packed_strides(size, conv.layout)) for name, size in sizes.items()}

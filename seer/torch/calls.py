@@ -2,13 +2,13 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from seer.errors import InputError
-from seer.gpu.tensors import packed_strides
+from seer.gpu.tensors import tensors_of
 from seer.problem import Conv, from_sizes
 
 Sizes = tuple[int, ...]
@@ -94,13 +94,4 @@ def geometry_of(layer: Conv) -> Geometry:
     )
 
 
-@functools.lru_cache(maxsize=_RECENT)
-def shapes_of(layer: Conv) -> Mapping[str, tuple[Sizes, Sizes]]:
-    """The sizes and strides of a layer's input `x`, weight `w` and output `y` in PyTorch."""
-    first, second = (layer.c, layer.k) if layer.transposed else (layer.k, layer.c)
-    sizes = {
-        "x": (layer.n, layer.c, *layer.input_size),
-        "w": (first, second // layer.groups, *layer.filter_size),
-        "y": (layer.n, layer.k, *layer.output_size),
-    }
-    return {name: (size, packed_strides(size, layer.layout)) for name, size in sizes.items()}
+shapes_of = functools.lru_cache(maxsize=_RECENT)(tensors_of)

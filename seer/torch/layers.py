@@ -46,7 +46,7 @@ def _kind(layer: Any) -> Any:
 
 def _quick_key(input: Tensor, weight: Tensor) -> Hashable:
     """For the calls that stay with PyTorch. Staying is never wrong, so this leaves out whatever
-    seldom changes.
+    seldom changes. The last two are `calls.modes`, written out to save a call.
     """
     if is_dynamo_compiling() or type(input) is not Tensor or input.is_nested:
         return None

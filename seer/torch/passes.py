@@ -45,7 +45,9 @@ class Route:
         axes = len(call.input_size)
         self.format = CHANNELS_LAST[axes] if call.channels_last else torch.contiguous_format
         layer = choices["fwd"].problem
-        self.shapes = list(shapes_of(layer).values()) if layer else []
+        self.shapes = (
+            [(sizes, strides) for sizes, strides in shapes_of(layer).values()] if layer else []
+        )
         self._bias_size = (-1, *[1] * (axes - 2))
         self._summed = (0, *range(2, axes))
 
