@@ -18,8 +18,11 @@ from seer.model.bundle import load_model
 from seer.model.registry import has_engines, models_of, own_models, shipped_models
 
 _EXTRAS = {
-    "workflow": ("snakemake", "pandas", "pyarrow", "xgboost", "sklearn", "jax"),
-    "gpu": ("cupy", "pynvml", "tqdm", "pandas", "pyarrow"),
+    "workflow": (
+        *("snakemake", "jsonschema", "yaml", "pandas", "pyarrow", "xgboost", "sklearn", "scipy"),
+        *("threadpoolctl", "jax", "optax", "bokeh", "jinja2", "matplotlib"),
+    ),
+    "gpu": ("cupy", "pynvml", "tqdm", "pandas", "pyarrow", "yaml"),
     "torch": ("torch", "filelock", "tqdm"),
 }
 _PROFILER_SOURCES = {

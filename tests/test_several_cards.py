@@ -35,4 +35,4 @@ def test_a_survey_asks_the_chosen_card(tmp_path, visible, card):
     env |= {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
     problems = write_problems(tmp_path / "problems.csv", [layer()])
     run_seer("survey", "--problems", problems, "--out", tmp_path, "--device", 1, env=env)
-    assert calls(tmp_path / "log") == [{"card": card}]
+    assert [call["card"] for call in calls(tmp_path / "log")] == [card]

@@ -4,7 +4,6 @@ Each part is a folder of tables. One that is there is not measured again, so a r
 """
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
@@ -12,10 +11,10 @@ from pathlib import Path
 
 from seer import guidance
 from seer.files import replacing
-from seer.gpu.cards import Card
 from seer.measure.job import Limits, Method
+from seer.measure.locks import cards_for
 from seer.measure.shard import measure_shard
-from seer.measure.survey import provenance, survey
+from seer.measure.survey import PROCESSES, provenance, survey
 from seer.model.bundle import Model
 from seer.problem import COLUMNS, to_row
 from seer.sampling.sets import Sample, generate
@@ -31,7 +30,6 @@ _MIX = {"networks": 5, "random": 4, "extremes": 1}
 _FIRST_SEED, _SURVEY_SEED = 1000, 999
 _PROBLEMS_PER_S, _ANSWERS_PER_S = 22, 200
 """A little more than the quickest card measures, and than one core is answered."""
-_SURVEY_PROCESSES = 8
 _TIMEOUT_S = 10
 
 
@@ -46,9 +44,12 @@ def _mixed(count: int, seed: int) -> Iterator[Sample]:
 
 class Bench:
     def __init__(
-        self, card: Card, folder: Path, budget_s: float, warn: Callable[[str], None]
+        self, device: int, folder: Path, budget_s: float, warn: Callable[[str], None]
     ) -> None:
-        self._card, self._folder, self._budget_s, self._warn = card, folder, budget_s, warn
+        """With ANY_DEVICE, each part takes the card that is free when it begins."""
+        self._device, self._folder, self._budget_s, self._warn = device, folder, budget_s, warn
+        self._cards = cards_for(device)
+        self._card = self._cards[0]
 
     def _write(self, name: str, samples: Iterable[Sample]) -> Path:
         path = self._folder / name / "problems.csv"
@@ -65,8 +66,7 @@ class Bench:
     def _measure(self, problems: Path, seconds: float) -> Path:
         shard = problems.parent
         if not (shard / "measurements.parquet").exists():
-            threads = min(Limits().threads, (os.cpu_count() or 2) // 2)
-            limits = Limits(seconds, _TIMEOUT_S, threads=threads, device=self._card.ordinal)
+            limits = Limits(seconds, _TIMEOUT_S, device=self._device)
             measure_shard(problems, shard, shard / "journal", Method(), limits, True, self._warn)
         return shard
 
@@ -99,11 +99,10 @@ class Bench:
     def survey(self, shards: list[Path]) -> Path:
         folder, seconds = self._folder / "survey", self._budget_s * SURVEY_SHARE
         if not (folder / "answers.parquet").exists():
-            processes = min(_SURVEY_PROCESSES, os.cpu_count() or 1)
-            drawn = _mixed(math.ceil(seconds * processes * _ANSWERS_PER_S), _SURVEY_SEED)
+            drawn = _mixed(math.ceil(seconds * PROCESSES * _ANSWERS_PER_S), _SURVEY_SEED)
             convs = [item.conv for item in drawn if self._card.has(item.conv.dtype)]
             variants = listed_variants(load_dataset(shards))
-            answers = survey(convs, variants, processes, seconds, self._warn, self._card.ordinal)
+            answers = survey(convs, variants, self._cards, PROCESSES, seconds, self._warn)
             write_answers(folder, answers, provenance(self._card, variants))
         return folder
 

@@ -16,10 +16,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from seer.cli import options
+from seer.cli import measuring, options
 from seer.errors import InputError, quoted, require
-from seer.gpu.cards import Card, find_card, visible_cards
+from seer.gpu.cards import visible_cards
 from seer.gpu_names import checked_name, chip_of, name_key, short_name
+from seer.measure.locks import cards_for
 from seer.model import own, registry
 from seer.model.bundle import Model, Stored, read_checked, save_model
 from seer.tabular.output import write_summary
@@ -48,7 +49,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="the model's folder; default: among your models")
     add("--base", type=Path, metavar="DIR", help="the model to start from; default: a shipped one")
     add("--budget", type=options.duration, metavar="TIME", help="for measuring (5m)")
-    add("--device", type=options.whole(0), metavar="N", help="the card to measure (0)")
+    measuring.add_device(parser, default=None)
     options.add_format(parser)
 
 
@@ -95,18 +96,20 @@ def _keep(folder: Path, model: Stored) -> None:
         options.say(f"it ranks nothing, so another model stays in use; try --model {folder}")
 
 
-def _local_card(args: argparse.Namespace) -> Card:
+def _device(args: argparse.Namespace) -> int:
+    """Without --device, the card that --gpu names, or else the first."""
     if not (cards := visible_cards()):
         raise InputError("this machine has no GPU to measure: give your timings with --from")
-    named = [card for card in cards if args.gpu and chip_of(card.name) == chip_of(args.gpu)]
-    return named[0] if named and args.device is None else find_card(args.device or 0)
+    named = (card.ordinal for card in cards if args.gpu and chip_of(card.name) == chip_of(args.gpu))
+    return next(named, 0) if args.device is None else int(args.device)
 
 
 def _on_card(args: argparse.Namespace) -> Report:
     budget_s = 300 if args.budget is None else args.budget
     if budget_s < _LEAST_BUDGET_S:
         raise InputError(f"--budget must be at least {_LEAST_BUDGET_S}s")
-    card = _local_card(args)
+    device = _device(args)
+    card = cards_for(device)[0]
     gpu = _name(args, card.name)
     from seer.calibration import adapting, report
     from seer.calibration.on_card import Bench
@@ -123,7 +126,7 @@ def _on_card(args: argparse.Namespace) -> Report:
     guide.model.need_engines()
     folder = _folder(args, about)
     place = folder / "measurements" / own.name_for(about | {"gpu": card.name})
-    bench = Bench(card, place, budget_s, options.warn)
+    bench = Bench(device, place, budget_s, options.warn)
     sources = bench.rounds(guide.model, guide.same_kernels, options.say)
     options.say("asking cuDNN what it would pick")
     sources.append(bench.survey(sources))

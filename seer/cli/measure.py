@@ -8,18 +8,12 @@ example:
 """
 
 import argparse
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from seer.candidates import LEVELS
-from seer.cli import options
-from seer.errors import SeerError
-from seer.measure.job import ANY_DEVICE, PROFILER_NAMES, Limits, Method
-
-
-def device(text: str) -> int:
-    return ANY_DEVICE if text == "any" else options.whole(0)(text)
+from seer.cli import measuring, options
+from seer.measure.job import PROFILER_NAMES, Limits, Method
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,17 +24,13 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     method, limits, count = Method(), Limits(), options.whole(0, 10_000)
     options.add_problems(parser, required=True)
     add("--out", "the shard's folder", required=True, type=Path, metavar="DIR")
-    add("--journal", "where finished work is kept; default: DIR/journal", type=Path, metavar="DIR")
-    add("--budget", "begin no problem after this long", type=options.duration, metavar="TIME")
+    measuring.add_timing(parser, "problem", "candidate")
     add("--profiler", "ncu reads counters, not times", choices=PROFILER_NAMES, default="cupti")
     add("--fall-back", "if the profiler cannot work, use the next best", action="store_true")
-    add("--repeats", "fewer for slow calls", type=options.whole(1, 1000), default=method.repeats)
-    add("--all-repeats", "for slow calls too, and keep their means", action="store_true")
     add("--level", "default: both", type=str.lower, choices=LEVELS)
     add("--engines", "the first of cuDNN's list", type=count, default=method.engines)
     add("--later-engines", "random ones behind those", type=count, default=method.later_engines)
     add("--test-engines", "in place of both, on the test split", type=count, default=40)
-    add("--cold-cache", "evict the L2 cache before each call", action="store_true")
     add("--workspace", "skip what needs more", type=options.size, default="8GiB", metavar="SIZE")
     add(
         "--compile-share",
@@ -49,21 +39,17 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         default=limits.compile_share,
         metavar="SHARE",
     )
-    add("--timeout", "for one candidate", type=options.duration, default="30s", metavar="TIME")
     add(
         "--threads",
         "that query cuDNN and compile ahead of the timing",
         type=options.whole(0, 256),
-        default=min(limits.threads, (os.cpu_count() or 2) // 2),
+        default=limits.threads,
     )
-    add("--device", "which of the visible GPUs, or `any` free one", type=device, default=0)
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     _add_arguments(parser)
     args = parser.parse_args(argv)
-    if os.name != "posix":
-        raise SeerError("measuring needs Linux")
     from seer.measure.shard import measure_shard
 
     method = Method(

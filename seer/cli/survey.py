@@ -8,19 +8,14 @@ example:
 
 import argparse
 import math
-import os
 from collections.abc import Sequence
-from contextlib import nullcontext
-from itertools import islice
 from pathlib import Path
 
-from seer.cli import options
-from seer.cli.measure import device
+from seer.cli import measuring, options
 from seer.errors import InputError
-from seer.measure.job import ANY_DEVICE, MAX_PROBLEMS
-from seer.measure.survey import Variants, provenance, survey
+from seer.measure.locks import cards_for
+from seer.measure.survey import PROCESSES, Variants, provenance, survey
 from seer.problem import with_resolved_dtype
-from seer.tabular.problems import open_problems
 
 
 def _variants(tables: Sequence[Path]) -> Variants:
@@ -42,19 +37,15 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     )
     add("--budget", type=options.duration, metavar="TIME", help="begin no problem after this long")
     add("--processes", type=options.whole(1, 64), help="default: the cores, up to 8")
-    add("--device", type=device, default=0, help="which of the visible GPUs (0), or `any` free one")
+    measuring.add_device(parser)
     args = parser.parse_args(argv)
-    from seer.measure.locks import cards_for, free_card
     from seer.tables.answers import write_answers
 
     if (kept := args.out / "answers.parquet").exists():
         raise InputError(f"{kept} holds an earlier survey: choose another --out")
     cards = cards_for(args.device)
     card = cards[0]
-    with open_problems(args.problems) as table:
-        rows = list(islice(table, MAX_PROBLEMS + 1))
-    if len(rows) > MAX_PROBLEMS:
-        raise InputError(f"{rows[-1].place}: over {MAX_PROBLEMS} problems; split the table")
+    rows, _ = measuring.read_problems(args.problems)
     convs = list(dict.fromkeys(with_resolved_dtype(row.conv, card.has_tf32) for row in rows))
     if lacking := sorted({conv.dtype for conv in convs if not card.has(conv.dtype)}):
         options.warn(f"leaving out the problems in {' and '.join(lacking)}, which this card lacks")
@@ -64,10 +55,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         options.warn("the tables of --engines-of have no listed engine, so none is tried")
     origin = provenance(card, variants)
     args.out.mkdir(parents=True, exist_ok=True)
-    processes = args.processes or min(8, os.cpu_count() or 1)
-    budget_s = args.budget or math.inf
-    held = free_card(cards, options.warn) if args.device == ANY_DEVICE else nullcontext(card)
-    with held as card, options.working(f"asking about {len(asked)} problems"):
-        answers = survey(asked, variants, processes, budget_s, options.warn, card.ordinal)
+    processes, budget_s = args.processes or PROCESSES, args.budget or math.inf
+    with options.working(f"asking about {len(asked)} problems"):
+        answers = survey(asked, variants, cards, processes, budget_s, options.warn)
     write_answers(args.out, answers, origin)
     options.say(f"{args.out}: answers for {len(answers)} of {len(convs)} problems")

@@ -22,15 +22,13 @@ examples:
 """
 
 import argparse
-import os
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from seer.cli import options
-from seer.cli.measure import device
+from seer.cli import measuring, options
 from seer.errors import SeerError
 from seer.measure.job import IN_PROCESS, Limits, Method
 from seer.records import Status
@@ -46,15 +44,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="the sweep's description")
     add("--out", type=Path, metavar="DIR", help="the tables' folder; default: results/NAME")
-    add("--journal", type=Path, metavar="DIR", help="finished work; default: DIR/journal")
-    add("--budget", type=options.duration, metavar="TIME", help="begin no size after this long")
     add("--dry-run", action="store_true", help="check the file and list its grid, without a GPU")
     add("--profiler", choices=IN_PROCESS, default="cupti", help="(cupti)")
-    add("--repeats", type=options.whole(1, 1000), default=5, help="fewer for slow calls (5)")
-    add("--all-repeats", action="store_true", help="for slow calls too")
-    add("--cold-cache", action="store_true", help="evict the L2 cache before each call")
-    add("--timeout", type=options.duration, default="30s", metavar="TIME", help="a point's (30s)")
-    add("--device", type=device, default=0, help="which of the visible GPUs, or `any` free one (0)")
+    measuring.add_timing(parser, "size", "point")
     options.add_format(parser)
 
 
@@ -95,8 +87,6 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     if args.dry_run:
         _list_grid(sweep, points, args.format)
         return
-    if os.name != "posix":
-        raise SeerError("measuring needs Linux")
     from seer.sweep.running import measure
 
     out = args.out or Path("results", sweep.layout.name)

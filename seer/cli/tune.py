@@ -9,22 +9,25 @@ example:
 """
 
 import argparse
-import os
 import sys
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from seer.candidates import level_of
-from seer.cli import options
-from seer.errors import InputError, SeerError, require
-from seer.gpu.cards import find_card
-from seer.measure.job import MAX_PROBLEMS
+from seer.cli import measuring, options
+from seer.errors import InputError, require
+from seer.measure.locks import cards_for, free_card
+from seer.measure.progress import progress
 from seer.picks import Pick
 from seer.problem import COLUMNS, Conv, describe, to_row
 from seer.tabular.output import carried_names, write_rows
-from seer.tabular.problems import open_problems
 from seer.tabular.row import ProblemRow
+
+if TYPE_CHECKING:
+    from seer.torch.chooser import Chooser
+
+Asked = dict[Conv, list[ProblemRow]]
 
 _RESULTS = ("candidate", "time_us", "pytorch_us", "gain_us", "workspace_bytes", "basis")
 
@@ -38,56 +41,59 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--deterministic", action="store_true", help="only engines that repeat their results")
     add("--model", type=Path, metavar="DIR", help="your own model in place of a shipped one")
     add("--again", action="store_true", help="also measure the problems that have a pick")
-    add("--device", type=options.whole(0), default=0, help="which of the visible GPUs (0)")
+    measuring.add_device(parser)
     options.add_format(parser)
 
 
 def _read(source: str) -> tuple[list[ProblemRow], Sequence[str]]:
-    with open_problems(source) as table:
-        rows = list(islice(table, MAX_PROBLEMS + 1))
-    if len(rows) > MAX_PROBLEMS:
-        raise InputError(f"{rows[-1].place}: over {MAX_PROBLEMS} problems; split the table")
+    rows, extra_columns = measuring.read_problems(source)
     for row in rows:
         if row.candidate and level_of(row.candidate) != "engine":
             raise InputError(f"{row.place}: {row.candidate} is an algorithm, and picks are engines")
-    return rows, table.extra_columns
+    return rows, extra_columns
+
+
+def _tune(
+    args: argparse.Namespace, chooser: "Chooser", device: int, asked: Asked
+) -> dict[Conv, tuple[Pick, str]]:
+    """Each problem's pick and its basis, if it fits the card."""
+    from seer.torch.ahead import tune_ahead
+
+    if lack := chooser.lack_of_model(device):
+        if args.model:
+            raise InputError(f"{args.model} does not fit this machine: {lack}")
+        options.say(f"{lack}, so the first ten of cuDNN's list are timed")
+    results, timed = {}, 0
+    with progress("tuning", len(asked), "problems") as show:
+        for done, (layer, own) in enumerate(asked.items(), 1):
+            settings = (args.deterministic, [r.candidate for r in own if r.candidate], args.again)
+            try:
+                results[layer] = tune_ahead(chooser, device, layer, *settings)
+                timed += results[layer][1] == "measured"
+            except MemoryError as error:
+                options.warn(f"{own[0].place}: {error}")
+            show(done, timed)
+    return results
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     _add_arguments(parser)
     args = parser.parse_args(argv)
     rows, extra_columns = _read(args.problems)
-    if os.name != "posix":
-        raise SeerError("measuring needs Linux")
-    from seer.measure.locks import card_lock_path, locked
-    from seer.torch.ahead import as_pytorch_meets_it, tune_ahead
+    from seer.torch.ahead import as_pytorch_meets_it
     from seer.torch.chooser import Chooser
     from seer.torch.options import checked
 
+    require("tqdm", "torch")
     chooser = Chooser(checked(args.top, False, args.workspace, args.picks, args.model))
     chooser.check_files()
     file = chooser.pick_file
-    card = find_card(args.device)
-    if lack := chooser.lack_of_model(args.device):
-        if args.model:
-            raise InputError(f"{args.model} does not fit this machine: {lack}")
-        options.say(f"{lack}, so the first ten of cuDNN's list are timed")
-    asked: dict[Conv, list[ProblemRow]] = {}
+    cards = cards_for(args.device)
+    asked: Asked = {}
     for row in rows:
-        asked.setdefault(as_pytorch_meets_it(row.conv, card.has_tf32), []).append(row)
-
-    def tuned() -> Iterator[tuple[Conv, tuple[Pick, str]]]:
-        progress = require("tqdm", "torch").tqdm
-        for layer, own in progress(asked.items(), unit="problems", disable=None, leave=False):
-            also = [row.candidate for row in own if row.candidate]
-            settings = (args.deterministic, also, args.again)
-            try:
-                yield layer, tune_ahead(chooser, args.device, layer, *settings)
-            except MemoryError as error:
-                options.warn(f"{own[0].place}: {error}")
-
-    with locked(card_lock_path(card), lambda: options.say("waiting for the GPU")):
-        results = dict(tuned())
+        asked.setdefault(as_pytorch_meets_it(row.conv, cards[0].has_tf32), []).append(row)
+    with free_card(cards, options.warn) as card:
+        results = _tune(args, chooser, card.ordinal, asked)
 
     def cells(layer: Conv) -> list[object]:
         pick, basis = results.get(layer, (None, None))

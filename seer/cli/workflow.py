@@ -19,7 +19,6 @@ from seer.resources import project_file
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.usage = "%(prog)s [SNAKEMAKE ARGUMENT ...]"
-    parser.allow_abbrev = False
     parser.add_argument("--workflow-profile", metavar="NAME", help="`slurm` submits jobs to Slurm")
     args, rest = parser.parse_known_args(argv)
     require("snakemake", "workflow")

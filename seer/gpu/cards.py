@@ -1,6 +1,7 @@
 """The GPUs of this machine, asked of the driver alone, so that the base install can name them."""
 
 import ctypes
+import os
 import uuid
 from typing import NamedTuple
 
@@ -59,7 +60,13 @@ def driver_cuda_major() -> int | None:
     return version.value // 1000 or None
 
 
+def need_linux() -> None:
+    if os.name != "posix":
+        raise SeerError("seer can use a GPU only on Linux")
+
+
 def find_card(ordinal: int) -> Card:
+    need_linux()
     cards = visible_cards()
     if not cards:
         raise SeerError("no NVIDIA GPU was found; `seer doctor` says what is missing")

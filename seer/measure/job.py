@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -59,7 +60,7 @@ class Limits:
     budget_s: float | None = None
     timeout_s: float = 30
     compile_share: float = 0.1
-    threads: int = 2
+    threads: int = min(2, (os.cpu_count() or 2) // 2)
     """Two keep ahead of the timing, with which they share the interpreter's lock."""
     device: int = 0
     """Its number among the visible cards, or ANY_DEVICE."""

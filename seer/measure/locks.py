@@ -1,6 +1,5 @@
 """File locks, which the system releases however their holder ends."""
 
-import fcntl
 import os
 import tempfile
 import time
@@ -25,9 +24,11 @@ def _open(path: Path) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
 
 
-def _try_lock(descriptor: int) -> bool:
+def _lock(descriptor: int, wait: bool = False) -> bool:
+    import fcntl  # Windows lacks it, and must get as far as the refusal in `find_card`.
+
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         return False
     return True
@@ -38,9 +39,9 @@ def locked(path: Path, when_taken: Callable[[], None]) -> Iterator[None]:
     """Hold a lock. If another process has it, call `when_taken` and then wait."""
     descriptor = _open(path)
     try:
-        if not _try_lock(descriptor):
+        if not _lock(descriptor):
             when_taken()
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            _lock(descriptor, wait=True)
         yield
     finally:
         os.close(descriptor)
@@ -62,7 +63,7 @@ def free_card(cards: Sequence[Card], warn: Callable[[str], None]) -> Iterator[Ca
 
         def take() -> Card | None:
             pairs = zip(cards, descriptors, strict=True)
-            return next((card for card, descriptor in pairs if _try_lock(descriptor)), None)
+            return next((card for card, descriptor in pairs if _lock(descriptor)), None)
 
         if (taken := take()) is None:
             warn(f"waiting for another run on the {cards[0].name}")

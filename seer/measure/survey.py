@@ -22,6 +22,8 @@ from seer.gpu.cards import Card, described
 from seer.gpu.classic import ClassicProblem
 from seer.gpu.cudnn import CudnnError
 from seer.gpu.engines import RUNTIME_COMPILATION, Graph, exclusion
+from seer.measure.locks import free_card
+from seer.measure.pools import follow_parent
 from seer.problem import Conv, as_cudnn_runs_it
 from seer.version import __version__
 
@@ -29,6 +31,7 @@ LISTED = 4
 """Past so many entries of cuDNN's list, only the first of each engine is kept."""
 PROBED_ONE_IN = 8
 """Trying every variant costs five times as much as the rest, and its answer follows few rules."""
+PROCESSES = min(8, os.cpu_count() or 1)
 
 _CHUNK = 8 * PROBED_ONE_IN
 
@@ -110,8 +113,9 @@ def _ask_chunk(convs: Sequence[Conv], variants: Variants, deadline: float) -> li
     ]
 
 
-def _show(device: int) -> None:
+def _begin(device: int) -> None:
     """Make a card the first that CUDA shows to this new process, which is where cuDNN starts."""
+    follow_parent()
     if device:
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = listed.split(",")[device] if listed else str(device)
@@ -120,20 +124,20 @@ def _show(device: int) -> None:
 def survey(
     convs: Sequence[Conv],
     variants: Variants,
+    cards: Sequence[Card],
     processes: int,
     budget_s: float,
     warn: Callable[[str], None],
-    device: int = 0,
 ) -> list[Answer]:
-    """Answers for the problems that the budget reaches."""
-    ask_chunk = functools.partial(_ask_chunk, variants=variants, deadline=time.time() + budget_s)
+    """Answers for the problems that the budget reaches, from the first card that is free."""
     answers: list[Answer] = []
 
     def ask_the_rest(processes: int) -> None:
+        ask_chunk = functools.partial(_ask_chunk, variants=variants, deadline=deadline)
         chunks = [convs[at : at + _CHUNK] for at in range(len(answers), len(convs), _CHUNK)]
         # A forked process cannot use the CUDA driver that its parent has opened.
         spawn = multiprocessing.get_context("spawn")
-        pool = ProcessPoolExecutor(processes, spawn, _show, (device,))
+        pool = ProcessPoolExecutor(processes, spawn, _begin, (card.ordinal,))
         try:
             for chunk, part in zip(chunks, pool.map(ask_chunk, chunks), strict=True):
                 answers.extend(part)
@@ -144,14 +148,16 @@ def survey(
         finally:
             pool.shutdown(cancel_futures=True)
 
-    try:
-        ask_the_rest(processes)
-    except NoHandleError as error:
-        if processes == 1:
-            raise
-        # Each needs a context, which a full card or the exclusive compute mode may refuse.
-        warn(f"{error} in each of {processes} processes; going on with one")
-        ask_the_rest(1)
+    with free_card(cards, warn) as card:
+        deadline = time.time() + budget_s
+        try:
+            ask_the_rest(processes)
+        except NoHandleError as error:
+            if processes == 1:
+                raise
+            # Each needs a context, which a full card or the exclusive compute mode may refuse.
+            warn(f"{error} in each of {processes} processes; going on with one")
+            ask_the_rest(1)
     return answers
 
 

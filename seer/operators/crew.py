@@ -22,6 +22,7 @@ from typing import Any
 
 from seer.errors import SeerError
 from seer.files import replacing
+from seer.measure.pools import follow_parent
 from seer.operators.cases import Case
 
 FORMAT = 1
@@ -34,6 +35,7 @@ _CONTEXT_GIB = 1.3
 _MEMORY_SHARE = 0.85
 _MOST_FAILED_STARTS = 3
 """For each process."""
+_PROGRESS_S = 30
 
 
 def _write(folder: Path, case: Case, record: dict[str, Any]) -> None:
@@ -43,6 +45,7 @@ def _write(folder: Path, case: Case, record: dict[str, Any]) -> None:
 
 
 def _work(pipe: Connection, folder: Path, about: dict[str, Any]) -> None:
+    follow_parent()
     from seer.operators import timing
 
     last_turn = ""
@@ -181,11 +184,16 @@ class Crew:
     def run(self, cases: Sequence[Case], deadline: float) -> None:
         """Until `time.monotonic()` reaches the deadline. Cases that it cuts off leave no file."""
         self._waiting.extend(cases)
+        told = time.monotonic()
         gc.freeze()
         try:
             while (now := time.monotonic()) < deadline:
-                if not self._waiting and not any(worker.case for worker in self._workers):
+                left = len(self._waiting) + sum(bool(worker.case) for worker in self._workers)
+                if not left:
                     break
+                if now - told > _PROGRESS_S:  # A thread or a bar of tqdm's would be forked along.
+                    told = now
+                    self._say(f"{len(cases) - left} of {len(cases)} cases")
                 while len(self._workers) < min(self._size, len(self._waiting)):
                     self._hire()
                 for worker in list(self._workers):

@@ -7,7 +7,7 @@ import os
 import tempfile
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from seer.errors import InputError, quoted
 
@@ -26,7 +26,7 @@ def run(
     budget: float | str | None = None,
     repeats: int = 5,
     cold_cache: bool = False,
-    device: int = 0,
+    device: int | Literal["any"] = 0,
     **description: Any,
 ) -> "SweepTable":
     """Measure a sweep, from its file or from the same keys as arguments. With `out` it resumes.
@@ -34,7 +34,7 @@ def run(
     A file's code runs in processes of its own. Arguments may hold functions, which run in this
     one, timed with gated CUDA events.
     """
-    from seer.measure.job import Limits, Method
+    from seer.measure.job import ANY_DEVICE, Limits, Method
     from seer.sweep.description import describe, load
     from seer.sweep.grid import points_of, rehearse
     from seer.sweep.running import measure
@@ -49,7 +49,8 @@ def run(
     points = points_of(sweep)
     rehearse(sweep, points)
     method = Method("cupti" if path else "events", repeats, cold_cache=bool(cold_cache))
-    limits = Limits(None if budget is None else parse_seconds(str(budget)), device=device)
+    budget_s = None if budget is None else parse_seconds(str(budget))
+    limits = Limits(budget_s, device=ANY_DEVICE if device == "any" else device)
     with tempfile.TemporaryDirectory(prefix="seer-") as scratch:
         folder = Path(scratch if out is None else out)
         journals = folder / "journal"

@@ -33,7 +33,7 @@ def unchanged(base, sources, dataset, progress):
     return base._replace(about=base.about | names)
 
 adapting.adapt, calibrate._LEAST_BUDGET_S = unchanged, 1
-on_card._SURVEY_PROCESSES = 1
+on_card.PROCESSES = 1
 sys.exit(main())
 """
 
@@ -70,6 +70,7 @@ def test_another_cudnn_keeps_the_bases_engines_only_if_its_calls_show_them():
 def test_on_a_card_it_measures_what_the_card_has_and_only_once(own_models):
     env = fake_machine(name="Tesla T4", major=7, minor=5)
     command = [sys.executable, "-c", WITHOUT_FITTING, "calibrate", "--base", SMALL, "--budget=3s"]
+    command += ["--device", "any"]
 
     def run():
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)

@@ -8,6 +8,7 @@ from tests.fakes.pytorch import fake, fake_library  # noqa: F401
 def own_settings(monkeypatch, tmp_path):
     """No test reads the user's picks or leaves PyTorch's flags changed."""
     monkeypatch.setenv("SEER_PICKS", str(tmp_path / "default.jsonl"))
+    monkeypatch.setattr("seer.measure.progress._LOG_INTERVAL_S", 3600)
     torch.manual_seed(0)
     backend = torch.backends.cudnn
     before = backend.benchmark, backend.deterministic, backend.conv.fp32_precision

@@ -1,10 +1,13 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 
 import seer.torch
+from seer.gpu.cards import find_card
+from seer.measure.locks import free_card
 from tests.conftest import assert_refused, run_seer
 from tests.pytorch.checks import step, taken
 
@@ -80,6 +83,16 @@ def test_a_problem_that_does_not_fit_is_named_and_the_rest_is_kept(
     assert done.stdout.count("PyTorch: 1000.0 us; measured") == 3
     assert "line 5: its tensors do not fit" in done.stderr
     assert len(fake.picks.read_text().splitlines()) == 3
+
+
+def test_any_device_is_the_first_that_is_free(fake, cli, problems, monkeypatch):
+    fake.order["cards"] = [fake.order["name"]] * 2
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    used = set()
+    monkeypatch.setattr(seer.torch.cuda, "on_device", lambda at: nullcontext(used.add(at)))
+    with free_card([find_card(0)], pytest.fail):
+        assert len(tune(cli, problems, "--device", "any")) == 4
+    assert used == {1}
 
 
 def test_bad_input_is_refused_before_any_measuring(fake, cli, problems):

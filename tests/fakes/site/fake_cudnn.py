@@ -90,7 +90,7 @@ def cudnnCreate(handle):
         while not os.fstat(held).st_size:
             time.sleep(0.01)
     if "handle_log" in ORDER:
-        note(ORDER["handle_log"], {"card": current_card()})
+        note(ORDER["handle_log"], {"card": current_card(), "pid": os.getpid()})
     return create(handle)
 
 
