@@ -55,13 +55,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add = parser.add_argument
     add("--gpu", metavar="NAME", help="see `seer gpus`; default: that of the tables' card")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
-    add(
-        "--split",
-        type=str.lower,
-        choices=("test", "validation"),
-        default="test",
-        help="default: test",
-    )
+    options.add_split(parser)
     add("--level", type=str.lower, choices=LEVELS, default="algo", help="default: algo")
     options.add_out(parser)
     options.add_format(parser)

@@ -157,3 +157,14 @@ def share(text: str) -> float:
     if not 0 <= value <= 1:
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a share such as 0.1 or 10%")
     return value
+
+
+def add_split(parser: argparse.ArgumentParser, default: str | None = "test") -> None:
+    """Without a default, the command can tell whether the option was given."""
+    parser.add_argument(
+        "--split",
+        type=str.lower,
+        choices=("test", "validation"),
+        default=default,
+        help="the rows that are scored; default: test",
+    )

@@ -50,11 +50,26 @@ def _take_model(args: argparse.Namespace) -> None:
 
 
 def _of_tables(args: argparse.Namespace) -> "Page":
+    for path in map(Path, args.sources):
+        if not path.exists():
+            raise InputError(
+                f"{path} does not exist; a network is named as torchvision:NAME, timm:NAME, "
+                "file.py:factory or by an ONNX file"
+            )
     _refuse(args, _OF_A_STEP, "measurements")
     from seer.report.measurements import page_of
     from seer.report.study import Study, shipped_tables
+    from seer.sweep.layout import TABLE
+    from seer.sweep.timings import holds_sweep
+    from seer.tables.io import table_name
 
     _take_model(args)
+    own = [path for path in map(Path, args.sources) if path.is_dir() or table_name(path) == TABLE]
+    if own and len(own) == len(args.sources) and holds_sweep(own):
+        raise InputError(
+            "these are a sweep's tables, and the page is about cuDNN's convolutions: "
+            "`seer compare --plot` draws a sweep, and `seer evaluate` scores its model"
+        )
     tables, start = args.sources or [shipped_tables(args.gpu, args.model)], time.monotonic()
     if not args.sources:
         options.say(f"reading the shipped measurements in {tables[0]}")
@@ -79,6 +94,11 @@ def _of_json(args: argparse.Namespace) -> "Page":
 
 def _of_network(args: argparse.Namespace) -> "Page":
     _refuse(args, ["split", "refit"], "a network")
+    if "," in (args.gpu or ""):
+        raise InputError(
+            "--gpu takes one card here: for several, pipe `seer network --format json` into "
+            "`seer report -`"
+        )
     from seer.network.advice import advise
     from seer.network.card import Card
     from seer.network.picking import Limits
@@ -91,9 +111,11 @@ def _of_network(args: argparse.Namespace) -> "Page":
     card = Card(args.gpu, args.model)
     with options.working(f"tracing {args.sources[0]}"):
         trace = open_network(args.sources[0], step)
+    with options.working("predicting"):
         report = report_of(trace, card, Limits(args.workspace, args.total_workspace))
-        words = [", ".join(map(str, trace.step.inputs)), trace.step.dtype, trace.step.layout]
+    with options.working("trying changes"):
         advice = None if args.no_advice else advise(trace, card)
+    words = [", ".join(map(str, trace.step.inputs)), trace.step.dtype, trace.step.layout]
     return page_of([report], advice, " ".join(filter(None, words)))
 
 
@@ -106,7 +128,7 @@ def _kind(source: str) -> str:
         if path.is_file():
             with path.open("rb") as file:
                 head = file.read(4096)
-            if head.startswith(b"\x08"):
+            if head.startswith(b"\x08") or path.suffix.lower() == ".onnx":
                 return "network"
             is_json = head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"["))
             return "json" if is_json or path.suffix.lower() == ".json" else "tables"
@@ -130,12 +152,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add("sources", nargs="*", metavar="SOURCE", help="default: the shipped measurements")
     add("--gpu", metavar="NAME", help="default: the tables' card, or for a network this machine's")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
-    add(
-        "--split",
-        type=str.lower,
-        choices=("test", "validation"),
-        help="the rows that are scored; default: test",
-    )
+    options.add_split(parser, default=None)
     add("--refit", action="store_true", help="train the model anew for error against data: minutes")
     add("--out", type=Path, default="report.html", metavar="FILE", help="default: report.html")
     add_step(parser)

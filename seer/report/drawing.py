@@ -32,7 +32,7 @@ models, plotting, embed = (
 _SHAPES = {"circle": "●", "triangle": "▲", "square": "■", "diamond": "◆", "inverted_triangle": "▼"}
 _DARK = (BLUE, VERMILION, GREEN, BLACK)
 _INK, _RULE = "#3c4650", "#e6e9ed"
-_NUMBER = "0,0[.][0000]"
+_NUMBER = "0,0[.][000000]"
 _HEIGHT, _BAR_HEIGHT, _TILE_HEIGHT, _AXIS_HEIGHT = 400, 22, 28, 60
 _LABEL, _TOOLTIP = 34, 120
 """Characters, at most."""

@@ -109,17 +109,19 @@ def _origins(study: Study) -> pd.DataFrame:
 def figures(study: Study) -> list[Figure]:
     spread = study.rows["spread"].dropna()
     wrong = int((study.rows["status"] == Status.WRONG).sum())
-    remark = f"wrong results: {wrong:,}"
-    return [Figure(f"{spread.median():.1%}", "median spread of repeats", remark)] * bool(
-        len(spread)
-    )
+    if spread.empty:
+        return []
+    median = f"{100 * spread.median():.2g}%"
+    return [Figure(median, "median spread of repeats", f"wrong results: {wrong:,}")]
 
 
 def section(study: Study) -> Section:
     rows = study.rows
     text = (
-        f"All {len(rows):,} warm-cache rows, of every split. A call's spread is its slowest repeat "
-        "less its fastest, over the median."
+        f"{len(rows):,} warm-cache rows of every split, each candidate of a problem once. A call's "
+        "spread is its slowest repeat less its fastest, over the median, and is stored to one "
+        f"digit. {(rows['timed'] & rows['spread'].isna()).sum():,} times have none, as the slowest "
+        "calls are not repeated."
     )
     tables = [
         Table("Outcomes and flags", _outcomes(rows)),

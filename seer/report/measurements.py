@@ -12,7 +12,10 @@ _BASES = {"calibrated": ", a calibrated one,", "spec": ", from its data sheet al
 
 def worst_cases(study: Study) -> Section:
     tables = [*picks.worst(study, "cuDNN"), *picks.worst(study, "seer"), *times.worst(study)]
-    text = f"Where cuDNN's heuristic and seer go furthest wrong. {study.held_out}"
+    text = (
+        "Where cuDNN's heuristic and seer go furthest wrong. In the tables of picks every time is "
+        f"measured: that of each one's pick, and of the best. {study.held_out}"
+    )
     return Section("Worst cases", text if tables else study.why_unscored, tables)
 
 

@@ -13,6 +13,7 @@ from seer.units import format_bytes
 _BARS, _LISTED = 20, 200
 _TOP_LEVEL = "(top level)"
 _TIME = "time (µs)"
+_NO_ADVICE = "There is none with `--no-advice`, nor in the JSON of several GPUs or batches."
 _BASES = {
     "calibrated": "by a model that was calibrated on that card",
     "spec": "from the card's data sheet alone, which can be far off",
@@ -79,7 +80,7 @@ def picks_section(report: Report) -> Section:
     title = "seer's picks"
     picked = [row for row in report.layers if row.pick and row.pick != row.default]
     if not picked:
-        return Section(title, "seer would leave every convolution as it is.")
+        return Section(title, "seer would leave every convolution with its default engine.")
     picked.sort(key=lambda row: -abs(row.time_us - row.time_us_with_seer))
     numbers = ["default (µs)", "with seer (µs)", "saves (µs)", "workspace (MiB)"]
     table = pd.DataFrame(
@@ -100,7 +101,7 @@ def picks_section(report: Report) -> Section:
 
 def advice_section(advice: Sequence[Advice] | None) -> Section:
     if advice is None:
-        return Section("Advice", "None was asked for.")
+        return Section("Advice", _NO_ADVICE)
     if not advice:
         return Section("Advice", "No change saves more than the predictions' noise.")
     rows = [
@@ -145,6 +146,7 @@ def page_of(reports: Sequence[Report], advice: Sequence[Advice] | None, step: st
     """Of the first report, beside the others. `step` names the input, where that is known."""
     report = reports[0]
     whole = report.device_us
+    rate = report.samples_per_s
     parts = f"{report.backward_us / whole:.0%} of it backward"
     figures = [
         Figure(_ms(whole), "device time", parts if report.backward_us else "forward only"),
@@ -154,7 +156,7 @@ def page_of(reports: Sequence[Report], advice: Sequence[Advice] | None, step: st
             "with seer's picks",
             f"{report.device_us_with_seer / whole:.0%} of the default's time",
         ),
-        Figure(f"{report.samples_per_s:,.0f}", "samples a second", "if the host keeps up"),
+        Figure(f"{rate:,.{0 if rate >= 100 else 2}f}", "samples a second", "if the host keeps up"),
         Figure(format_bytes(report.peak_bytes), "peak memory", "roughly"),
     ]
     text = (

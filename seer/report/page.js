@@ -38,6 +38,8 @@ async function draw(figure) {
     for (const key of figure.querySelectorAll(".legend li")) {
       key.hidden = !JSON.parse(key.dataset.choices).some((own) => ["", choice].includes(own));
     }
+    const isEmpty = ({ data_source }) => !data_source.data.choice.length;
+    figure.classList.toggle("empty", view.model.renderers.some(isEmpty));
   }
   for (const list of lists) list.addEventListener("change", fill);
   fill();

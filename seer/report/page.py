@@ -41,6 +41,8 @@ def _number(value: float, decimals: int | None) -> str:
     if decimals is None:
         size = math.floor(math.log10(abs(value))) if value and math.isfinite(value) else _DIGITS
         decimals = min(max(_DIGITS - 1 - size, 0), 6)
+    elif decimals and 0 < value < 10**-decimals / 2:
+        return f"<{10**-decimals:.{decimals}f}"
     return f"{value:,.{decimals}f}"
 
 

@@ -107,11 +107,12 @@ def _unmeasured(study: Study) -> str:
 
 
 def figures(study: Study) -> list[Figure]:
-    found = []
+    found, lacking = [], _unmeasured(study)
     for level, picks in study.picks.items():
         seer, cudnn = (slowdown_scores(picks[f"{name}_slowdown"])["wrong"] for name in METHODS)
         label = f"seer's wrong picks of {LEVEL_NAMES[level]}"
-        found.append(Figure(f"{seer:.1%}", label, f"cuDNN's own: {cudnn:.1%}"))
+        caveat = "; some of seer's were not measured" * (level == "engine" and bool(lacking))
+        found.append(Figure(f"{seer:.1%}", label, f"cuDNN's own: {cudnn:.1%}{caveat}"))
     return found
 
 
@@ -121,9 +122,11 @@ def section(study: Study) -> Section:
         return Section(title, study.why_unscored)
     scores = {level: _scores(picks) for level, picks in study.picks.items()}
     text = (
-        "A pick's slowdown is its measured time over the best candidate's, averaged geometrically, "
-        "and it is wrong above 1.10. seer and cuDNN's heuristic are scored on the same problems, "
-        f"and a pick that did not run gives way to the next. {study.held_out}{_unmeasured(study)}"
+        "cuDNN can run a convolution with one of a few classic algorithms, or with one of the many "
+        "engines of its graph API, which PyTorch uses. A pick's slowdown is its measured time over "
+        "the best candidate's, and the pick is wrong above 1.10. Means of slowdowns are geometric. "
+        "seer and cuDNN's heuristic are scored on the same problems, and a pick that did not run "
+        f"gives way to the next. {study.held_out}{_unmeasured(study)}"
     )
     finest = next(iter(study.picks))
     charts = [_bands(study), _by_group(scores[finest], finest), _gains(study.picks[finest], finest)]

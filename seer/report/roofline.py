@@ -23,14 +23,15 @@ _SIGNS = {
     "GEMM on tensor cores": r"^(?!.*(ffma|simt)).*(mma|tensorop|ImplicitGemm|nvjet|[sh]1?[68]8\d)",
     "GEMM on CUDA cores": r"gemm|gemv|convolve|_engine|_alg\d|scudnn",
 }
-_MOVING, _OTHER = "moving data", "other"
+_MOVING, _OTHER, _UNKNOWN = "moving data", "other", "not recorded"
 _KINDS = {
     "GEMM on tensor cores": parts.BLUE,
     "GEMM on CUDA cores": parts.ORANGE,
     "direct": parts.GREEN,
     "FFT or Winograd": parts.BLACK,
     _MOVING: parts.PURPLE,
-    _OTHER: parts.GREY,
+    _OTHER: parts.SKY,
+    _UNKNOWN: parts.GREY,
 }
 _X, _Y = "arithmetic intensity (FLOP/byte)", "rate (TFLOP/s)"
 _POINTS = 2400
@@ -47,7 +48,8 @@ def kind_of(name: str) -> str:
 def _peaks(study: Study, timed: pd.DataFrame) -> tuple[Machine, str]:
     model = study.model
     if model and model.device_name == study.card["device_name"] and model.basis != "spec":
-        return model.machine, "the model's training data"
+        scaled = ", scaled to this card by its calibration" * (model.basis == "calibrated")
+        return model.machine, f"the model's training data{scaled}"
     return fit_machine(timed, study.dataset.convs, study.card["sm_count"]), "these tables"
 
 
@@ -66,7 +68,7 @@ def _fastest(study: Study, timed: pd.DataFrame, machine: Machine) -> pd.DataFram
     return best.assign(
         **{_X: flops / size, _Y: flops / time_us / 1e6, "of the roof (%)": 100 * reached},
         **{"class": np.take(list(_CLASSES), classes)},
-        kernel=best["name"].astype(object).map(kinds).fillna(_OTHER),
+        kernel=best["name"].astype(object).map(kinds).fillna(_UNKNOWN),
         dtype=pd.Categorical(best["dtype"], DTYPES[::-1]),
     )
 
@@ -107,7 +109,8 @@ def section(study: Study) -> Section:
             ("By the kernel that takes the longest", "kernel", _KINDS),
         )
     ]
-    peaks = ", ".join(f"{rate / 1e6:,.3g} in {name}" for name, rate in machine.flops_per_us.items())
+    rates = {name: machine.flops_per_us[name] for name in DTYPES if (best["dtype"] == name).any()}
+    peaks = ", ".join(f"{rate / 1e6:,.4g} in {name}" for name, rate in rates.items())
     text = (
         f"The fastest candidate of {counted(len(shown), len(best), 'problems')}. The roof is what "
         f"the best 1% of the problems reach in {origin}: {machine.bytes_per_us / 1e3:,.0f} GB/s, "

@@ -36,6 +36,7 @@ _STEPS = {
     _FILTER: (1, 2, 3, 4, 5, 7, 9, 11, 15),
 }
 _MAPS = ((_CHANNELS, _SIZE), (_CHANNELS, _FILTER), (_SIZE, _FILTER))
+_LEAD = "the next takes longer by, at the median (%)"
 _CHOOSE = ["pass", "dtype"]
 
 
@@ -56,7 +57,8 @@ def _nearest(values: "pd.Series[float]", steps: tuple[int, ...]) -> "pd.Series[i
 
 def _map(best: pd.DataFrame, x: str, y: str) -> Chart:
     cell = [*_CHOOSE, x, y]
-    wins = best.groupby([*cell, FASTEST], observed=True).size().rename("wins").reset_index()
+    groups = best.groupby([*cell, FASTEST], observed=True)
+    wins = pd.DataFrame({"wins": groups.size(), _LEAD: groups[_LEAD].median()}).reset_index()
     wins["problems"] = wins.groupby(cell, observed=True)["wins"].transform("sum")
     rows = wins.sort_values("wins", ascending=False, kind="stable").drop_duplicates(cell)
     title = f"By {x.partition(' (')[0]} and {y.partition(' (')[0]}"
@@ -66,7 +68,9 @@ def _map(best: pd.DataFrame, x: str, y: str) -> Chart:
 def section(study: Study) -> Section:
     title = "Which algorithm wins where"
     rows = study.rows[study.rows["level"] == "algo"]
-    best = in_order(rows, "time_us").drop_duplicates("problem")
+    ranked = in_order(rows, "time_us")
+    ranked[_LEAD] = (100 * (ranked.groupby("problem")["slowdown"].shift(-1) - 1)).round(1)
+    best = ranked.drop_duplicates("problem")
     if best.empty:
         return Section(title, "No problem in the tables was timed with all its algorithms.")
     convs = [study.dataset.convs[number] for number in best["problem"]]
@@ -88,7 +92,7 @@ def section(study: Study) -> Section:
         f"Measured, not predicted: each 2D problem ({len(flat):,} in all) goes to the nearest "
         "cell, which shows the algorithm that was fastest most often there. Batch, layout, stride "
         "and groups vary within a cell, and an empty one has no problem. A transposed layer counts "
-        "as the pass that cuDNN runs for it."
+        "as the pass that cuDNN runs for it. Some wins are near ties: point at a cell for its lead."
     )
     table = Table("Each algorithm's share of the wins, 1D and 3D included", wins, folded=True)
     return Section(title, text, [*(_map(flat, x, y) for x, y in _MAPS), table], _CHOOSE)

@@ -73,6 +73,13 @@ def test_the_page_about_measurements(browser, page, tmp_path):
         list.dispatchEvent(new Event('change'));
     }""")
     assert browser.run(shown) == ["wgrad|fp32"]
+    assert browser.run("document.querySelectorAll('figure.empty').length") == 0
+    browser.run("""{
+        const list = document.querySelector('select');
+        list.value = 'not measured';
+        list.dispatchEvent(new Event('change'));
+    }""")
+    assert browser.run("document.querySelectorAll('figure.empty').length") == 3
 
     header = "document.querySelector('#worst-cases th:nth-child(4)')"
     cells = f"[...{header}.closest('table').tBodies[0].rows].map(row => row.cells[3].textContent)"

@@ -6,8 +6,9 @@ import shutil
 import pandas as pd
 import pytest
 
+from seer.candidates import parse_engine
 from seer.errors import SeerError
-from seer.report import learning, picks, times, winners
+from seer.report import launches, learning, picks, roofline, times, winners
 from seer.report import page as rendering
 from seer.report.measurements import page_of
 from seer.report.parts import MAX_POINTS, Bars, Chart, Points, Table, sampled
@@ -54,14 +55,32 @@ def test_only_held_out_rows_are_scored_and_only_training_rows_are_learned(shard,
     other = changed("train")
     assert picks.figures(other) == picks.figures(study)[1:]
     assert times.figures(other) == times.figures(study)[1:]
-    assert not learning.section(other).parts[-1].rows.equals(part(page, "The fits"))
-    assert learning.section(changed("validation")).parts[-1].rows.equals(part(page, "The fits"))
+    fits = page.sections[5].parts[-1]
+    assert "not seer's model" in fits.title
+    assert not learning.section(other).parts[-1].rows.equals(fits.rows)
+    assert learning.section(changed("validation")).parts[-1].rows.equals(fits.rows)
 
 
-def test_refitting_trains_on_growing_parts_of_the_training_split(study, monkeypatch):
+def test_the_models_own_errors_are_grouped_by_their_variants_training_times(study, page):
+    counts = {(v.pass_, v.name): v.measurements for v in study.model.view.catalog.variants}
+    rows = study.times["engine"]
+    own = [
+        counts.get((row.cudnn_pass, parse_engine(row.candidate).variant), 0)
+        for row in rows.itertuples()
+    ]
+    rows = rows[[1000 <= count <= 3162 for count in own]]
+    curve = page.sections[5].parts[1].rows
+    (found,) = curve[curve.iloc[:, 0].between(1000, 3162)].to_numpy()
+    errors = 100 * abs(rows["seer_time_us"] / rows["time_us"] - 1)
+    assert found[1:] == pytest.approx([len(rows), errors.mean(), errors.median()])
+
+
+def test_refitting_trains_on_growing_parts_of_the_training_split(shard, monkeypatch):
     from seer.model.bundle import read_model
     from seer.training import fit
 
+    # Problems that have only engines are learnt from too.
+    study = Study([shard(lambda rows: rows.query("level == 'engine' or problem_id < '09'"))])
     seen = []
 
     def fit_model(dataset, *_):
@@ -74,8 +93,11 @@ def test_refitting_trains_on_growing_parts_of_the_training_split(study, monkeypa
     small, large = seen
     assert set(small.index) == set(large.index) == {"train", "validation"}
     assert small["train"] < large["train"]
-    assert curve.iloc[:2, 1].tolist() == [len(small["train"]), len(large["train"])]
-    assert curve["mean error (%)"].tolist() == pytest.approx([curve["mean error (%)"][2]] * 3)
+    assert large["train"] == set(study.rows.query("timed and split == 'train'")["problem"])
+    assert curve.iloc[:, 0].tolist() == [len(small["train"]), len(large["train"])]
+    held = study.times["algo"]
+    error = 100 * abs(held["seer_time_us"] / held["time_us"] - 1).mean()
+    assert curve["mean error (%)"].tolist() == pytest.approx([error] * 2)
 
 
 def test_the_worst_pick_is_the_one_that_was_slowed(shard, study):
@@ -98,11 +120,13 @@ def test_the_worst_pick_is_the_one_that_was_slowed(shard, study):
 def test_the_maps_show_the_algorithm_that_was_fastest(shard):
     def change(rows):
         rows.loc[rows["candidate"] == "IMPLICIT_GEMM", "time_us"] = 0.1
+        rows.loc[rows["candidate"] == "IMPLICIT_PRECOMP_GEMM", "time_us"] = 0.125
         return algorithms(rows)
 
     for chart in winners.section(Study([shard(change)])).parts[:3]:
         forward = chart.rows[chart.rows["pass"] == "fwd"]
         assert set(forward[winners.FASTEST]) == {"IMPLICIT_GEMM (IG)"}
+        assert forward[winners._LEAD].median() == 25
 
 
 def test_the_roofline_has_each_problems_rate_and_class(study, page):
@@ -115,6 +139,27 @@ def test_the_roofline_has_each_problems_rate_and_class(study, page):
     assert (rows["class"] == "compute-bound").equals(near & (peak <= slope))
     assert (rows["class"] == "memory-bound").equals(near & (peak > slope))
     assert 0 < near.sum() < len(rows)
+
+
+def test_the_roofline_claims_nothing_that_the_tables_lack(shard):
+    folder = shard(lambda rows: algorithms(rows).query("dtype == 'fp16'"))
+    (folder / "kernels.parquet").unlink()
+    section = roofline.section(Study([folder]))
+    assert re.findall(r"\d in (\w+)", section.text) == ["fp16"]
+    assert list(section.parts[-1].rows["kernel"]) == ["not recorded"]
+
+
+def test_the_shares_of_a_calls_kernels_add_up(study):
+    chart, commonest = launches.section(study).parts
+    assert list(chart.rows.groupby("tensors")[chart.x].sum()) == pytest.approx([100] * 8)
+    assert "layout conversion" in set(chart.rows.query("tensors == 'fp16 nchw'")["role"])
+    assert commonest.rows["calls"].is_monotonic_decreasing
+
+
+def test_a_rare_outcome_is_not_shown_as_none():
+    table = Table("", pd.DataFrame({"share (%)": [0, 0.006, 0.06]}))
+    text = rendering.to_html(rendering.show(table).page)
+    assert re.findall(r">([^<>]*)</td>", text) == ["0.0", "&lt;0.1", "0.1"]
 
 
 @pytest.mark.parametrize(
@@ -209,6 +254,9 @@ def test_the_default_is_the_shipped_tables_of_the_card():
     ("arguments", "words"),
     [
         (["nowhere"], "nowhere does not exist"),
+        (["resnet50", "--input", "1x3x8x8"], "resnet50 does not exist; a network is named as"),
+        ([ROOT / "data/h100/kernels/matmul"], "a sweep's tables"),
+        (["torchvision:resnet18", "--gpu", "H100,A100"], "--gpu takes one card here"),
         (["."], "no measurements.parquet"),
         (["kept.html"], "written over a source"),
         (["--gpu", "A100"], "ships no measurements of the A100"),

@@ -31,7 +31,12 @@ def test_a_source_and_its_json_give_the_same_layers_and_advice(cli, network_json
 def test_the_layers_add_up_and_several_steps_are_compared(network_json):
     step = json.loads(network_json.read_text())
     other = step | {"gpu": "H200", "later": "a key of a later seer"}
-    compared, _, layers, _ = page_of(*read_reports(json.dumps([step, other]).encode(), "")).sections
+    del step["advice"]
+    step["samples_per_s"] = 0.25
+    page = page_of(*read_reports(json.dumps([step, other]).encode(), ""))
+    compared, advice, layers, _ = page.sections
+    assert "several GPUs" in advice.text
+    assert page.figures[3].value == "0.25"
     assert list(compared.parts[0].rows["GPU and batch"]) == ["H100, batch 256", "H200, batch 256"]
     for part in layers.parts[:3]:
         assert part.rows["time (µs)"].sum() == pytest.approx(step["device_us"], abs=0.1)
