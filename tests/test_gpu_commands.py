@@ -19,7 +19,7 @@ from tests.test_measure_recovery import is_running
 CREW = """
 import math, os, sys, time, types
 from pathlib import Path
-import seer.operators
+import seer.operators.crew
 from seer.operators.cases import Case
 from seer.operators.crew import Crew
 
@@ -29,7 +29,9 @@ def measure(case, turn):
     time.sleep(100)
 
 seer.operators.timing = types.SimpleNamespace(start=dict, free_memory=dict, measure=measure)
-Crew(Path(), {"memory_bytes": 80 << 30}, 2, print).run([Case("a"), Case("b")], math.inf)
+seer.operators.crew._PROGRESS_S = 0
+say = lambda text: Path(text).touch()
+Crew(Path(), {"memory_bytes": 80 << 30}, 2, say).run([Case("a"), Case("b")], math.inf)
 """
 
 
@@ -48,7 +50,7 @@ def assert_ends_with(command, running, **settings):
             os.kill(pid, 9)
 
 
-def test_a_killed_crew_leaves_no_process_on_the_card(tmp_path):
+def test_a_crew_shows_progress_and_if_killed_leaves_no_process(tmp_path):
     (log := tmp_path / "log").touch()
 
     def running():
@@ -56,6 +58,7 @@ def test_a_killed_crew_leaves_no_process_on_the_card(tmp_path):
         return pids if len(pids) == 2 else []
 
     assert_ends_with([sys.executable, "-c", CREW, log], running, cwd=tmp_path, env=fake_machine())
+    assert (tmp_path / "0 of 2 cases").exists()
 
 
 def test_a_killed_survey_leaves_no_process_on_the_card(tmp_path):

@@ -114,7 +114,7 @@ def test_a_failing_reference_is_bad_input(sweep):
 
 
 PROGRAM = """
-import sys
+import sys, threading
 import fake_gpu, seer.sweep
 
 def double(x, mode):
@@ -128,17 +128,20 @@ try:
         reference=lambda x: 2 * x, variants={"double": double}, out=sys.argv[1],
     )
     print(table.frame["status"].tolist(), table.frame["time_us"][0], table.frame["profiler"][0])
+except seer.InputError:
+    print("sampling:", any("_sample" in thread.name for thread in threading.enumerate()))
 except seer.SeerError as error:
     print(error)
 """
 
 
 def test_in_a_users_program_a_fault_costs_only_a_restart(tmp_path, machine):
-    def run():
-        command = [sys.executable, "-c", PROGRAM, tmp_path]
-        return subprocess.run(command, env=machine(), capture_output=True, text=True, check=True)
+    def run(**order):
+        command, env = [sys.executable, "-c", PROGRAM, tmp_path], machine(**order)
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=True)
 
     assert "double mode=2 at n=8 broke this program's CUDA context" in run().stdout
+    assert run(name="NVIDIA Other").stdout == "sampling: False\n"
     assert run().stdout == "['ok', 'fault', 'wrong'] 4.0 events\n"
 
 
