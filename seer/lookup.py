@@ -2,10 +2,11 @@
 
 import functools
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from seer.errors import InputError, SeerError, quoted
-from seer.gpu.cards import visible_cards
+from seer.gpu.cards import driver_cuda_major, visible_cards
 from seer.model import own, registry
 from seer.model.bundle import Model, load_model, read_model
 from seer.model.registry import FILE, find_spec, is_model_of, known_gpus
@@ -59,8 +60,8 @@ def _model_of(gpu: str | None, level: str, cudnn_version: str | None, _stamp: ob
             for at, about in found.items()
             if registry.has_engines(about)
         }
-        if len(set(versions.values())) > 1:
-            cudnn_version = cudnn_version or _local_cudnn(gpu, gpu)
+        if not cudnn_version and len(set(versions.values())) > 1 and _has_card(gpu, gpu):
+            cudnn_version = _installed_cudnn()
         passed_over = set()
         if cudnn_version in versions.values():
             passed_over = {at for at, version in versions.items() if version != cudnn_version}
@@ -76,23 +77,30 @@ def _estimated(spec: Spec) -> Model:
     return Model(*from_spec(read_model(registry.find_model(registry.REFERENCE)), spec))
 
 
-@functools.lru_cache(maxsize=8)
-def _local_cudnn(gpu: str, device_name: str) -> str | None:
-    """The version, if this machine has such a card and cuDNN."""
-    try:
-        if any(is_model_of(card.name, gpu, device_name) for card in visible_cards()):
-            from seer.gpu import cudnn
+@functools.cache
+def _installed_cudnn() -> str | None:
+    """The version, if this machine has cuDNN and a driver. This does not start CUDA."""
+    if driver_cuda_major():
+        from seer.gpu import cudnn
 
+        with suppress(SeerError):
             return cudnn.library().version
-    except SeerError:
-        pass
     return None
+
+
+@functools.lru_cache(maxsize=8)
+def _has_card(gpu: str, device_name: str) -> bool:
+    """This starts CUDA, which can take longer than all the rest of a command."""
+    with suppress(SeerError):
+        return any(is_model_of(card.name, gpu, device_name) for card in visible_cards())
+    return False
 
 
 def other_cudnn(model: Model) -> str | None:
     """A warning, if this machine has the model's card and its engines' names do not hold here."""
-    version = _local_cudnn(model.gpu, model.device_name)
-    if not model.engines or version in (None, model.cudnn_version):
+    if not model.engines or (version := _installed_cudnn()) in (None, model.cudnn_version):
+        return None
+    if not _has_card(model.gpu, model.device_name):
         return None
     return (
         f"these engines are those of cuDNN {model.cudnn_version}, and their names do not hold for "

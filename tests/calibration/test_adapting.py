@@ -112,3 +112,11 @@ def test_engines_are_of_the_installed_cudnn_or_come_with_a_warning(
     assert json.loads(done.stdout)[0]["cudnn_version"] == used
     assert ("do not hold for this machine's 9.25.0" in done.stderr) == warned
     assert bool(done.stderr) == warned
+
+
+@pytest.mark.parametrize(("installed", "started"), [(91900, False), (92500, True)])
+def test_predicting_starts_cuda_only_under_another_cudnn(installed, started):
+    env = fake_machine(name="NVIDIA H100 80GB HBM3", cudnn=installed, tell_of_init=True)
+    done = run_seer("predict", *PROBLEM, "--gpu", "H100", env=env)
+    assert (done.returncode, "cuInit" in done.stderr) == (0, started)
+    assert ("Best engine" in done.stdout) != started

@@ -8,6 +8,8 @@ from fake_gpu import MEMORY, ORDER, c_library, put, state, visible_cards
 
 
 def cuInit(flags):
+    if ORDER.get("tell_of_init"):
+        os.write(2, b"cuInit\n")
     return 100 if ORDER.get("no_device") else 0
 
 
