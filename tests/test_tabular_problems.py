@@ -220,7 +220,7 @@ FAULTS = {
     "line 2: 7 cells under a header of 8": f"{HEADER},stride\n{ROW}",
     "line 2: a quotation mark is not closed": f'{HEADER},id\n{ROW},"a\n{ROW},b\n',
     "line 3: a row of totals": f"id,{HEADER}\na,{ROW}\nTotal,{ROW}\n",
-    "line 3: over 1048576 characters": CLEAN + "1" * 2**21,
+    "line 3: over 1,048,576 characters": CLEAN + "1" * 2**21,
     "line 2: a cell is over 131072": with_cells(id="x" * 2**18),
     "line 2: not valid JSON": f"{OBJECT}\n{OBJECT[:-5]}",
     "line 2: the array has no closing": f"[\n{OBJECT},",

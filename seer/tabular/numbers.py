@@ -81,7 +81,7 @@ def whole_number(text: str, spelling: str | None) -> int:
     if spelling is not None:
         exact = Decimal(spelling)
         if int(exact.as_tuple().exponent) > 0:
-            raise InputError(f"{quoted(text)} may have been rounded: write all its digits")
+            raise InputError(f"{quoted(text)} may have been rounded by a spreadsheet: write it out")
         if exact == int(exact):
             return int(exact)
     raise InputError(f"{quoted(text)} is not a whole number")
