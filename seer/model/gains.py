@@ -7,8 +7,7 @@ from seer.model.estimates import Estimate
 HOST_US = {False: 25.0, True: 70.0}
 """What a layer costs the host on top of PyTorch's own, without and with its gradients."""
 DOUBT = 0.5
-"""Of the two times' 90% intervals, taken off a gain. On the validation split, 1.7% of the picks
-that remain are over 2% slower than cuDNN's, where 6.8% of all are."""
+"""Of the two times' 90% intervals, taken off a gain: see benchmarks/sure_gains.py."""
 
 
 def doubt_us(default: Estimate, other: Estimate) -> float:

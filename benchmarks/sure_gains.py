@@ -1,0 +1,51 @@
+"""How often seer's engine is slower than cuDNN's, with and without the doubt of `seer.torch`.
+
+It counts the held-out problems where the two differ, and seer expects its own to be faster.
+
+example:
+  python benchmarks/sure_gains.py data/h100
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from seer.model.gains import DOUBT
+from seer.training.dataset import load_dataset
+from seer.training.evaluate import model_for, predicted
+
+SLOWER = 1.02
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("tables", nargs="+", type=Path)
+    dataset = load_dataset(parser.parse_args().tables)
+    rows = dataset.rows
+    rows = rows[(rows["split"] == "test") & (rows["level"] == "engine") & rows["timed"]]
+    if rows.empty:
+        parser.error("these tables have no engines of the test split")
+    rows = predicted(model_for(dataset, None, None, "engine")[0], dataset, rows)
+    own, cudnn = (
+        rows.dropna(subset=order).sort_values(order).drop_duplicates("problem").set_index("problem")
+        for order in ("seer_order", "cudnn_rank")
+    )
+    own, cudnn = own.align(cudnn, "inner", axis=0)
+    gain = cudnn["seer_time_us"] - own["seer_time_us"]
+    doubt = np.hypot(
+        cudnn["seer_time_us"] - cudnn["seer_low_us"], own["seer_high_us"] - own["seer_time_us"]
+    )
+    slower = own["time_us"] > SLOWER * cudnn["time_us"]
+    for share in (0, DOUBT, 1):
+        kept = slower[gain > share * doubt]
+        print(
+            f"with {share:.0%} of the intervals taken off the gain, {len(kept)} picks remain, and "
+            f"{kept.mean():.1%} of them are over {SLOWER - 1:.0%} slower than cuDNN's"
+        )
+
+
+if __name__ == "__main__":
+    main()
