@@ -9,9 +9,9 @@ from seer.model.specs import Spec, shipped_specs
 from seer.model.transfer import Scale
 from seer.problem import DTYPES
 
-EFFICIENCY = 1.3
+EFFICIENCY = 1.2
 """Earlier cards reach so many times the share of their published arithmetic that Hopper does."""
-WIDE_INTERVAL = (0.61, 3.59)
+WIDE_INTERVAL = (0.62, 3.49)
 """The middle 90% of measured over estimated times.
 
 Both are fitted to NeuSight's timings of the A100, V100 and P100 (github.com/sitar-lab/NeuSight),
