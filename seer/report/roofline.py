@@ -68,7 +68,7 @@ def _fastest(study: Study, timed: pd.DataFrame, machine: Machine) -> pd.DataFram
     return best.assign(
         **{_X: flops / size, _Y: flops / time_us / 1e6, "of the roof (%)": 100 * reached},
         **{"class": np.take(list(_CLASSES), classes)},
-        kernel=best["name"].astype(object).map(kinds).fillna(_UNKNOWN),
+        kernel=best["name"].map(kinds).astype(object).fillna(_UNKNOWN),
         dtype=pd.Categorical(best["dtype"], DTYPES[::-1]),
     )
 
