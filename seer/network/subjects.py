@@ -16,8 +16,9 @@ from seer.problem import Conv
 from seer.sources.operands import Sizes, changed
 from seer.sources.step import Input, Step
 from seer.sources.tally import Shape
+from seer.tabular.source import name_of
 from seer.traces.damage import Findings
-from seer.traces.opening import name_of, opened
+from seer.traces.opening import opened
 
 _NO_NETWORK = (
     "{}: not an ONNX file. A network is named like torchvision:resnet50, timm:NAME or "

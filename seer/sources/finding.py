@@ -3,10 +3,10 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from seer.errors import InputError, require
 from seer.sources import cudnn_log, miopen
@@ -14,10 +14,11 @@ from seer.sources.operands import changed
 from seer.sources.step import Step, checked_step
 from seer.sources.tally import Shape, Tally
 from seer.tabular.columns import field_of
-from seer.tabular.source import Source
+from seer.tabular.lines import numbered_lines
+from seer.tabular.source import Source, encoding_of, name_of
 from seer.traces import chrome
 from seer.traces.damage import MAX_LINE, Findings
-from seer.traces.opening import decoded, encoding_of, name_of, opened
+from seer.traces.opening import decoded, opened
 
 _MODULE = re.compile(r"(torchvision|timm):.*|([\w.]+|.+\.py):[^\W\d][\w.]*")
 _ONNX = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
@@ -37,13 +38,6 @@ class Found(NamedTuple):
     warnings: list[str]
     cards: list[str]
     """Those that the calls ran on, where the source names them."""
-
-
-def _lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-        if len(line) > MAX_LINE:
-            raise InputError(f"{name}, line {number}: over {MAX_LINE:,} characters long")
-        yield number, line
 
 
 def _names_problems(start: str) -> bool:
@@ -66,7 +60,7 @@ def _read_text(source: Source, findings: Findings, step: Step, tally: Tally) -> 
             f"{source.name}: this is a table of problems already: give it to `seer predict "
             "--problems` or `seer tune --problems`"
         )
-    lines = _lines(decoded(source), source.name)
+    lines = numbered_lines(decoded(source), source.name, MAX_LINE)
     if _OPS_ROW.search(start.replace('"', "")) and not logged:
         from seer.sources import ops
 

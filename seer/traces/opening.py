@@ -12,9 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from seer.errors import InputError
-from seer.tabular.source import GZIP, HEAD_BYTES, Peeked, Source, open_bytes
-from seer.tabular.source import encoding_of as encoding_of
-from seer.tabular.source import name_of as name_of
+from seer.tabular.source import GZIP, HEAD_BYTES, Peeked, Source, encoding_of, open_bytes
 from seer.traces.damage import ANY_PACKING_BELOW, MAX_PACKING, MAX_UNPACKED, Findings
 
 
