@@ -10,12 +10,20 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from seer.model.gains import DOUBT
+from seer.model.estimates import Estimate
+from seer.model.gains import DOUBT, doubt_us
 from seer.training.dataset import load_dataset
 from seer.training.evaluate import model_for, predicted
 
 SLOWER = 1.02
+
+
+def _estimates(rows: pd.DataFrame) -> list[Estimate]:
+    """Only their times and intervals count here."""
+    times = rows[["seer_time_us", "seer_low_us", "seer_high_us"]].to_numpy(float)
+    return [Estimate(time, low, high, "", None, 0, False) for time, low, high in times]
 
 
 def main() -> None:
@@ -35,9 +43,7 @@ def main() -> None:
     )
     own, cudnn = own.align(cudnn, "inner", axis=0)
     gain = cudnn["seer_time_us"] - own["seer_time_us"]
-    doubt = np.hypot(
-        cudnn["seer_time_us"] - cudnn["seer_low_us"], own["seer_high_us"] - own["seer_time_us"]
-    )
+    doubt = np.array(list(map(doubt_us, _estimates(cudnn), _estimates(own)))) / DOUBT
     slower = own["time_us"] > SLOWER * cudnn["time_us"]
     for share in (0, DOUBT, 1):
         kept = slower[gain > share * doubt]
