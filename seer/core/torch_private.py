@@ -143,9 +143,9 @@ def calls_compiled_code(frame: FrameType) -> bool:
 
 def is_warming_up_a_graph() -> bool:
     """Return whether this is the one run that `mode="reduce-overhead"` makes before a capture."""
-    return any(
-        frame.f_code.co_name == "run_eager"
-        and frame.f_globals.get("__name__") == "torch._inductor.cudagraph_trees"
+    module = "torch._inductor.cudagraph_trees"
+    return module in sys.modules and any(
+        frame.f_code.co_name == "run_eager" and frame.f_globals.get("__name__") == module
         for frame, _ in traceback.walk_stack(sys._getframe())
     )
 

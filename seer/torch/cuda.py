@@ -1,7 +1,10 @@
 """Wrap the parts of PyTorch's CUDA runtime that seer uses, in their cheapest forms for the host."""
 
+import ctypes
+import functools
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,11 +51,17 @@ def on_device(index: int) -> AbstractContextManager[Any]:
     return _NO_SWITCH
 
 
-def stream_for_launch(index: int) -> int:
-    """Return a device's current stream, for a launch that switches to that device by itself."""
+def ensure_context(index: int) -> None:
+    """Give this thread a CUDA context, for a launch that switches to its device by itself."""
     if not hasattr(_thread, "has_context"):
         on_device(index)
-    return current_stream(index)
+
+
+@functools.cache
+def current_stream_in_c() -> Any:
+    """Return `current_stream` as the function of PyTorch's stable C interface."""
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
+    return library.aoti_torch_get_current_cuda_stream
 
 
 def unused_bytes(index: int) -> int:

@@ -1,9 +1,13 @@
 """Handle a convolution call that has reached Python: find whose it is, and the route it takes.
 
+A weight's *source* is the parameter that autograd shows it to be cast or computed from, or else the
+weight itself. The extension remembers a layer's route by it.
+
 `kernels` catches whatever fails here and passes it to `report`. PyTorch then runs the call.
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -12,7 +16,7 @@ from torch import Tensor
 from seer.core.torch_private import get_cudnn_enabled, is_warming_up_a_graph, running_node_number
 from seer.torch import failures, ownership
 from seer.torch.calls import ConvParameters, cudnn_flags, may_have_backward
-from seer.torch.history import History, Signature
+from seer.torch.history import UNEXAMINED_REPEATS, History, Signature
 from seer.torch.operands import describe_call
 from seer.torch.ownership import ModuleTag
 from seer.torch.passes import ExecutionRoute
@@ -30,6 +34,10 @@ def start_over(signature: Signature | None = None) -> None:
             history.start_over()
         elif not signature.shape.start_over():
             return
+    _notify()
+
+
+def _notify() -> None:
     for listener in listeners:
         listener()
 
@@ -83,40 +91,58 @@ def _backward_passes(input_gradient: bool, weight_gradient: bool) -> tuple[str, 
     return ("dgrad",) * input_gradient + ("wgrad",) * weight_gradient
 
 
-def _tag(signature: Signature, w: Tensor) -> ModuleTag | None:
+def _tag(signature: Signature, w: Tensor, source: Tensor) -> ModuleTag | None:
     shape, node = signature.shape, running_node_number()
     shape.quiet_calls += 1
-    of_node = None if node is None else history.tag_of_node(shape, node, w)
+    ref = shape.tags_by_source.get(id(source))
+    of_node = ref() if ref else None if node is None else history.tag_of_node(shape, node, w)
     if signature.is_forward:
-        tag = ownership.tag_of_caller(w, of_node)
+        tag = ownership.tag_of_caller(w, None if node is None else of_node)
         if signature.call.may_have_backward:
             history.note_forward(shape, w, tag)
+            if not tag or ref is not tag.ref:
+                shape.tags_by_source.pop(id(source), None)
         return tag
     return ownership.tag_of_caller(w) if node is None else of_node or ownership.tag_of(None)
 
 
-def known_route(signature: Signature, w: Tensor) -> tuple[bool, ExecutionRoute | None]:
-    """Return whether a repeated call can do without `examine`, and if so its route.
+def known_route(
+    signature: Signature, w: Tensor, source: Tensor
+) -> tuple[bool, ModuleTag | None, ExecutionRoute | None]:
+    """Return whether a repeated call can do without `examine`, and if so its tag and route.
 
-    This runs for every call that seer takes, so each microsecond counts.
+    This runs for every taken call that the extension cannot remember, so each microsecond counts.
     """
     signature.countdown -= 1
     if signature.countdown < 0:
-        return False, None
-    if not signature.is_forward and (
-        cudnn_flags() != signature.call.flags or not get_cudnn_enabled()
-    ):
-        return False, None
-    if (tag := _tag(signature, w)) is None:
-        return True, None
+        return False, None, None
+    if (tag := _tag(signature, w, source)) is None:
+        return True, None, None
     route = tag.routes.get(signature.number)
-    return route is not None and route.cacheable, route
+    return route is not None and route.cacheable, tag, route
 
 
-def examine(signature: Signature, x: Tensor, w: Tensor) -> ExecutionRoute | None:
+def repeats_for_source(signature: Signature, tag: ModuleTag | None, source: Tensor) -> int:
+    """Return for how many more calls with this signature and source the route will be the same."""
+    if not signature.is_settled or not ownership.identifies(source, tag):
+        return 0
+    shape = signature.shape
+    if tag and signature.is_forward and signature.call.may_have_backward:
+        # Its autograd node will go unnoted, so the backward pass must show the same source.
+        if not (source.requires_grad and torch.is_grad_enabled()):
+            return 0
+        shape.tags_by_source[id(source)] = tag.ref
+    if tag and not tag.finalizer:
+        tag.finalizer = weakref.finalize(tag, _notify)
+        tag.finalizer.atexit = False
+    shape.is_remembered = True
+    return UNEXAMINED_REPEATS
+
+
+def examine(signature: Signature, x: Tensor, w: Tensor, source: Tensor) -> ExecutionRoute | None:
     """Return a call's route, time its engines if that is due, and schedule its repeats."""
     route = None
-    if tag := _tag(signature, w):
+    if tag := _tag(signature, w, source):
         route = _route(signature, tag)
         # In a backward pass, even in a recomputed forward, the ranks' communication uses the GPU.
         if signature.is_forward and running_node_number() is None:

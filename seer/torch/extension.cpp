@@ -1,8 +1,11 @@
 // The kernels that stand before seer's Python code at PyTorch's dispatcher.
 //
 // They decide nothing. For each distinct call, kernels.py tells them how many of its repeats to
-// hand straight to PyTorch, and which cuDNN plans run the others. Whatever is unusual, including
-// every failure, goes to kernels.py too. extension.py builds this file, which needs no CUDA header.
+// hand straight to PyTorch, and which cuDNN plans run the others. That depends on the layer, so it is
+// kept by the parameter that the weight comes from. Whatever is unusual, including every failure,
+// goes to kernels.py too. extension.py builds this file, which needs no CUDA header.
+
+#define AT_PER_OPERATOR_HEADERS
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
@@ -13,9 +16,12 @@
 #include <c10/core/AutogradState.h>
 #include <c10/core/DeviceGuard.h>
 #include <pthread.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/library.h>
 
 #include <algorithm>
+#include <atomic>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
@@ -32,6 +38,7 @@ struct Launch {
   int (*destroy)(void*);
   int (*set_stream)(void*, void*);
   int (*execute)(void*, void*, void*);
+  int (*current_stream)(int, void**);
   void* handle;
   pthread_mutex_t* mutex;
   void* plan;  // Null while Python enqueues the calls, as it does to replay them.
@@ -48,10 +55,24 @@ struct Entry {
 constexpr size_t kMaxEntries = 1 << 16;
 constexpr uintptr_t kAlignment = 16;
 constexpr int64_t kAskInFull = -1;
+constexpr int kMaxWeightOperators = 8;
 
-// These two are never freed, since other threads may still convolve while the process ends.
+// What Python last said about one layer's call.
+struct Answer {
+  int64_t addresses[2] = {kAskInFull, kAskInFull};  // Of a `Launch`, or 0 for PyTorch.
+  int64_t repeats = 0;                              // For how many more calls that holds.
+};
+
+// The signature, and the addresses of the parameter and of its storage. A weak reference would be
+// exact, but `torch.utils.swap_tensors` refuses a tensor that has one.
+using Layer = std::tuple<int64_t, const void*, const void*>;
+
+// These are never freed, since other threads may still convolve while the process ends.
 auto& table = *new std::unordered_map<std::string, Entry>;
+auto& answers = *new std::map<Layer, Answer>;
 auto& table_mutex = *new std::mutex;
+int64_t times_forgotten = 0;
+std::atomic<int64_t> answers_in_use = 0;
 std::optional<torch::Library> library;
 
 void append(std::string& key, IntArrayRef values) {
@@ -108,19 +129,60 @@ torch::jit::Stack call(const c10::OperatorHandle& function, torch::jit::Stack st
   return stack;
 }
 
-// Python's answer for one call. Which plans run it depends on the model that makes the call.
-struct Launches {
-  int64_t addresses[2] = {kAskInFull, kAskInFull};  // Of a `Launch`, or 0 for PyTorch.
-  int64_t stream = 0;
-
-  Launches(int64_t signature, const Tensor& w) {
-    static const auto function = python_function("seer::launches");
-    if (!signature) return;
-    auto answer = call(function, {signature, w});
-    for (int i : {0, 1}) addresses[i] = answer[i].toInt();
-    stream = answer[2].toInt();
+// Return the parameter that autograd shows a weight to be cast or computed from, or else the weight.
+Tensor source_of(const Tensor& w) {
+  if (!w.requires_grad()) return w;
+  auto node = w.grad_fn() ? w.grad_fn() : torch::autograd::impl::try_get_grad_accumulator(w);
+  for (int i = 0; node && i < kMaxWeightOperators; ++i) {
+    if (auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get())) {
+      return leaf->variable;
+    }
+    if (node->next_edges().empty()) break;
+    node = decltype(node)(node->next_edge(0).function);
   }
+  return w;
+}
+
+// The launches of one call, from Python or from its earlier answer for the same layer.
+class Launches : public Answer {
+ public:
+  Launches(int64_t signature, const Tensor& w, const Tensor& source)
+      : layer_(signature, source.unsafeGetTensorImpl(),
+               source.has_storage() ? source.storage().unsafeGetStorageImpl() : nullptr) {
+    static const auto function = python_function("seer::launches");
+    thread_local bool has_cuda_context = false;  // Python makes sure of it.
+    if (!signature) return;
+    std::unique_lock lock(table_mutex);
+    if (auto found = answers.find(layer_); found != answers.end() && has_cuda_context) {
+      if (found->second.repeats-- > 0) {
+        Answer::operator=(found->second);
+        answers_in_use += is_remembered_ = true;
+        return;
+      }
+      answers.erase(found);
+    }
+    const int64_t forgotten_before = times_forgotten;
+    lock.unlock();
+    auto answer = call(function, {signature, w, source});
+    Answer::operator=({{answer[0].toInt(), answer[1].toInt()}, answer[2].toInt()});
+    has_cuda_context |= addresses[0] != kAskInFull;
+    lock.lock();
+    if (answers.size() >= kMaxEntries) answers.clear();
+    if (repeats && times_forgotten == forgotten_before) answers[layer_] = *this;
+  }
+  Launches(const Launches&) = delete;
+  ~Launches() { answers_in_use -= is_remembered_; }
+
   const Launch& operator[](int i) const { return *reinterpret_cast<const Launch*>(addresses[i]); }
+
+  void forget() const {
+    std::lock_guard lock(table_mutex);
+    answers.erase(layer_);
+  }
+
+ private:
+  Layer layer_;
+  bool is_remembered_ = false;
 };
 
 // The numbers are those of seer/cuda/backend.py, and the ids those of seer/cuda/engines.py.
@@ -147,15 +209,15 @@ Tensor packed(const Tensor& tensor, const Launch& launch) {
 }
 
 // Run a pass on its two operands, given in the order x, w, y. Return no tensor if that fails.
-Tensor run(const Launches& launches, int index, const Tensor& first, const Tensor& second) {
-  const Launch& launch = launches[index];
+Tensor run(const Launch& launch, const Tensor& first, const Tensor& second) {
   const Tensor a = packed(first, launch), b = packed(second, launch);
   // Asking for a mutable pointer would copy a tensor that is copy-on-write.
   void* a_data = const_cast<void*>(a.const_data_ptr());
   void* b_data = const_cast<void*>(b.const_data_ptr());
   c10::Allocator* allocator = a.storage().allocator();
   auto bits = reinterpret_cast<uintptr_t>(a_data) | reinterpret_cast<uintptr_t>(b_data);
-  if (bits % kAlignment || !allocator) return {};
+  void* stream;
+  if (bits % kAlignment || !allocator || launch.current_stream(a.get_device(), &stream)) return {};
 
   c10::DeviceGuard guard(a.device());
   Tensor result;
@@ -174,14 +236,13 @@ Tensor run(const Launches& launches, int index, const Tensor& first, const Tenso
 
   // Only Python may wait for the handle: it lets go of the GIL, which the holder may need.
   if (launch.plan && !pthread_mutex_trylock(launch.mutex)) {
-    auto stream = reinterpret_cast<void*>(launches.stream);
     bool has_run = execute(launch, pointers, workspace.get(), stream);
     pthread_mutex_unlock(launch.mutex);
     return has_run ? result : Tensor();
   }
   static const auto enqueue = python_function("seer::enqueue");
-  torch::jit::Stack arguments = {index, launches.stream};
-  for (void* pointer : {pointers[0], pointers[1], pointers[2], workspace.get()}) {
+  torch::jit::Stack arguments = {reinterpret_cast<int64_t>(&launch)};
+  for (void* pointer : {stream, pointers[0], pointers[1], pointers[2], workspace.get()}) {
     arguments.emplace_back(reinterpret_cast<int64_t>(pointer));
   }
   return call(enqueue, std::move(arguments))[0].toBool() ? result : Tensor();
@@ -209,21 +270,31 @@ Tensor forward(const Tensor& x, const Tensor& w, const std::optional<Tensor>& op
   const Entry known = take(key());
   if (known.skips > 0) return in_pytorch();
 
-  Launches launches(known.signature, w);
+  const Tensor source = source_of(w);
+  const Launches launches(known.signature, w, source);
   if (!launches.addresses[0]) return in_pytorch();
   if (launches.addresses[0] != kAskInFull) {
-    if (Tensor y = run(launches, 0, x, w); y.defined()) {
+    if (Tensor y = run(launches[0], x, w); y.defined()) {
       if (!bias.defined()) return y;
       at::DimVector sizes(y.dim() - 1, 1);
       sizes[0] = -1;
       return y.add_(bias.view(sizes));
     }
   }
+  launches.forget();
   static const auto function = python_function("seer::forward");
-  auto answer = call(function, {x, w, optional_bias, stride, padding, dilation, transposed,
+  auto answer = call(function, {source, x, w, optional_bias, stride, padding, dilation, transposed,
                                 output_padding, groups, deterministic, cudnn_enabled, allow_tf32});
   store(key(), {answer[1].toInt(), answer[2].toInt()});
   return answer[0].isNone() ? in_pytorch() : answer[0].toTensor();
+}
+
+bool allows_tf32(const at::Context& context) {
+#if __has_include(<torch/headeronly/version.h>)  // From PyTorch 2.10 on.
+  return context.allowTF32CuDNN(at::Float32Op::CONV);
+#else
+  return context.allowTF32CuDNN("conv");
+#endif
 }
 
 std::tuple<Tensor, Tensor, Tensor> backward(
@@ -233,7 +304,9 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   c10::DeviceGuard guard(grad.device());  // As in the kernel that this one replaces.
   const at::Context& context = at::globalContext();
   const bool deterministic = context.deterministicCuDNN() || context.deterministicAlgorithms();
-  const int64_t numbers[] = {transposed, groups, mask[0], mask[1], deterministic};
+  const int64_t numbers[] = {
+      transposed, groups, mask[0], mask[1], deterministic, context.userEnabledCuDNN(),
+      allows_tf32(context)};
   auto key = [&]() -> const std::string& {
     return key_of(x, w, grad, {stride, padding, dilation, output_padding, numbers});
   };
@@ -244,18 +317,20 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   const Entry known = take(key());
   if (known.skips > 0) return in_pytorch(grad, mask);
 
-  Launches launches(known.signature, w);
+  const Tensor source = source_of(w);
+  const Launches launches(known.signature, w, source);
   bool ask_in_full = launches.addresses[0] == kAskInFull;
   Tensor gradient = grad, results[2];
   for (int i : {0, 1}) {
     if (ask_in_full || !launches.addresses[i]) continue;
     gradient = packed(gradient, launches[i]);
-    results[i] = run(launches, i, i ? x : w, gradient);
+    results[i] = run(launches[i], i ? x : w, gradient);
     ask_in_full = !results[i].defined();
   }
   if (ask_in_full) {
+    launches.forget();
     static const auto function = python_function("seer::backward");
-    auto answer = call(function, {gradient, x, w, stride, padding, dilation, transposed,
+    auto answer = call(function, {source, gradient, x, w, stride, padding, dilation, transposed,
                                   output_padding, groups, mask[0], mask[1]});
     store(key(), {answer[2].toInt(), answer[3].toInt()});
     for (int i : {0, 1}) results[i] = tensor_or_none(answer[i]);
@@ -294,8 +369,11 @@ extern "C" C10_EXPORT int seer_register(const char* key) try {
 
 extern "C" C10_EXPORT void seer_unregister() { library.reset(); }
 
-// Ask Python about each call again.
-extern "C" C10_EXPORT void seer_forget() {
+// Ask Python about each call again. Return how many calls still use one of its earlier answers.
+extern "C" C10_EXPORT int seer_forget() {
   std::lock_guard lock(table_mutex);
   table.clear();
+  answers.clear();
+  ++times_forgotten;
+  return answers_in_use;
 }

@@ -40,10 +40,15 @@ class ShapeHistory:
         self.signatures = weakref.WeakSet["Signature"]()
         self.quiet_calls = 0
         """The calls since the last new signature or route."""
+        self.is_remembered = False
+        """Whether the extension may be running some layer's calls without asking."""
+        self.tags_by_source: dict[int, weakref.ref[ModuleTag]] = {}
+        """For such forward calls, the tag that their backward gets, by the id of the source."""
 
     def start_over(self) -> bool:
-        """Have the next calls examined in full. Return whether any were being skipped."""
-        self.quiet_calls, was_skipped = 0, False
+        """Have the next calls examined in full. Return whether any stayed out of Python."""
+        was_skipped = self.is_remembered
+        self.quiet_calls, self.is_remembered = 0, False
         for signature in self.signatures:
             was_skipped |= signature.skips > 0
             signature.skips = signature.countdown = 0
@@ -64,6 +69,8 @@ class Signature:
         """How many repeats go straight to PyTorch."""
         self.countdown = 0
         """How many repeats run on their caller's known route, with no other bookkeeping."""
+        self.is_settled = False
+        """Whether seer runs some of its calls, and no choice is going to be made again."""
 
     def schedule(self) -> None:
         """Set `skips` and `countdown`, after a call has been examined in full."""
@@ -71,9 +78,12 @@ class Signature:
         # A forward call must be seen if seer runs its backward, which needs its tag.
         routes = [route for route in shape.routes if self.is_forward or route.call == self.call]
         is_patient = shape.quiet_calls < _PATIENCE
-        if is_patient and any(route.is_provisional for route in routes):
+        is_provisional = any(route.is_provisional for route in routes)
+        uses_seer = any(route.uses_seer for route in routes)
+        self.is_settled = uses_seer and not is_provisional
+        if is_patient and is_provisional:
             return
-        if any(route.uses_seer for route in routes):
+        if uses_seer:
             self.countdown = UNEXAMINED_REPEATS
         elif shape.quiet_calls < len(shape.routes) or (
             is_patient and self._expects_another_caller()

@@ -4,6 +4,7 @@ The extension skips repeated calls and launches plans in C++, and asks the four 
 for the rest. `PythonKernels` does the same work without it, at over 10 us for each call.
 """
 
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -16,71 +17,87 @@ from seer.core.torch_private import never_compile
 from seer.torch import cuda, dispatch, native
 from seer.torch.calls import ConvParameters
 from seer.torch.history import UNEXAMINED_REPEATS, Signature
+from seer.torch.launcher import Launcher, launchers_by_address
 from seer.torch.passes import ExecutionRoute
 
 _PARAMETERS = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 )
-_IN_PYTORCH, _ASK_IN_FULL = (0, 0, 0), (-1, -1, 0)
+_ASK_IN_FULL = (-1, -1, 0)
 
-_in_use: dict[int, tuple[ExecutionRoute, Sequence[Any]]] = {}
-"""By thread, the route and the launchers that the extension is using, which must stay alive.
+_in_use: dict[int, Sequence[Launcher | None]] = {}
+"""By thread, the launchers of the extension's latest answer, which must stay alive.
 
 A thread that C++ has started keeps no `threading.local` from one call to the next.
 """
+_remembered: set[Launcher | None] = set()
+"""The launchers that the extension may use without asking."""
+
+
+def forget(library: ctypes.CDLL) -> None:
+    """Have the extension ask about each call again, and let go of the launchers that it knew."""
+    global _remembered
+    old, _remembered = _remembered, set()
+    if library.seer_forget():
+        _remembered |= old
 
 
 def _examined(
-    signature_of: Callable[..., Signature], arguments: Sequence[Any], x: Tensor, w: Tensor
+    signature_of: Callable[..., Signature],
+    arguments: Sequence[Any],
+    x: Tensor,
+    w: Tensor,
+    source: Tensor,
 ) -> tuple[ExecutionRoute | None, int, int]:
     """Return a call's route, and the `Entry` that the extension keeps for its repeats."""
     try:
         signature = signature_of(*arguments)
-        route = dispatch.examine(signature, x, w)
+        route = dispatch.examine(signature, x, w, source)
         return route, signature.skips, signature.number if signature.countdown else 0
     except Exception as error:
         dispatch.report(error)
     return None, 0, 0
 
 
-def _forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Any, ...]:
+def _forward(source: Tensor, x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Any:
     arguments = x, w, bias, ConvParameters(*rest[:6]), *rest[6:]
-    route, *entry = _examined(dispatch.forward_signature, arguments, x, w)
+    route, *entry = _examined(dispatch.forward_signature, arguments, x, w, source)
     return route.forward(x, w, bias) if route else None, *entry
 
 
-def _backward(grad: Tensor, x: Tensor, w: Tensor, *rest: Any) -> tuple[Any, ...]:
+def _backward(source: Tensor, grad: Tensor, x: Tensor, w: Tensor, *rest: Any) -> Any:
     arguments = grad, x, w, ConvParameters(*rest[:6]), rest[6:]
-    route, *entry = _examined(dispatch.backward_signature, arguments, x, w)
+    route, *entry = _examined(dispatch.backward_signature, arguments, x, w, source)
     return *(route.gradients(grad, x, w) if route else (None, None)), *entry
 
 
-def _launches(number: int, w: Tensor) -> tuple[int, int, int]:
-    """Return the addresses of a repeated call's launch descriptions, and the current stream."""
+def _launches(number: int, w: Tensor, source: Tensor) -> tuple[int, int, int]:
+    """Return the `Answer` for a repeated call: its launch descriptions, and how long they hold."""
     try:
         if not (signature := dispatch.history.by_number.get(number)):
             return _ASK_IN_FULL
-        is_known, route = dispatch.known_route(signature, w)
+        is_known, tag, route = dispatch.known_route(signature, w, source)
         if not is_known:
             return _ASK_IN_FULL
-        if route is None:
-            return _IN_PYTORCH
-        first, second = launchers = route.launchers()
-        _in_use[threading.get_ident()] = route, launchers
-        stream = cuda.stream_for_launch(route.call.device) if first or second else 0
-        return first.address if first else 0, second.address if second else 0, stream
+        cuda.ensure_context(signature.call.device)
+        first, second = launchers = route.launchers() if route else (None, None)
+        _in_use[threading.get_ident()] = launchers
+        if repeats := dispatch.repeats_for_source(signature, tag, source):
+            _remembered.update(launchers)
+        return first.address if first else 0, second.address if second else 0, repeats
     except Exception as error:
         dispatch.report(error)
     return _ASK_IN_FULL
 
 
-def _enqueue(index: int, stream: int, *addresses: int) -> bool:
-    """Launch a plan that may be replayed as a CUDA graph, and return whether that worked."""
-    route, launchers = _in_use[threading.get_ident()]
+def _enqueue(launcher: int, stream: int, *addresses: int) -> bool:
+    """Launch a plan that may be replayed as a CUDA graph, and return whether that worked.
+
+    If it did not, the extension asks in full, and the route meets the failure and handles it.
+    """
     try:
-        launchers[index].enqueue(addresses, stream)
-    except Exception as error:
-        route.handle_failure(index, error)
+        launchers_by_address[launcher].enqueue(addresses, stream)  # type: ignore[arg-type]
+    except Exception:
         return False
     return True
 
@@ -89,12 +106,12 @@ def _enqueue(index: int, stream: int, *addresses: int) -> bool:
 def define_operators() -> torch.library.Library:
     """Define the operators that the extension calls. The result must never be freed."""
     operators: dict[str, Callable[..., Any]] = {
-        f"forward(Tensor x, Tensor w, Tensor? bias, {_PARAMETERS}, bool deterministic, "
-        "bool cudnn_enabled, bool allow_tf32) -> (Tensor?, int, int)": _forward,
-        f"backward(Tensor grad, Tensor x, Tensor w, {_PARAMETERS}, bool dgrad, bool wgrad) "
-        "-> (Tensor?, Tensor?, int, int)": _backward,
-        "launches(int signature, Tensor w) -> (int, int, int)": _launches,
-        "enqueue(int index, int stream, int x, int w, int y, int workspace) -> bool": _enqueue,
+        f"forward(Tensor source, Tensor x, Tensor w, Tensor? bias, {_PARAMETERS}, "
+        "bool deterministic, bool cudnn_enabled, bool allow_tf32) -> (Tensor?, int, int)": _forward,
+        f"backward(Tensor source, Tensor grad, Tensor x, Tensor w, {_PARAMETERS}, bool dgrad, "
+        "bool wgrad) -> (Tensor?, Tensor?, int, int)": _backward,
+        "launches(int signature, Tensor w, Tensor source) -> (int, int, int)": _launches,
+        "enqueue(int launcher, int stream, int x, int w, int y, int workspace) -> bool": _enqueue,
     }
     library = torch.library.Library("seer", "FRAGMENT")  # type: ignore[no-untyped-call]
     for schema, function in operators.items():
@@ -129,8 +146,8 @@ class PythonKernels:
                 signature.skips -= 1
                 self.idle_calls += 1
                 return None
-            is_known, route = dispatch.known_route(signature, w)
-            route = route if is_known else dispatch.examine(signature, x, w)
+            is_known, _, route = dispatch.known_route(signature, w, w)
+            route = route if is_known else dispatch.examine(signature, x, w, w)
             self.idle_calls = self.idle_calls + 1 if signature.skips else 0
             return route
         except Exception as error:

@@ -70,12 +70,16 @@ class LaunchDescription(ctypes.Structure):
     """All that extension.cpp needs to launch a plan. Its `Launch` has the same fields."""
 
     _fields_ = (
-        ("functions", ctypes.c_void_p * len(_FUNCTIONS)),
+        ("functions", ctypes.c_void_p * (len(_FUNCTIONS) + 1)),
         *((name, ctypes.c_void_p) for name in ("handle", "mutex", "plan")),
         *((name, ctypes.c_int64) for name in ("workspace_bytes", "transposed", "channels_last")),
         ("result_index", ctypes.c_int64),
         *((name, ctypes.c_int64 * 5) for name in ("sizes", "strides")),
     )
+
+
+launchers_by_address = weakref.WeakValueDictionary[int, "Launcher"]()
+"""Every launcher, by the address of its description."""
 
 
 class Launcher:
@@ -103,11 +107,15 @@ class Launcher:
         self.result_layout = tensor_layouts(plan.problem)[result]
         self._description = self._describe()
         self.address = ctypes.addressof(self._description)
+        launchers_by_address[self.address] = self
         weakref.finalize(self, _release, plan, self._graphs).atexit = False
 
     def _describe(self) -> LaunchDescription:
         handle, problem = self.plan.handle, self.plan.problem
-        functions = (getattr(handle.library, name) for name in _FUNCTIONS)
+        functions = (
+            *(getattr(handle.library, name) for name in _FUNCTIONS),
+            cuda.current_stream_in_c(),
+        )
         return LaunchDescription(
             functions=tuple(ctypes.cast(item, ctypes.c_void_p) for item in functions),
             handle=handle.pointer,

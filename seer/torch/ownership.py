@@ -52,6 +52,8 @@ class ModuleTag:
         self.routes: dict[int, ExecutionRoute] = {}
         """By the number of the call's signature."""
         self.ref = weakref.ref(self)
+        self.finalizer: weakref.finalize[[], ModuleTag] | None = None
+        """It makes the extension forget the routes when the tag goes."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return loaded_tag, (self.selector.options._asdict(), self.tensors, self.weight_size)
@@ -195,16 +197,20 @@ class _TagIndex:
         self._by_tensor: dict[int, tuple[weakref.ref[ModuleTag], int, str]] = {}
         self._by_weight_size: dict[Sizes | None, list[weakref.ref[ModuleTag]]] = {}
         self._unknown: set[int] = set()
+        self.shared: set[int] = set()
+        """The ids of the tensors that several modules hold."""
 
     def _rebuild(self) -> None:
         self.is_stale = False
         by_tensor: dict[int, tuple[weakref.ref[ModuleTag], int, str]] = {}
-        self._by_weight_size = {}
+        self._by_weight_size, shared = {}, set()
         for tag in list(_tags.values()):
             self._by_weight_size.setdefault(tag.weight_size, []).append(tag.ref)
             for i, tensors in enumerate(tag.tensors):
-                by_tensor |= {id(item): (tag.ref, i, name) for name, item in tensors.items()}
-        self._by_tensor = by_tensor
+                entries = {id(item): (tag.ref, i, name) for name, item in tensors.items()}
+                shared |= entries.keys() & by_tensor.keys()
+                by_tensor |= entries
+        self._by_tensor, self.shared = by_tensor, shared
 
     def layers(self, weight_size: Sizes) -> list[ModuleTag]:
         if self.is_stale:
@@ -239,6 +245,13 @@ _index = _TagIndex()
 def has_silent_layer(weight_size: Sizes) -> bool:
     """Return whether an optimized layer with such a weight has yet to make its first call."""
     return any(not tag.routes for tag in _index.layers(weight_size))
+
+
+def identifies(tensor: Tensor, tag: ModuleTag | None) -> bool:
+    """Return whether every call with a weight made from this tensor can be given this tag."""
+    if holder := _index.holder_of_any_age(tensor):
+        return holder is tag and id(tensor) not in _index.shared
+    return isinstance(tensor, nn.Parameter) and id(tag) not in _tags
 
 
 class _Kind(Enum):

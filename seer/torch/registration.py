@@ -109,7 +109,7 @@ class _Registration:
 
     def forget(self) -> None:
         if self._extension:
-            self._extension.seer_forget()
+            kernels.forget(self._extension)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

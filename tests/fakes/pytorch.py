@@ -24,6 +24,12 @@ from tests.conftest import FAKES
 STREAM = 0x7700
 
 
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
+def _current_stream_in_c(device, stream):
+    stream[0] = STREAM
+    return 0
+
+
 def _clear_library_caches():
     for cached in (
         cudnn.library,
@@ -127,7 +133,8 @@ def fake(fake_library, monkeypatch, tmp_path, fresh_process):
 
     replacements = {
         "DISPATCH_KEY": "CPU",
-        "stream_for_launch": lambda index: STREAM,
+        "ensure_context": lambda index: None,
+        "current_stream_in_c": lambda: _current_stream_in_c,
         "unused_bytes": lambda index: fake.order.get("unused_bytes", 1 << 36),
         "device_of": lambda tensor: 0,
         "device": lambda index: torch.device("cpu"),

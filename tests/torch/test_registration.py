@@ -1,16 +1,21 @@
 """Tests that repeated calls stay out of Python, with the C++ extension and without it."""
 
+import gc
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import seer.torch
-from seer.torch import extension, gpus, history
+from seer.torch import dispatch, extension, gpus, history
+from seer.torch import kernels as kernels_module
 from seer.torch import registration as registration_module
 from seer.torch.registration import registration
 from tests.conftest import ROOT
@@ -20,11 +25,11 @@ pytestmark = pytest.mark.usefixtures("fake")
 
 
 def python_calls(function, *arguments):
-    """Return the names of the functions of seer's that a call runs."""
-    names = []
+    """Return the functions that a call runs in the modules through which it enters Python."""
+    names, modules = [], {f"seer.torch.{name}" for name in ("kernels", "dispatch", "launcher")}
 
     def note(frame, event, _):
-        if event == "call" and frame.f_globals.get("__name__", "").startswith("seer."):
+        if event == "call" and frame.f_globals.get("__name__") in modules:
             names.append(frame.f_code.co_name)
 
     sys.setprofile(note)
@@ -118,16 +123,82 @@ def test_a_debugger_keeps_its_variables():
     assert seer.torch.optimize(Stopped(2, 2, 1))(torch.ones(1, 2, 4))
 
 
-def test_seers_own_calls_are_launched_from_the_extension(fake):
-    plain, optimized = plain_and_optimized(nn.Conv2d(64, 64, 3, padding=1))
-    x = torch.randn(16, 64, 28, 28)
-    for _ in range(3):
-        step(optimized, x)
+class Standardized(nn.Conv2d):
+    def forward(self, x):
+        return nn.functional.conv2d(x, self.weight - self.weight.mean(), self.bias, padding=1)
+
+
+def gaining_layers(kind=nn.Conv2d, **settings):
+    return *plain_and_optimized(kind(64, 64, 3, padding=1), **settings), torch.randn(16, 64, 28, 28)
+
+
+def launch_count(fake, function, *arguments):
     fake.state.executed = []
-    names = python_calls(step, optimized, x)
-    assert names.count("_launches") == 2 and not {"examine", "enqueue", "run"} & set(names)
-    assert len(fake.state.executed) == len(seer_engines(optimized)) > 0
-    assert_close(step(optimized, x), step(plain, x))
+    function(*arguments)
+    return len(fake.state.executed)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, Standardized])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_seers_own_calls_run_no_python_and_an_equal_layer_is_untouched(fake, kind, autocast):
+    plain, optimized, x = gaining_layers(kind)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        for _ in range(4):
+            step(optimized, x)
+        assert python_calls(step, optimized, x) == []
+        assert launch_count(fake, step, optimized, x) == len(seer_engines(optimized)) > 0
+        assert [launch_count(fake, step, plain, x) for _ in range(3)] == [0] * 3
+        assert python_calls(step, plain, x) == []
+        assert_close(step(optimized, x), step(plain, x))
+
+
+@pytest.mark.parametrize("how", ["frozen", "offloaded", "recomputed"])
+def test_a_remembered_layer_keeps_its_passes_whenever_python_is_asked(fake, monkeypatch, how):
+    monkeypatch.setattr(dispatch, "UNEXAMINED_REPEATS", 2)
+    _, layer, x = gaining_layers(Standardized)
+    layer.requires_grad_(how != "frozen")
+    forward = partial(checkpoint, layer, use_reentrant=False) if how == "recomputed" else layer
+
+    def train():
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            forward(x.requires_grad_()).square().sum().backward()
+
+    counts = [launch_count(fake, train) for _ in range(9)]
+    assert len(set(counts)) == 1 and counts[0] >= len(seer_engines(layer)) > 1
+
+
+def test_a_weight_that_two_models_share_does_not_mix_their_options(fake):
+    other, optimized, x = gaining_layers()
+    other.weight = optimized.weight
+    seer.torch.optimize(other, measure=0, predictor=False)
+    with torch.no_grad(), pytest.warns(UserWarning, match="switched off"):
+        counts = [launch_count(fake, layer, x) for layer in [optimized] * 4 + [other] * 4]
+    assert counts == [1] * 4 + [0] * 4
+
+
+def test_a_remembered_layer_follows_the_tf32_setting_in_its_backward(fake):
+    _, layer, x = gaining_layers()
+    for _ in range(4):
+        step(layer, x)
+    loss = layer(x.requires_grad_()).sum()
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    loss.backward()
+    rows = seer.torch.summary(layer).rows
+    assert {row.problem.pass_ for row in rows if row.problem.dtype == "fp32"} == {"dgrad", "wgrad"}
+
+
+def test_a_deleted_models_plans_are_freed_and_its_weights_can_be_swapped():
+    plain, optimized, x = gaining_layers()
+    with torch.no_grad():
+        for _ in range(4):
+            optimized(x)
+    (route,) = optimized._seer.routes.values()
+    launcher = weakref.ref(route.launchers()[0])
+    torch.utils.swap_tensors(optimized.weight, plain.weight)
+    kernels_module._in_use.clear()
+    del optimized, route
+    gc.collect(), gc.collect()
+    assert launcher() is None
 
 
 def test_the_kernels_go_with_the_last_model():
