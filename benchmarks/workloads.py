@@ -13,13 +13,15 @@ A set-up is `default`, or some of these joined by `+`:
   python      without seer's C++ extension, as on a machine that has no compiler
 
 It needs timm, torchvision, transformers, diffusers and MONAI. Rows are printed as CSV as they
-finish. `vs_first` is the median ratio to the first set-up's wall time, `unlisted_calls` counts the
-convolutions whose sizes are not in seer's summary, and `timed` the problems that seer has timed.
+finish. `wall_ms` is the median turn and `least_ms` the quickest. `vs_first` is the median ratio to
+the first set-up's turn, `unlisted_calls` counts the convolutions whose sizes are not in seer's
+summary, and `timed` the problems that seer has timed.
 
 A network's processes take turns, so that a drift of the machine meets all alike. Nothing else runs
 while a step is timed or `cudnn.benchmark` searches. With `--jobs`, what takes the host long is done
 beforehand and in parallel: `torch.compile`, and filling the CUDA cache with cuDNN's run-time
-compiled engines. Start-up is then not reported.
+compiled engines. Such a set-up's first start, on a shared GPU, is `shared_start_up_s`, and its
+`start_up_s` is then a second start, with that cache filled.
 
 example:
   python benchmarks/workloads.py --networks resnet50 dac --setups default last+benchmark seer
@@ -51,11 +53,16 @@ SEER_SWITCHES = {"seer", "dynamic", "hidden", "unaided", "restarted", "python"}
 SWITCHES = {"last", "benchmark", "compiled", *SEER_SWITCHES}
 BASELINES = ("default", "benchmark", "last", "last+benchmark", "compiled")
 COLUMNS = (
-    *("network", "setup", "wall_ms", "wall_spread", "vs_first", "device_ms", "conv_ms", "peak_mib"),
-    *("start_up_s", "calls", "unlisted_calls", "layers_taken", "timed"),
+    *("network", "setup", "wall_ms", "least_ms", "wall_spread", "vs_first", "device_ms", "conv_ms"),
+    *("peak_mib", "start_up_s", "shared_start_up_s", "calls", "unlisted_calls", "layers_taken"),
+    "timed",
     *("gpu", "torch", "cudnn", "error"),
 )
-ROUND_MS = 120
+ROUND_MS = 100
+LEAST_ROUNDS, STEADY_SPREAD = 3, 0.015
+"""A set-up gets further turns only while its range is over this share of its median."""
+PREPARING_MEMORY_SHARE = 0.13
+"""`cudnn.benchmark` would take all of the GPU's memory for workspaces, while others need some."""
 
 Row = dict[str, Any]
 
@@ -89,7 +96,12 @@ class StepRunner:
         workload = WORKLOADS[case.network]
         self._step = WorkloadStep(workload, "cuda", "last" in switches, "compiled" in switches)
         if starts_up:
-            self.start_up()
+            if "compiled" not in switches:
+                torch.cuda.set_per_process_memory_fraction(PREPARING_MEMORY_SHARE)
+            # This outlives the process, which is closed unless it holds compiled code.
+            seconds = self.start_up()
+            self._cache.mkdir(parents=True, exist_ok=True)
+            (self._cache / "start-up").write_text(str(seconds))
             torch.cuda.empty_cache()
 
     def start_up(self) -> float:
@@ -128,12 +140,17 @@ class StepRunner:
         }
 
     def profile(self) -> Row:
-        peak = torch.cuda.max_memory_allocated()
         device_ms, conv_ms = timing.device_ms(self._step, 1)
+        return {"device_ms": round(device_ms, 2), "conv_ms": round(conv_ms, 2)}
+
+    def untimed_columns(self) -> Row:
+        """All processes do this at once, so it also pays for the profiler's slow first start."""
+        timing.unpin_threads()
+        peak, shared_start_up = torch.cuda.max_memory_allocated(), self._cache / "start-up"
+        timing.device_ms(lambda: torch.ones(1, device="cuda"), 1)
         return {
-            "device_ms": round(device_ms, 2),
-            "conv_ms": round(conv_ms, 2),
             "peak_mib": peak >> 20,
+            "shared_start_up_s": shared_start_up.read_text() if shared_start_up.exists() else None,
             **(self._coverage() if self._uses_seer else {}),
             "gpu": torch.cuda.get_device_name(),
             "torch": torch.__version__,
@@ -151,7 +168,9 @@ def prepare(
     """
     deadline = time.monotonic() + seconds
     # seer may time engines and save the winners, which it must do on an idle GPU.
-    waiting = [case for case in cases if case.setup != "default" and not case.uses_seer]
+    slow = {"compiled", "benchmark"}
+    waiting = [case for case in cases if slow & set(case.setup.split("+")) and not case.uses_seer]
+    waiting.sort(key=lambda case: "compiled" not in case.setup)
     running: dict[Worker, Case] = {}
     compiled: dict[Case, Worker | WorkerError] = {
         case: WorkerError("it was not compiled in time")
@@ -179,21 +198,37 @@ def prepare(
     return compiled
 
 
+def _spread(times: Sequence[float]) -> float:
+    return (max(times) - min(times)) / statistics.median(times)
+
+
 def steady_rows(workers: dict[str, Worker], rounds: int) -> Iterator[Row]:
     """Time the set-ups of one network in turns. `wall_spread` is their range over their median."""
     for worker in workers.values():
         worker.call("warm_up")
     walls: dict[str, list[float]] = {setup: [] for setup in workers}
+    first, *others = workers
     for number in range(rounds):
-        for setup in list(workers)[:: -1 if number % 2 else 1]:
+        if number == LEAST_ROUNDS and _spread(walls[first]) <= STEADY_SPREAD:
+            others = [setup for setup in others if _spread(walls[setup]) > STEADY_SPREAD]
+            if not others:
+                break
+        for setup in [first, *others][:: -1 if number % 2 else 1]:
             walls[setup].append(workers[setup].call("wall_ms"))
+    for worker in workers.values():
+        worker.send("untimed_columns")
+    rows = {setup: worker.receive() for setup, worker in workers.items()}
     for setup, times in walls.items():
-        wall_ms = statistics.median(times)
-        spread = round((max(times) - min(times)) / wall_ms, 3)
-        ratios = [a / b for a, b in zip(times, next(iter(walls.values())), strict=True)]
-        row = {"setup": setup, "wall_ms": round(wall_ms, 2), "wall_spread": spread}
-        row["vs_first"] = round(statistics.median(ratios), 3)
-        yield row | workers[setup].call("profile")
+        ratios = [a / b for a, b in zip(times, walls[first], strict=False)]
+        yield {
+            "setup": setup,
+            "wall_ms": round(statistics.median(times), 2),
+            "least_ms": round(min(times), 2),
+            "wall_spread": round(_spread(times), 3),
+            "vs_first": round(statistics.median(ratios), 3),
+            **rows[setup],
+            **workers[setup].call("profile"),
+        }
 
 
 def network_rows(
@@ -236,7 +271,8 @@ def main() -> None:
     add = parser.add_argument
     add("--networks", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
     add("--setups", nargs="+", type=setup_name, default=BASELINES, metavar="SETUP")
-    add("--rounds", type=int, default=5, help="turns of each process; the median counts")
+    add("--rounds", type=int, default=9, help="the most turns of a process")
+    add("--cache", type=Path, help="keep compiled code and picks here, for a later run")
     add("--jobs", type=int, default=0, help="processes that prepare in parallel")
     add("--prepare-seconds", type=float, default=3600, help="stop preparing after this")
     args = parser.parse_args()
@@ -253,13 +289,11 @@ def main() -> None:
     writer.writeheader()
     sys.stdout.flush()
     with tempfile.TemporaryDirectory() as folder:
-        cache = Path(folder)
+        cache = args.cache or Path(folder)
         prepared = prepare(cases, cache, args.jobs, args.prepare_seconds) if args.jobs else {}
         for network in args.networks:
             own = [case for case in cases if case.network == network]
             for row in network_rows(own, prepared, cache, args.rounds):
-                if args.jobs:
-                    row.pop("start_up_s", None)
                 writer.writerow({"network": network} | row)
                 sys.stdout.flush()
 

@@ -7,6 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ Step = Callable[[], object]
 START_UP_STEPS = 3
 """Start-up lasts this many steps, since seer times engines once a size has recurred."""
 
+_CORES = sorted(os.sched_getaffinity(0))
 _CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
 
 
@@ -55,11 +57,19 @@ def steady_ms(step: Step, count: int) -> float:
     return start.elapsed_time(end) / count
 
 
+def _run_on(cores: Iterable[int]) -> None:
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
+
+
 def pin_threads() -> None:
     """Cores differ in speed, so every process gets the same two: backward has its own thread."""
-    cores = sorted(os.sched_getaffinity(0))[::-2][:2]
-    for thread in Path("/proc/self/task").iterdir():
-        os.sched_setaffinity(int(thread.name), cores)
+    _run_on(_CORES[::-2][:2])
+
+
+def unpin_threads() -> None:
+    _run_on(_CORES)
 
 
 def _busy_ms(events: Iterable[dict[str, Any]]) -> float:

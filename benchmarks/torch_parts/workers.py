@@ -48,8 +48,11 @@ class Worker:
             raise result
         return result
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def send(self, method: str, *arguments: Any) -> None:
         self.pipe.send((method, *arguments))
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.send(method, *arguments)
         return self.receive()
 
     def close(self) -> None:
