@@ -159,7 +159,7 @@ class Planner:
             outcome = tuner.outcome()
         plan = outcome.plan or baseline
         plan.basis = "measured"
-        if outcome.is_steady and self._pick_file:
+        if outcome.is_steady and not outcome.lacked_memory and self._pick_file:
             # PyTorch was not timed, so the line claims no gain over it.
             times_us = (outcome.time_us, outcome.baseline_us, 0.0)
             pick = SavedPick(plan.candidate, *times_us, plan.workspace_bytes, plan.compiled)

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Protocol
 
 from seer.core.errors import SeerError
 from seer.core.problem import Conv
+from seer.cuda.driver import NoDeviceMemoryError
 from seer.cuda.tensors import OPERANDS, conv_tensor_layouts
 from seer.plans.builder import CudnnHandle, Plan, PlanBuilder
 from seer.prediction.gains import MIN_GAIN_US
@@ -81,7 +82,10 @@ class Testbed(Protocol):
         """Enqueue the baseline, and keep its result."""
 
     def bind(self, plan: Plan) -> Call:
-        """Return a function that enqueues a plan. Both raise SeerError if it cannot run."""
+        """Return a function that enqueues a plan. Both raise SeerError if it cannot run.
+
+        That is NoDeviceMemoryError if its workspace does not fit.
+        """
 
     def compare(self, call: Call) -> tuple[Norms, Norms]:
         """Run a call on a result of NaNs. Return the norms of its error and of the right result."""
@@ -104,6 +108,8 @@ class Outcome(NamedTuple):
     gain_us: float
     is_steady: bool
     """False if the rounds disagree so much that another call may be the fastest."""
+    lacked_memory: bool
+    """Whether an engine was left out that would be timed if more of the GPU's memory were free."""
 
 
 def input_scale(problem: Conv) -> float:
@@ -163,9 +169,10 @@ class Tuner:
     ) -> None:
         """`workspace_bytes` is the memory that there is for a workspace while timing."""
         problem, limits = builder.problem, builder.constraints
-        limits = limits._replace(workspace=min(limits.workspace, workspace_bytes))
-        self._builder = PlanBuilder(handle, problem, limits)
+        self._builder = builder
         self._precompiled_builder = PlanBuilder(handle, problem, limits._replace(may_compile=False))
+        self._workspace_bytes, self._gpu_bytes = workspace_bytes, handle.gpu.memory_bytes
+        self._lacked_memory = False
         self._testbed = testbed
         self._baseline = _Contender(testbed.run_baseline)
         self._baseline_may_win = baseline_may_win
@@ -188,12 +195,20 @@ class Tuner:
                 with suppress(SeerError):
                     plan = builder.build(name)
                     self._built.add(name)
-                    self._engines[name] = _Contender(self._testbed.bind(plan), plan)
-                    count += 1
+                    count += self._add(plan, name)
         for contender in (self._baseline, *self._engines.values()):
             if count and not contender.is_slow:
                 contender.rounds_left = max(contender.rounds_left, _REPEATED_ROUNDS)
         return count
+
+    def _add(self, plan: Plan, name: str) -> bool:
+        """Add a plan, and return whether there is memory for its workspace."""
+        if plan.workspace_bytes <= self._workspace_bytes:
+            with suppress(NoDeviceMemoryError):
+                self._engines[name] = _Contender(self._testbed.bind(plan), plan)
+                return True
+        self._lacked_memory |= plan.workspace_bytes < self._gpu_bytes
+        return False
 
     def add_short_list(self, proposals: Mapping[str, float], listed: Sequence[str]) -> None:
         """Add the engines that are worth their start-up time, of a model's and of cuDNN's list.
@@ -227,7 +242,7 @@ class Tuner:
             winner = self._settle()
         gain_us = self._gain_us(winner) if winner.plan else 0.0
         times_us = (round(us, 1) for us in (winner.best.device_us, self.baseline_us, gain_us))
-        return Outcome._make((winner.plan, *times_us, self._is_steady(winner)))
+        return Outcome._make((winner.plan, *times_us, self._is_steady(winner), self._lacked_memory))
 
     def _settle(self) -> _Contender:
         """Time all that may still win, and return the best whose result is right."""
@@ -254,9 +269,10 @@ class Tuner:
         for contender in contenders:
             try:
                 enqueued[contender] = self._enqueue(contender)
-            except SeerError:
+            except SeerError as error:
                 if contender is self._baseline:
                     raise
+                self._lacked_memory |= isinstance(error, NoDeviceMemoryError)
                 self._drop(contender)
         self._testbed.record_event().synchronize()
         for contender, (events, host_us) in enqueued.items():
@@ -279,13 +295,16 @@ class Tuner:
         return events, host_us
 
     def _check(self, engine: _Contender) -> bool:
-        with suppress(SeerError):
+        try:
             error, right = self._testbed.compare(engine.call)
-            tolerance = _TOLERANCES[self._builder.problem.dtype]
-            engine.is_checked = (
-                error.euclidean <= tolerance * right.euclidean
-                and error.maximum <= _MAXIMUM_SLACK * tolerance * right.maximum
-            )
+        except SeerError as failure:
+            self._lacked_memory |= isinstance(failure, NoDeviceMemoryError)
+            return False
+        tolerance = _TOLERANCES[self._builder.problem.dtype]
+        engine.is_checked = (
+            error.euclidean <= tolerance * right.euclidean
+            and error.maximum <= _MAXIMUM_SLACK * tolerance * right.maximum
+        )
         return engine.is_checked
 
     def _drop(self, engine: _Contender) -> None:

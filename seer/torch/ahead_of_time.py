@@ -96,11 +96,16 @@ class AheadOfTimeTuner:
             try:
                 with _cudnn_flags_for(problem, self._deterministic):
                     gpu, options = selector.gpu(device), selector.options
-                    pick, _, is_steady = autotuner.tune(
+                    pick, _, is_steady, lacked_memory = autotuner.tune(
                         builder, device, gpu, options, extra_engines
                     )
             except torch.OutOfMemoryError as error:
                 raise MemoryError("its tensors do not fit in the GPU's memory") from error
+        if lacked_memory:
+            raise MemoryError(
+                "the workspace of one of its engines does not fit in the GPU's free memory: "
+                "free some, or set --workspace"
+            )
         if not is_steady:
             raise UnsteadyTimingError(
                 "its timings disagree, as on a GPU that other work keeps busy"

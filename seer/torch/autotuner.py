@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from seer.core.errors import SeerError
 from seer.core.problem import Conv, element_bytes
+from seer.cuda.driver import NoDeviceMemoryError
 from seer.cuda.tensors import OPERANDS
 from seer.plans.builder import Plan, PlanBuilder
 from seer.plans.pick_file import PYTORCH, SavedPick
@@ -36,6 +36,8 @@ class TuningResult(NamedTuple):
     """It is None if PyTorch wins."""
     is_steady: bool
     """False if the timings disagree so much, as on a busy GPU, that the pick must not be saved."""
+    lacked_memory: bool
+    """Whether an engine's workspace did not fit. The pick must not be saved then either."""
 
 
 class _TorchTestbed:
@@ -63,7 +65,7 @@ class _TorchTestbed:
             try:
                 launcher(x, w, y)
             except torch.OutOfMemoryError as error:
-                raise SeerError("there is no memory for the workspace") from error
+                raise NoDeviceMemoryError("there is no memory for the workspace") from error
 
         return call
 
@@ -149,11 +151,11 @@ def tune(
         tuner.add_engines(extra_engines)
         if options.measure is not None or breaks_limit or tuner.baseline_us >= MIN_GAIN_US:
             _add_engines(tuner, builder, gpu, options)
-        plan, time_us, pytorch_us, gain_us, is_steady = tuner.outcome()
+        plan, time_us, pytorch_us, gain_us, is_steady, lacked_memory = tuner.outcome()
     pick = SavedPick(PYTORCH, pytorch_us, pytorch_us, 0.0, None, False)
     if plan:
         gain = None if breaks_limit else gain_us
         pick = SavedPick(
             plan.candidate, time_us, pytorch_us, gain, plan.workspace_bytes, plan.compiled
         )
-    return TuningResult(pick, plan, is_steady)
+    return TuningResult(pick, plan, is_steady, lacked_memory)

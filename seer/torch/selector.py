@@ -323,13 +323,14 @@ class EngineSelector:
         cuda.record_event().synchronize()  # The user's own kernels do not count against the budget.
         start = time.monotonic()
         try:
-            pick, plan, is_steady = autotuner.tune(
+            pick, plan, is_steady, lacked_memory = autotuner.tune(
                 builder, device, self.gpu(device), self.options, memory_bytes=memory
             )
         finally:
             budget.spent_s += (time.monotonic() - start) * is_automatic
         # With `cudnn.benchmark`, PyTorch's win says nothing about a process that has it off.
-        if is_steady and not (get_cudnn_benchmark() and pick.candidate == PYTORCH):
+        is_benchmarks_win = get_cudnn_benchmark() and pick.candidate == PYTORCH
+        if is_steady and not lacked_memory and not is_benchmarks_win:
             self._save(self.pick_key(device, builder), pick)
         return _shortlist_of(pick, "measured"), plan
 

@@ -127,7 +127,7 @@ def test_automatic_timing_beats_pytorch_where_cudnns_choice_is_poor(predictor):
     gpu = gpus.open_gpu(0, predictor)._replace(is_exact=False)
     builder = PlanBuilder(gpu.handle, conv, PlanConstraints())
     state = torch.cuda.get_rng_state()
-    pick, plan, is_steady = autotuner.tune(builder, 0, gpu, OptimizeOptions(measure=None))
+    pick, plan, is_steady, _ = autotuner.tune(builder, 0, gpu, OptimizeOptions(measure=None))
     assert torch.equal(torch.cuda.get_rng_state(), state)
     assert is_steady and (plan or not predictor)
     if plan:

@@ -138,7 +138,7 @@ def test_memory_is_given_back_and_a_lack_of_it_is_no_error(fake, pick_file):
     assert not fake_driver.allocations and not pick_file.exists()
     fake.order.update(free_bytes=1 << 29, workspaces={"101": 1 << 30})
     assert choice(CONV) == (proposed()[1], "measured")
-    assert LISTED[1] not in executed(fake)
+    assert LISTED[1] not in executed(fake) and not pick_file.exists()
     assert not fake_driver.allocations and not fake_driver.events
 
 

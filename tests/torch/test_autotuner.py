@@ -77,7 +77,7 @@ def test_the_nearest_model_proposes(fake, order, predictor, model, reason):
 
 def test_three_proposals_and_three_of_cudnns_are_timed(fake, proposed):
     fake.order["spans_us"][LISTED[2]] = 80
-    pick, plan, is_steady = tune()
+    pick, plan, is_steady, _ = tune()
     assert set(calls(fake)) == {*proposed[:3], *LISTED[:3]}
     assert (pick.candidate, plan.candidate, is_steady) == (LISTED[2], LISTED[2], True)
     assert (pick.time_us, pick.pytorch_us, pick.gain_us) == (80, 1000, 920)
@@ -111,7 +111,7 @@ def test_a_number_of_engines_stands_alone_only_for_an_exact_model_that_proves_ri
 
 def test_no_engine_is_tried_where_there_is_nothing_to_gain(fake, proposed):
     fake.pytorch_us, fake.order["spans_us"] = MIN_GAIN_US - 1, {"others": 5}
-    pick, plan, is_steady = tune()
+    pick, plan, is_steady, _ = tune()
     assert (pick.candidate, plan, is_steady) == ("pytorch", None, True)
     assert (calls(fake), fake.state.queries) == ({}, 0)
     assert tune(measure=1).pick.time_us == 5
@@ -159,7 +159,7 @@ def test_an_engine_with_a_wrong_result_or_none_cannot_win(fake, proposed, troubl
 
 def test_pytorch_wins_a_tie(fake, proposed):
     fake.pytorch_us = 101
-    pick, plan, _ = tune()
+    pick, plan, *_ = tune()
     assert (pick.candidate, pick.time_us, pick.gain_us, plan) == ("pytorch", 101, 0, None)
 
 
@@ -191,7 +191,7 @@ def test_tensors_and_workspace_keep_within_the_memory_given(fake, proposed, monk
 @pytest.mark.parametrize("stalled_calls", [{1}, set(range(7, 12))])
 def test_one_stalled_round_changes_nothing(fake, proposed, monkeypatch, stalled_calls):
     script_pytorch(fake, monkeypatch, lambda count: 700 if count in stalled_calls else 120)
-    pick, _, is_steady = tune()
+    pick, _, is_steady, _ = tune()
     assert (pick.pytorch_us, pick.gain_us, is_steady) == (120, 20, True)
 
 

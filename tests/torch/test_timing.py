@@ -238,8 +238,32 @@ def test_timing_takes_at_most_half_of_the_unused_memory(fake, timed):
     fake.order["unused_bytes"] = 5 * x.nbytes
     for _ in range(3):
         assert_close(step(optimized, x), step(plain, x))
-    assert [line["pass"] for line in saved(fake)] == ["wgrad"]
+    assert set(seer_engines(optimized)) == {"wgrad"}
     assert "too little memory" in reasons(optimized) and len(timed) == 3
+
+
+@pytest.mark.parametrize("shortage", ["unused_bytes", "free_bytes"])
+@pytest.mark.parametrize("pytorch_us", [1000, 50])
+def test_nothing_is_saved_if_a_workspace_did_not_fit(fake, timed, shortage, pytorch_us):
+    fake.pytorch_us, fake.order["spans_us"]["eng100"] = pytorch_us, 10
+    fake.order.update({"listed": ["eng100"], "workspaces": {"100": 1 << 24}, shortage: 1 << 23})
+    _, optimized, x = layers()
+    for _ in range(2):
+        step(optimized, x)
+    assert (len(timed), bases(optimized)) == (3, {"measured"}) and not fake.picks.exists()
+
+    del fake.order[shortage]
+    _, restarted, _ = layers()
+    for _ in range(2):
+        step(restarted, x)
+    assert [line["candidate"] for line in saved(fake)] == ["eng100"] * 3
+
+
+def test_a_workspace_over_the_users_limit_does_not_keep_a_winner_from_being_saved(fake):
+    fake.order.update(listed=["eng0", "eng100"], workspaces={"100": 1 << 24}, unused_bytes=1 << 23)
+    _, optimized, x = layers(workspace="1MiB")
+    step(optimized, x)
+    assert len(saved(fake)) == 3
 
 
 def test_a_winner_in_doubt_serves_but_is_not_saved(fake, monkeypatch):

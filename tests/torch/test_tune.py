@@ -85,6 +85,13 @@ def test_a_problem_that_does_not_fit_is_named_and_the_rest_is_kept(
     assert len(fake.picks.read_text().splitlines()) == 3
 
 
+def test_a_pick_is_not_saved_if_a_workspace_did_not_fit(fake, cli, problems):
+    fake.order.update(workspaces={"7": 1 << 24}, free_bytes=1 << 23)
+    done = cli("tune", "--problems", problems)
+    assert done.returncode == 1 and "line 5: the workspace of one of its engines" in done.stderr
+    assert [json.loads(line)["w"] for line in fake.picks.read_text().splitlines()] == [20] * 3
+
+
 def test_any_device_is_the_first_that_is_free(fake, cli, problems, monkeypatch):
     fake.order["cards"] = [fake.order["name"]] * 2
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
