@@ -60,6 +60,8 @@ _SHORT_NAMES = {
     "output_pad": ("opd", "oph", "opw"),
 }
 """These count only as a whole set, since `sd` alone may be a deviation and `dw` depthwise."""
+DILATE = re.compile(r"dilates?([dhw]?)")
+"""oneDNN's word for the dilation, which counts from 0 there, and from 1 in MXNet."""
 
 _OTHER_USES = {
     "group": re.compile(
@@ -140,7 +142,20 @@ def _header_field(name: str) -> str | None:
     return field_of(name) or _WEAK.get(bare_key(name[:200]))
 
 
-PROBLEMS = TableKind(_header_field, 2, "n,c,h,w,k,r,s")
+def _is_about_convolutions(names: Sequence[str]) -> bool:
+    """A table of matrix products has an `n` and a `k` too."""
+    fields = set(map(_header_field, names)) - {None}
+    return len(fields) >= 4 or not fields.isdisjoint(("input_shape", "weight_shape", "c", "s"))
+
+
+PROBLEMS = TableKind(_header_field, 2, "n,c,h,w,k,r,s", is_own=_is_about_convolutions)
+
+
+def may_count_from_zero(name: str, names: Sequence[str]) -> bool:
+    """Return whether oneDNN has this name for a dilation. `dw` alone may mean depthwise."""
+    key = bare_key(name)
+    is_short = key in _SHORT_NAMES["dilation"] and "dh" in map(bare_key, names)
+    return is_short or bool(DILATE.fullmatch(key))
 
 
 def _within_edits(edits: int, a: str, b: str) -> bool:
@@ -204,13 +219,19 @@ def fields_of(names: tuple[str, ...], carried: tuple[str, ...] = ()) -> Sequence
     for i, name in enumerate(names):
         if weak := _WEAK.get(bare_key(name)):
             given = {part for field in fields if field for part in _parts(field)}
-            if given.isdisjoint(_parts(weak)[:3]):
+            if given.isdisjoint("nw" if weak == "input_shape" else _parts(weak)[:3]):
                 fields[i] = weak
+    if not any(str(field).startswith("dilation") for field in fields):
+        for i, name in enumerate(names):
+            if dilate := DILATE.fullmatch(bare_key(name)):
+                fields[i] = f"dilation_{dilate[1]}".rstrip("_")
     _add_short_names(names, fields)
 
     givers: dict[str, str] = {}
     for name, field in zip(names, fields, strict=True):
         for part in _parts(field) if field else ():
+            if (field, part) == ("input_shape", "c") and "c" in fields:
+                continue  # That column tells where the shape has its channels.
             if part in givers:
                 raise InputError(
                     f"columns {quoted(givers[part])} and {quoted(name)} both give "

@@ -22,6 +22,7 @@ from seer.core.io.records import (
     Warn,
     is_totals,
 )
+from seer.core.io.sections import later_header, without_other_tables
 
 MAX_EMPTY_ROWS = 2**20
 """The most empty rows on end. A spreadsheet has no more rows than this."""
@@ -179,6 +180,12 @@ class _DelimitedReader:
         self._use_header(titles)
         return True
 
+    def _starts_other_table(self, cells: list[str]) -> bool:
+        names = [text for cell in cells if (text := cell_text(cell))]
+        if len(names) < 3 or self._is_aligned or any(name[0].isdigit() for name in names):
+            return False
+        return self._kind.count_fields(names) >= max(2, self._kind.enough)
+
     def _misfit(self, cells: list[str], is_ended: bool) -> str:
         """Say why a row does not fit the header. Empty cells may be left off its end, or added."""
         counts = f": {len(cells)} cells under a header of {self._width}"
@@ -194,7 +201,8 @@ class _DelimitedReader:
             if not title and cell.strip():
                 return (
                     f", column {column}: {quoted(cell)} has no name in the header; "
-                    "a cell that holds the separator needs quotation marks"
+                    "name that column or clear the cell, or put a cell that holds the separator "
+                    "in quotation marks"
                 )
         return ""
 
@@ -223,6 +231,11 @@ class _DelimitedReader:
             if not cells[0][:1].isdigit():
                 if self._is_comment(cells) or self._repeats_header(cells):
                     continue
+                if not warn and self._starts_other_table(cells):
+                    raise InputError(
+                        f"{place} {number}: another table starts here, with other columns: save "
+                        "the table that you want, with its header, as a file of its own"
+                    )
                 if not self._kind.may_have_totals and is_totals(cells):
                     raise InputError(f"{place} {number}: a row of totals is no data: remove it")
             if not len(cells) == len(self.names) == self._width:
@@ -259,7 +272,13 @@ def read_lines(
     """Do what `read_delimited` does for lines of text, or a worksheet's tab-separated rows."""
     consumed, header = find_header(lines, name, kind, "\t" if is_worksheet else None)
     unit = "row" if is_worksheet else "line"
+    later = None
+    if kind.is_own and not kind.is_own(header.names):
+        later = later_header(consumed, lines, header, kind, kind.is_own)
+        header = later or header
     lines = chain(consumed[header.line_index :], lines)
+    if kind.is_own and (later or is_worksheet):
+        lines = without_other_tables(lines, header.separator, kind.is_own)
     reader = _DelimitedReader(lines, f"{name}, {unit}", header, kind, warn)
     place = f"{name}, {unit} {header.line_index + 1}"
     return Records(place, reader.names, reader.records(), thousands_mark_beside(header.separator))

@@ -1,7 +1,8 @@
 """Streams a table of problems as validated rows."""
 
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
@@ -10,16 +11,28 @@ from typing import Any
 from seer.core.candidates import BEST, candidate_name
 from seer.core.errors import InputError, quoted
 from seer.core.io.cells import text_of
-from seer.core.io.columns import PER_AXIS, PROBLEMS, REQUIRED, field_of, fields_of, has_other_use
+from seer.core.io.columns import (
+    DILATE,
+    PER_AXIS,
+    PROBLEMS,
+    REQUIRED,
+    bare_key,
+    field_of,
+    fields_of,
+    has_other_use,
+    may_count_from_zero,
+)
 from seer.core.io.problem_cells import parse_cell
 from seer.core.io.records import MAX_COLUMNS, Record, Records
 from seer.core.io.row import ProblemRow
+from seer.core.io.shape_columns import expand_shapes
 from seer.core.io.side_columns import SideColumnError, SideColumns
 from seer.core.io.tables import open_table
 from seer.core.problem import Conv, as_cudnn_runs_it
 
 _candidate_name = lru_cache(maxsize=4096)(candidate_name)
 _SAMPLE_ROWS = 100
+_ZERO = re.compile(r"^0|[(\[x* ]0|[(\[].*,0")
 
 
 def _fields(place: str, names: tuple[str, ...], carried: tuple[str, ...]) -> Sequence[str | None]:
@@ -46,50 +59,24 @@ def _with_other_uses(records: Records) -> tuple[Records, tuple[str, ...]]:
     return records._replace(rows=chain(sample, records.rows)), tuple(carried)
 
 
-def _other_reading(shape: tuple[int, ...], layout: str | None) -> str:
-    """Say how an input's shape may be meant, if the row suggests another order than PyTorch's."""
-    if len(shape) == 3 and shape[1] in shape[::2]:
-        return "be an image without its batch"
-    if len(shape) > 3 and shape[-1] == shape[-2]:
-        return ""
-    looks_last = len(shape) > 3 and (shape[-2] == shape[-3] or shape[-1] <= 4 < shape[1])
-    if (shape and layout == "nhwc") or (looks_last and not layout):
-        return f"have {shape[1]} channels or {shape[-1]}"
-    return ""
+def _with_dilation_base(records: Records, fields: Sequence[str | None]) -> tuple[Records, bool]:
+    """Also return whether a 0 in the first rows shows that dilations count from 0, as oneDNN's."""
+    columns = {
+        name: field
+        for name, field in zip(records.names, fields, strict=False)
+        if str(field).startswith("dilation") and may_count_from_zero(name, records.names)
+    }
+    sample = list(islice(records.rows, _SAMPLE_ROWS)) if columns else []
 
+    def has_zero(record: Record) -> bool:
+        cells = dict(zip(record.names, map(text_of, record.cells), strict=True))
+        is_1d = any(field_of(name) == "h" and not text for name, text in cells.items())
+        # A 0 may also fill the column of an axis that the row does not have.
+        unused = ("dilation_d", "dilation_h") if is_1d else ("dilation_d",)
+        texts = (cells.get(name, "") for name, field in columns.items() if field not in unused)
+        return any(_ZERO.search(text) for text in texts)
 
-def _expand_shapes(values: dict[str, Any]) -> None:
-    """Replace `input_shape` and `weight_shape`, which are in PyTorch's order, by single sizes."""
-    input_shape, weight = values.pop("input_shape", ()), values.pop("weight_shape", ())
-    for name, shape in ("input_shape", input_shape), ("weight_shape", weight):
-        if shape and not 3 <= len(shape) <= 5:
-            raise InputError(f"{name} has {len(shape)} values, but needs 3, 4 or 5")
-    other_reading = _other_reading(input_shape, values.get("layout"))
-    if other_reading and not weight:
-        raise InputError(
-            f"input_shape {'x'.join(map(str, input_shape))} is ambiguous, as it may "
-            f"{other_reading}: give the columns n, c, h and w instead"
-        )
-    values.update(zip("nc", input_shape, strict=False))
-    values.update(zip("whd", reversed(input_shape[2:]), strict=False))
-    if not weight or "c" not in values:
-        return
-    values.update(zip("srt", reversed(weight[2:]), strict=False))
-    channels, groups = values["c"], values.get("groups")
-    if values.get("transposed"):
-        fits, values["k"] = weight[0] == channels, weight[1] * (groups or 1)
-    else:
-        # The weights give the groups, unless the shapes would also fit with their channels last.
-        may_be_channels = weight[1:] if other_reading else weight[-2:]
-        if groups is None and weight[1] > 0 and values.get("w") not in may_be_channels:
-            groups = values["groups"] = max(1, channels // weight[1])
-        fits, values["k"] = weight[1] * (groups or 1) == channels, weight[0]
-    if not fits:
-        raise InputError(
-            f"weight_shape {'x'.join(map(str, weight))} does not fit {channels} input channels: "
-            "give both shapes with their channels second, whatever the layout, and add `groups` "
-            "or `transposed` where they apply"
-        )
+    return records._replace(rows=chain(sample, records.rows)), any(map(has_zero, sample))
 
 
 def _gather_axes(values: dict[str, Any]) -> None:
@@ -119,6 +106,7 @@ class _RowReader:
         extra_columns: tuple[str, ...],
         thousands_mark: str,
         check_cells: bool,
+        dilation_from_zero: bool,
     ) -> None:
         self._thousands_mark = thousands_mark
         self._fields = [(i, field) for i, field in enumerate(fields) if field]
@@ -127,6 +115,17 @@ class _RowReader:
         self._has_axes = any(
             field == "kernel_size" or field[-2:] in ("_d", "_h", "_w") for _, field in self._fields
         )
+        self._dilations = {
+            field: record.names[i]
+            for i, field in self._fields
+            if field.startswith("dilation")
+            and (
+                DILATE.fullmatch(bare_key(record.names[i]))
+                or (dilation_from_zero and may_count_from_zero(record.names[i], record.names))
+            )
+        }
+        """The fields that count from 0, or that may, with their columns."""
+        self._dilation_from_zero = dilation_from_zero
         carried: dict[str, list[int]] = {}
         for i, field in enumerate(fields):
             if not field:
@@ -155,7 +154,7 @@ class _RowReader:
         if str(candidate).lower() == BEST:
             candidate = None
         try:
-            conv = self._conv(values, cells)
+            conv = (self._dilated_conv if self._dilations else self._conv)(values, cells)
             if candidate is not None:
                 candidate = _candidate_name(candidate, as_cudnn_runs_it(conv).pass_)
         except InputError as error:
@@ -163,11 +162,32 @@ class _RowReader:
         extras = tuple([None if i is None else cells[i] for i in self._extras])
         return ProblemRow(conv, candidate, extras, place)
 
+    def _dilated_conv(self, values: dict[str, Any], cells: Sequence[object]) -> Conv:
+        """Read a row whose dilation may count from 0. Without a 0, its output size must tell."""
+        given = {field: values[field] for field in self._dilations if field in values}
+        from_zero = values | {
+            field: tuple(x + 1 for x in value) if isinstance(value, tuple) else value + 1
+            for field, value in given.items()
+        }
+        if self._dilation_from_zero or not given:
+            return self._conv(from_zero, cells)
+        readings = []
+        for reading in dict(values), from_zero:
+            with suppress(SideColumnError):
+                readings.append(self._conv(reading, cells))
+        if len(readings) > 1:
+            raise SideColumnError(
+                self._dilations[next(iter(given))],
+                "this is ambiguous, as oneDNN writes 0 for no dilation and others write 1: name "
+                "the column 'dilation', or 'dilation_h' and 'dilation_w', with 1 for none",
+            )
+        return readings[0] if readings else self._conv(values, cells)
+
     def _conv(self, values: dict[str, Any], cells: Sequence[object]) -> Conv:
         if self._side_columns:
             self._side_columns.update(values, cells)
         if self._has_shapes:
-            _expand_shapes(values)
+            expand_shapes(values)
         if self._has_axes:
             _gather_axes(values)
         for field in REQUIRED:
@@ -213,6 +233,9 @@ class ProblemTable:
             by_field = {(n not in self._carried and field_of(n)) or n: n for n in names}
             names = tuple(by_field.values())
         fields = _fields(records.place, names, self._carried) if names else ()
+        self._records, self._dilation_from_zero = _with_dilation_base(
+            self._records._replace(names=names), fields
+        )
         self.extra_columns = tuple(names[i] for i, field in enumerate(fields) if not field)
         """The columns that are no part of the problem, and are carried through to the output."""
 
@@ -225,7 +248,8 @@ class ProblemTable:
                     readers.clear()
                 fields = _fields(record.place, record.names, self._carried)
                 mark = self._records.thousands_mark
-                reader = _RowReader(record, fields, self.extra_columns, mark, self._check_cells)
+                options = mark, self._check_cells, self._dilation_from_zero
+                reader = _RowReader(record, fields, self.extra_columns, *options)
                 readers[record.names] = reader
             yield reader.read(record)
 

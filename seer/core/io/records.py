@@ -23,6 +23,8 @@ class TableKind(NamedTuple):
     """A typical header, for error messages."""
     may_have_totals: bool = False
     """Whether the command leaves out rows of totals. Otherwise the reader refuses them."""
+    is_own: Callable[[Sequence[str]], bool] | None = None
+    """Returns whether a header is of this kind, for a command that passes over other tables."""
 
     def count_fields(self, names: Iterable[str]) -> int:
         return len({self.field_of(name) for name in set(names)} - {None})

@@ -51,7 +51,10 @@ _IF_TRUE = {
     **dict.fromkeys(("amp", "autocast", "mixedprecision", "int8", "fp8", "fp32"), ("dtype", None)),
     **dict.fromkeys(("backward", "bwd", "dgrad", "wgrad"), ("pass", None)),
     **{"dw": ("groups", None), "padded": ("pad", None), "same": ("pad", None)},
+    **{"dilated": ("dilation", None), "atrous": ("dilation", None), "grouped": ("groups", None)},
 }
+_FLAGS_OR_NUMBERS = ("dw", "dilated", "atrous")
+"""These may also hold a dilation."""
 _IF_FALSE = {"tf32": ("allow_tf32", False), "channelsfirst": ("layout", "nhwc")}
 _OUTPUT_COLUMNS: dict[str, int | None] = {
     **{
@@ -176,6 +179,8 @@ def _contradicts_output(conv: Conv, name: str, axis: int | None, text: str) -> b
     """A shape may have its channels first or last, and one number may count elements or bytes."""
     output = conv.output_size
     if size := re.fullmatch(r"(\d{1,10})([.,]0{1,2})?", text):
+        if bare_key(name) in ("p", "q"):  # DeepBench has them the other way round than cuDNN.
+            return conv.ndim > 1 - (axis == -1) and int(size[1]) not in output[-2:]
         if axis:
             return -axis <= conv.ndim and int(size[1]) != output[axis]
         is_other = int(size[1]) in (*output, conv.k) or int(size[1]) % prod(output) == 0
@@ -228,12 +233,12 @@ class SideColumns:
             flag = re.sub("^(cudnn)?(is|use|allow|enable)", "", key)
             if _TYPE_COLUMN.fullmatch(key) or _PAD_MODE_COLUMN.fullmatch(key):
                 self._setters[i] = key
-            elif (flag in _IF_TRUE or flag in _IF_FALSE) and flag != "dw":
+            elif (flag in _IF_TRUE or flag in _IF_FALSE) and flag not in _FLAGS_OR_NUMBERS:
                 self._setters[i] = flag
             elif key in output_columns:
                 self._output_axes[i] = output_columns[key]
             elif _REMARK_WORDS.isdisjoint(words_of(names[i][:200])):
-                if flag == "dw":  # Either "depthwise" or a dilation.
+                if flag in _FLAGS_OR_NUMBERS:
                     self._setters[i] = flag
                 if field := _suspected_field(names[i], self._given):
                     self._suspects[i] = field
@@ -302,6 +307,8 @@ class SideColumns:
             default = getattr(conv, field)
             if isinstance(value, tuple):
                 value, default = set(value), set(default)
+            if "dilate" in words_of(self._names[i][:200]):  # In oneDNN, a 1 is a dilation of 2.
+                default = None
             if value not in (None, default, 0, {0}):
                 raise SideColumnError(self._names[i], _rename_hint(field))
         for i, field in self._one_use.items():

@@ -171,6 +171,7 @@ def test_a_table_may_have_no_rows(text):
             {"sh": 2, "sw": 1, "ph": 1, "pw": 0, "dh": 1, "dw": 2, "sd": "0.5"},
             {"stride": (2, 1), "pad": (1, 0), "dilation": (1, 2)},
         ),
+        ({"s": 5, "P": 52, "Q": 54}, {"s": 5}),
         ({"u": 2, "v": 1}, {"stride": (2, 1)}),
         ({"Horizontal stride": 2, "Vertical Stride": 1}, {"stride": (1, 2)}),
         ({"r": None, "s": None, "f_h": 1, "f_w": 5}, {"r": 1, "s": 5}),
@@ -226,15 +227,78 @@ def test_whole_shapes(cells, fields):
     assert problems(text) == [Conv(**BASE | fields)]
 
 
-def test_shapes_with_their_channels_last_are_refused():
-    text = 'input_shape,weight_shape\n"(8, 224, 224, 3)","(64, 7, 7, 3)"\n'
-    text += '"(8, 224, 224, 3)","(64, 7, 7, 3)"\n'
-    assert "line 2, column 'weight_shape': weight_shape 64x7x7x3 does not fit" in refusal(text)
+def with_shapes(shape, **cells):
+    return with_cells(**dict.fromkeys(BASE) | cells, input_shape=shape)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"weight_shape": "32x64x3x5"},
+        {"weight_shape": "32x3x5x64"},
+        {"weight_shape": "32x16x3x5", "groups": 4},
+        {"in_channels": 64, "k": 32, "kernel_size": "3x5"},
+    ],
+)
+def test_other_columns_show_where_a_shape_has_its_channels(cells):
+    conv = {"n": 8, "c": 64, "h": 28, "w": 20, "k": 32, "r": 3, "s": 5}
+    conv["groups"] = cells.get("groups", 1)
+    assert problems(with_shapes("8x28x20x64", **cells)) == [Conv(**conv, layout="nhwc")]
+    if cells.get("weight_shape") != "32x3x5x64":
+        assert problems(with_shapes("8x64x28x20", **cells)) == [Conv(**conv)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "cells"),
+    [
+        ("8x112x112x64", {"weight_shape": "3x3x64x64"}),  # TensorFlow's order
+        ("8x224x224x3", {"weight_shape": "3x3x3x64"}),
+        ("8x32x32x64", {"weight_shape": "64x1x3x3"}),  # 32 groups, or 64
+        ("8x28x20x64", {"weight_shape": "32x64x3x3", "layout": "nchw"}),
+        ("8x28x20x64", {"c": 20, "k": 8, "kernel_size": 3}),
+    ],
+)
+def test_shapes_that_fit_no_one_order_are_refused(shape, cells):
+    assert "channels second" in refusal(with_shapes(shape, **cells))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *("8x3x480x640", "8x1x80x3008", "8x64x120x160", "8x256x50x76", "8x18x64x48"),
+        *("8x36x32x24", "8x24x48x64", "8x72x60x80", "8x64x32x128", "8x32x81x350"),
+        *("2x1x96x160x128", "2x32x40x56x48", "8x80x3000", "8x512x64", "8x257x400"),
+    ],
+)
+def test_ordinary_shapes_are_in_pytorchs_order(shape):
+    [conv] = problems(with_shapes(shape, k=8, kernel_size=1))
+    assert (conv.n, conv.c, *conv.input_size) == tuple(map(int, shape.split("x")))
+
+
+@pytest.mark.parametrize(
+    ("names", "rows", "dilations"),
+    [
+        ("dilate_h,dilate_w", ["1,1", "0,0", "3,0"], [(2, 2), (1, 1), (4, 1)]),
+        ("dh,dw", ["1,1", "0,0"], [(2, 2), (1, 1)]),
+        ("dh,dw", ["1,1", "2,2"], [(1, 1), (2, 2)]),
+        ("dilates", ['"(1, 0)"'], [(2, 1)]),
+        ("dilate,out_h", ["1,52", "2,50"], [(2, 2), (3, 3)]),
+        ("dilate,out_h", ["1,54", "2,52"], [(1, 1), (2, 2)]),
+        ("dilation,dilate_h", ["2,1"], [(2, 2)]),
+    ],
+)
+def test_a_dilation_that_may_count_from_zero(names, rows, dilations):
+    text = f"{HEADER},{names}\n" + "".join(f"{ROW},{row}\n" for row in rows)
+    assert [conv.dilation for conv in problems(text)] == dilations
 
 
 @pytest.mark.parametrize(
     ("shape", "layout"),
-    [("8x56x56x64", None), ("8x224x160x3", None), ("8x28x20x64", "nhwc"), ("8x500x64", "nhwc")],
+    [
+        *((shape, None) for shape in ("8x56x56x64", "8x224x160x3", "8x28x20x64", "8x120x160x64")),
+        *((shape, None) for shape in ("8x64x48x256", "2x8x28x20x64", "8x500x64", "8x16000x1")),
+        *(("8x28x20x64", "nhwc"), ("8x500x64", "nhwc")),
+    ],
 )
 def test_an_input_that_may_have_its_channels_last_is_refused(shape, layout):
     text = with_cells(**dict.fromkeys("nchw"), input_shape=shape, layout=layout)
@@ -250,6 +314,7 @@ def test_pytorchs_shape_of_a_channels_last_tensor():
     "column",
     [
         *("sx=2", "py=1", "s0=2", "p1=1", "dilate_h=2", "feature_group_count=4", "cardinality=32"),
+        *("dilate_h=1", "dilates=1", "conv_dilate=1", "dilated=1", "atrous=True", "grouped=yes"),
         *("dir=bwd", "dir=B", "conv_direction=2", "conv_kind=grouped", "conv_kind=dilated"),
         *("op=aten::convolution_backward", "border_mode=full", "border_mode=1", "Ho=28"),
         *("output_size=28x28", "prec=fp16", "prec=16", "input_type=CUDNN_DATA_HALF"),

@@ -78,3 +78,26 @@ def test_another_zip_file_is_refused():
     with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
         archive.writestr("layers.csv", "n,c")
     assert "unpack it" in refusal(out.getvalue())
+
+
+PRODUCTS = [
+    ["Products", "M", "N", "K", "A Transpose"],
+    ["", 64, 16, 64, "N"],
+    [],
+    ["", 8, 8, 8, "T"],
+]
+CONVOLUTIONS = [["Convolution"], ["", *BASE], *[["", *BASE.values()], []] * 2, ["", "* a remark"]]
+RECURRENT = [["LSTM", "Hidden units", "N", "Timesteps"], [], ["", 512, 16, 25]]
+
+
+@pytest.mark.parametrize(
+    "save", [workbook, lambda r: "".join(f"{','.join(map(str, x))}\n" for x in r)]
+)
+def test_tables_of_other_work_are_passed_over(save):
+    rows = [*PRODUCTS, [], *CONVOLUTIONS, [], *RECURRENT, [], *CONVOLUTIONS]
+    found = read(save(rows))[1]
+    assert [row.conv for row in found] == [Conv(**BASE)] * 4
+    assert [row.place.split()[-1] for row in found] == ["8", "10", "20", "22"]
+    assert "A Transpose" in refusal(save(PRODUCTS))
+    faulty = [["n", "c", "h", "w", "r", "s"], [1, 2, 3, 4, 1, 1], []]
+    assert "no column for k" in refusal(save([*faulty, *CONVOLUTIONS]))
