@@ -10,6 +10,7 @@ from seer.analysis.comparison.result_set import (
     Sample,
 )
 from seer.analysis.comparison.sizes import are_sizes, size_text
+from seer.analysis.comparison.summaries import TOTALS_NOTE, is_total
 from seer.analysis.comparison.timing import Timing, from_repeats, from_std
 from seer.analysis.comparison.words import is_baseline
 from seer.core.errors import InputError, quoted
@@ -24,7 +25,6 @@ from seer.parsing.logs.contents import (
     StepSeries,
 )
 
-TOTALS_NOTE = "Rows of totals are left out."
 _LEAST_TICKS = 10
 """A duration of this many ticks of the clock is right to 10%."""
 
@@ -87,8 +87,9 @@ def _timing(result: BenchmarkResult, other_value: str | None, label: str) -> Tim
 def _benchmark_set(
     table: BenchmarkTable, label: str, runs_are_sides: bool, options: ReadOptions
 ) -> ResultSet:
-    results = [result for result in table.results if not is_totals([result.name])] or table.results
-    notes = [TOTALS_NOTE] * (len(results) < len(table.results))
+    cases = [result for result in table.results if not is_totals([result.name])] or table.results
+    notes = [TOTALS_NOTE] * (len(cases) < len(table.results))
+    results = [x for x in table.results if is_total([x.name]) or not is_totals([x.name])] or cases
     other_value = (
         None if key_of(options.time or "") in ("", key_of(table.value_name)) else options.time
     )

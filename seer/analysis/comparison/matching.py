@@ -32,7 +32,7 @@ from seer.analysis.comparison.sizes import as_number, magnitude
 from seer.analysis.comparison.summaries import drop_summaries
 from seer.analysis.comparison.timing import Timing, log_ratio_margin
 from seer.analysis.comparison.words import is_baseline
-from seer.core.errors import InputError
+from seer.core.errors import InputError, quoted
 from seer.parsing.logs.contents import BYTES, TIME_US
 
 NOISE = 0.05
@@ -189,7 +189,18 @@ class Matcher:
             contender, contender_keys, skipped_settings(baseline, baseline_keys)
         )
         if kind in ("table", "log"):
-            comparison.notes += drop_summaries(baseline_cases, contender_cases)
+            notes, totals = drop_summaries(baseline_cases, contender_cases)
+            comparison.notes += notes
+            for case, results in totals.items():
+                name = case_name(keys, case, kind)
+                total = self._judge_case((baseline, contender), (name, name), results, keys, case)
+                values = (
+                    format_value(x, total.unit) for x in (total.first_value, total.second_value)
+                )
+                comparison.notes.append(
+                    f"{quoted(name)} is no case, and is not the sum of the cases: "
+                    f"{' in A, '.join(values)} in B, a speed-up of {total.speedup:.2f}."
+                )
         if kind == "problems":
             cases, short = (
                 {case: case for case in contender_cases if case in baseline_cases},

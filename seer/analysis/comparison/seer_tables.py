@@ -4,12 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from seer.analysis.comparison.logs import TOTALS_NOTE
 from seer.analysis.comparison.plain_tables import read_plain_table
 from seer.analysis.comparison.profiles import ProfileRun, result_set_of
 from seer.analysis.comparison.result_set import ColumnRole, ReadOptions, ResultSet
 from seer.analysis.comparison.sizes import size_text
-from seer.analysis.comparison.summaries import is_summary_of_numbered
+from seer.analysis.comparison.summaries import TOTALS_NOTE, is_summary_of_numbered, totals_like_rows
 from seer.analysis.comparison.words import CONDITION_COLUMNS
 from seer.core.errors import InputError, quoted, require
 from seer.core.io.column_table import ColumnTable
@@ -150,7 +149,9 @@ def _launches(table: ColumnTable, label: str) -> ResultSet:
     return result_set_of([run], label, runs_are_sides=False)
 
 
-def _read_by_kind(records: Records, label: str, options: ReadOptions) -> ResultSet:
+def _read_by_kind(
+    records: Records, totals: list[Record], label: str, options: ReadOptions
+) -> ResultSet:
     names = set(records.names)
     if "candidate" not in names and (roles := _sweep_roles(records.names)):
         kept = [name for name in records.names if name in roles or name in (*_TIMES, "split")]
@@ -162,7 +163,16 @@ def _read_by_kind(records: Records, label: str, options: ReadOptions) -> ResultS
         return _launches(ColumnTable(records, MAX_RESULTS), label)
     if problems := _as_problems(records):
         return _problem_results(problems, label, options)
-    return read_plain_table(ColumnTable(records, MAX_RESULTS), label, options)
+
+    def with_totals() -> Iterator[Record]:
+        rows = []
+        for record in records.rows:
+            rows.append(record)
+            yield record
+        yield from totals_like_rows(totals, rows)
+
+    table = ColumnTable(records._replace(rows=with_totals()), MAX_RESULTS)
+    return read_plain_table(table, label, options)
 
 
 def read_records(records: Records, label: str, options: ReadOptions) -> ResultSet:
@@ -180,6 +190,6 @@ def read_records(records: Records, label: str, options: ReadOptions) -> ResultSe
         while totals and not above:
             yield totals.pop(0)
 
-    results = _read_by_kind(records._replace(rows=cases()), label, options)
+    results = _read_by_kind(records._replace(rows=cases()), totals, label, options)
     results.notes += [TOTALS_NOTE] * bool(totals)
     return results

@@ -9,6 +9,7 @@ from seer.analysis.comparison.names import versions_in
 from seer.analysis.comparison.outcomes import Case
 from seer.analysis.comparison.result_set import ColumnRole, ReadOptions, ResultSet
 from seer.analysis.comparison.sizes import size_text
+from seer.analysis.comparison.summaries import is_total
 from seer.analysis.comparison.words import BASELINE_WORDS, CONDITION_COLUMNS, is_side_word
 from seer.core.errors import InputError, quoted
 from seer.core.io.names import key_of, words_of
@@ -210,6 +211,9 @@ def _pairs_within(
     results: ResultSet, options: ReadOptions
 ) -> Iterator[tuple[ResultSet, ResultSet]]:
     """Yield one result set's sides in order. Of more than two, each is paired with the first."""
+    if not (options.by or _has_two_sides(results)):  # A total must not pass for a side.
+        cases = [sample for sample in results.samples if not is_total(sample.cells[:1])]
+        results = replace(results, samples=cases or results.samples)
     whole_names = options.sides and any(
         _find_value(results, column, options.sides[0]) == options.sides[0]
         for column in results.with_role(ColumnRole.NAME)

@@ -329,6 +329,41 @@ def test_a_row_that_sums_up_the_others_is_left_out_with_a_note(found, label, tim
     assert "left out" in result["notes"][0]
 
 
+@pytest.mark.parametrize(
+    ("form", "label"),
+    [
+        *(("name,time_ms\nforward,10\nbackward,20\n{},{}\n", x) for x in ("Total", "Overall")),
+        ("forward: 10 ms\nbackward: 20 ms\n{}: {} ms\n", "total"),
+    ],
+)
+def test_a_total_that_is_not_the_sum_is_no_case_but_is_checked(compare, found, form, label):
+    texts = form.format(label, 40), form.format(label, 80)
+    result = found(*texts)
+    assert speedups(result) == {"forward": 1, "backward": 1}
+    assert any("40.0 ms in A, 80.0 ms in B" in note for note in result["notes"])
+    done = compare(*texts, flags=GATE)
+    assert done.returncode == 1 and label in done.stderr
+    assert compare(texts[0], texts[0].rpartition(label)[0], flags=GATE).returncode == 0
+
+
+def test_a_sum_that_is_not_the_sum_is_a_case_with_a_note(found):
+    result = found("name,old_ms,new_ms\nAdd,1,1\nMul,1,1\nSum,7,14\n")
+    assert speedups(result)["Sum"] == 0.5 and "so it is a case" in result["notes"][0]
+
+
+def test_a_total_is_no_side(found):
+    for text in (
+        "name,time_ms\nold,10\nnew,5\nTotal,20\n",
+        "name,impl,time_ms\na,old,10\na,new,5\nTotal,both,20\n",
+    ):
+        assert list(speedups(found(text)).values()) == [2]
+
+
+def test_a_second_table_with_other_columns_is_refused(compare):
+    text = "name,M,N,time_ms\na,1,2,3\nb,2,2,3\n\nlayer,W,fwd_ms,\nc,5,6,\n"
+    assert_refused(compare(text, text), "line 5", "another table starts here")
+
+
 def test_summaries_of_groups_and_of_numbered_rows(found):
     rows = "".join(
         f"{net},stem,1,2\n{net},head,3,4\n{net},Sum,4,6\n{net},Mean,2,3\n" for net in "pq"
