@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from network_sources import audio, images, libraries, volumes
 from network_sources.outlines import NetworkSource
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from seer.core.problem import format_axes
+from seer.core.torch_private import TorchDispatchMode
 
 ZOO = Path(__file__).resolve().parents[1] / "seer" / "generation" / "zoo"
 

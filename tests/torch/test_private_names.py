@@ -100,7 +100,7 @@ def test_no_other_module_uses_a_private_name():
     uses_pytorch = re.compile(r"""^\s*(import|from) torch\b|["']torch["'.]""", re.MULTILINE)
     found = {
         str(path.relative_to(ROOT)): names
-        for path in (ROOT / "seer").rglob("*.py")
+        for path in (*(ROOT / "seer").rglob("*.py"), *(ROOT / "tools").rglob("*.py"))
         if uses_pytorch.search(source := path.read_text()) and (names := private_names_in(source))
     }
     assert found.pop("seer/core/torch_private.py")
