@@ -1,6 +1,9 @@
 """A trace reads the user's optimizer, and leaves all that the user owns as it was."""
 
 import copy
+import os
+import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -58,6 +61,59 @@ def test_saving_does_nothing_in_the_tracing_thread(tmp_path):
     assert path.read_text() == "kept" and torch.load(tmp_path / "other.pt") == 3
     torch.save(4, path)
     assert torch.load(path) == 4
+
+
+def save_into(stream):
+    with stream:
+        torch.save(3, stream)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def save_atomically(path):
+    descriptor, name = tempfile.mkstemp(dir=path.parent)
+    save_into(os.fdopen(descriptor, "wb"))
+    os.replace(name, path)  # noqa: PTH105
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: save_into(open(path, "wb")),  # noqa: PTH123, SIM115
+        lambda path: save_into(path.with_name("link").open("wb")),
+        lambda path: save_into(path.with_name("new.pt").open("wb")),
+        lambda path: save_into(os.fdopen(os.open(path, os.O_WRONLY | os.O_TRUNC), "wb")),
+        lambda path: (path.write_text("1"), 1 / (path.read_text() == "1")),
+        lambda path: (torch.save(3, new := path.with_name("new")), new.replace(path)),
+        lambda path: path.rename(path.with_name("old.pt")),
+        lambda path: path.unlink(),
+        lambda path: shutil.rmtree(path.parent),
+        save_atomically,
+    ],
+)
+def test_a_step_loses_no_file(tmp_path, change):
+    (path := tmp_path / "checkpoint.pt").write_text("kept")
+    (link := tmp_path / "link").symlink_to(path)
+    predict(layers(), step=lambda model, x: (change(path), model(x))[1])
+    assert path.read_text() == "kept" and set(tmp_path.iterdir()) == {path, link}
+
+
+def test_a_step_can_fill_a_cache_and_add_to_a_log(tmp_path):
+    (log := tmp_path / "log").write_text("1")
+    kept = []
+
+    def step(model, x):
+        with tempfile.TemporaryDirectory(dir=tmp_path) as folder, log.open("a") as stream:
+            (part := tmp_path / folder / "part").write_text("weights")
+            part.rename(tmp_path / "cache")
+            stream.write("2")
+        kept.append(open)
+        return model(x)
+
+    predict(layers(), step=step)
+    assert {x.name: x.read_text() for x in tmp_path.iterdir()} == {"log": "12", "cache": "weights"}
+    kept[0](log, "w").close()
+    assert not log.read_text()
 
 
 @pytest.mark.parametrize(("to_none", "fails"), [(True, False), (False, False), (True, True)])

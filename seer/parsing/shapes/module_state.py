@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from seer.core import torch_private
 from seer.core.torch_tensors import tensors_in
 from seer.parsing.shapes.module_autocast import replacing_in_thread
+from seer.parsing.shapes.module_files import keeping_files
 
 _SETTERS = {
     **{getattr(Tensor, name).__set__: name for name in ("grad", "data", "requires_grad")},
@@ -136,6 +137,7 @@ class UserState:
         """Undo this thread's changes at the end, and let its `torch.save` do nothing until then."""
         with ExitStack() as stack:
             stack.callback(self._restore)
+            stack.enter_context(keeping_files())
             stack.enter_context(self._watching_groups())
             patches: list[tuple[object, str, Callable[..., Any]]] = [
                 (nn.Module, "__init__", self._create_module),
