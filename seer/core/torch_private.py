@@ -261,3 +261,20 @@ def clear_cublas_workspaces() -> None:
     """Free the workspace that PyTorch keeps for each cuBLAS handle, if this PyTorch can."""
     with suppress(SeerError):
         _clear_cublas_workspaces()
+
+
+# Attention.
+VARLEN_ATTENTION = "_varlen_attn"
+"""The name of the operator behind `varlen_attn`."""
+
+
+def flex_attention_on_cpu() -> Any:
+    """Return a context in which `flex_attention` can train on a CPU, and compiles nothing."""
+    from unittest import mock
+
+    return mock.patch.multiple(
+        "torch.nn.attention.flex_attention",
+        create=True,
+        _validate_device=lambda *_: None,
+        _FLEX_ATTENTION_DISABLE_COMPILE_DEBUG=True,
+    )

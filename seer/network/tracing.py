@@ -13,7 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from seer.core import torch_private
 from seer.core.errors import InputError
 from seer.core.torch_tensors import tensors_in
-from seer.network import fusion, placeholder_ops
+from seer.network import attention, fusion, placeholder_ops
 from seer.network.operators.calls import contiguous_meta
 from seer.network.operators.lowering import DeviceOp, OpLowering
 from seer.network.operators.recording import OpRecorder
@@ -33,18 +33,6 @@ _ALWAYS_NCHW = (
 )
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Run attention in a fused kernel wherever a GPU would. Dropout is part of that kernel."""
-    kwargs |= dict(zip(("attn_mask", "dropout_p", "is_causal"), args, strict=False))
-    mask = None if kwargs.get("attn_mask") is None else kwargs["attn_mask"].detach()
-    if query.dim() == 4 and query.shape[-1] != value.shape[-1] and query.shape[1] == key.shape[1]:
-        flags = query.requires_grad, 0.0, kwargs.get("is_causal", False)
-        result: Tensor = torch_private.efficient_attention(query, key, value, None, *flags)[0]
-        return result
-    kwargs |= {"dropout_p": 0.0, "attn_mask": mask}
-    return F.scaled_dot_product_attention(query, key, value, **kwargs)
-
-
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
     """Run a layer norm in place of the GPU's fused RMS norm, which is a variant of its kernel."""
     if weight is None or weight.dtype == input.dtype:
@@ -59,13 +47,13 @@ def _call_as_on_gpu(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     """
     if func in placeholder_ops.RECURRENT_FUNCTIONS and not kwargs:
         return placeholder_ops.recurrent_placeholder(func, *args)
-    if getattr(func, "__name__", "") == "flex_attention":
-        raise InputError("flex_attention cannot be timed: use scaled_dot_product_attention instead")
     if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
         if not kwargs["inplace"]:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
     elif func is F.scaled_dot_product_attention:
-        func = _attention
+        func = attention.scaled_dot_product
+    elif getattr(func, "__name__", "").partition(".")[0] == torch_private.VARLEN_ATTENTION:
+        return attention.variable_length(*args)
     elif func in (F.rms_norm, torch.rms_norm):
         func = _rms_norm
     elif func is F.group_norm:
@@ -97,6 +85,9 @@ class _StepTracer:
         self.ops: list[StepOp] = []
         self.flows: list[fusion.Flow] = []
         """The tensors that each of `ops` reads and writes."""
+        self.warnings: set[str] = set()
+        self._is_compiled = False
+        """Whether the latest operator was called in compiled code."""
         self._host_calls = 0
         self._repeats, self._later_repeats = 1, step.accumulate - 1
         self._resident: dict[int, int] = {}
@@ -148,6 +139,7 @@ class _StepTracer:
         self._add_resident(tensors_in([op.args, op.kwargs]))
         self._host_calls += 1
         layer, compiled, backward = self._locate(op)
+        self._is_compiled = compiled
         is_read_back = op.function.name() == "aten::_local_scalar_dense"
         if is_read_back and self.ops and isinstance(op.args[0], torch_private.FakeTensor):
             self.ops[-1] = self.ops[-1]._replace(is_awaited=True)
@@ -167,6 +159,13 @@ class _StepTracer:
             self.ops.append(StepOp(device_op, *place, host_calls=self._host_calls))
             self.flows.append(fusion.Flow(compiled, [args, *keywords.values()], results))
             self._host_calls = 0
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call a function of PyTorch as a GPU would run it."""
+        if getattr(func, "__name__", "") != "flex_attention":
+            return _call_as_on_gpu(func, args, kwargs)
+        args[0].detach()  # Observing an operator tells whether this code is compiled.
+        return attention.flex(args, self._is_compiled, self.warnings)
 
     def end_batch(self) -> None:
         """Let the next batch stand for all that add their gradients to those of the first."""
@@ -278,7 +277,8 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         if step.dtype:
             layer.to(DTYPES.get(step.dtype, torch.float32))
         layer.initialize_parameters = partial(tracer.run_untraced, layer.initialize_parameters)
-    run = run_step(network, step, tracer.observe, _call_as_on_gpu, tracer.end_batch)
+    with torch_private.flex_attention_on_cpu():
+        run = run_step(network, step, tracer.observe, tracer.call, tracer.end_batch)
     if run.stopped_by and not tracer.ops:
         raise InputError(f"{network.name}: {run.why_stopped}: give example tensors in Python")
     ops, trained = tracer.ops, tracer.trained(module) if step.train else []
@@ -313,5 +313,5 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         compiled=compiled,
         feature_widths=frozenset(size for item in matrices for size in item.shape),
         missing=missing,
-        warnings=[*partial_warnings, *run.autocast.warnings],
+        warnings=[*partial_warnings, *run.autocast.warnings, *tracer.warnings],
     )

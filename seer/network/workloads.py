@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seer.core.errors import InputError, require
+from seer.core.io.names import word_set, words_of
 from seer.core.io.source import name_of
 from seer.core.problem import Conv
 from seer.network.operators.lowering import pass_op
@@ -26,6 +27,7 @@ _NOT_A_NETWORK = (
     "timm:NAME, hf:CONFIG or file.py:factory, and `seer advise` takes a log"
 )
 _RECORDED = "{} is a recorded step, whose input, batch and other settings cannot be changed"
+_SIDE_INPUT_WORDS = word_set("mask masks bias pos position positions rope rotary freqs cos sin")
 
 
 class StepChange(NamedTuple):
@@ -42,9 +44,29 @@ class StepChange(NamedTuple):
 Tracer = Callable[[StepOptions], TracedStep]
 
 
+def _is_shared_by(item: InputSpec, other: InputSpec) -> bool:
+    """Return whether an input has no batch, but holds for each sample of another input.
+
+    Its first size is then 1 or one of a sample's. It is also named like a mask or positions, or
+    has the sizes of a vector or of a square mask over a sample's axis.
+    """
+    first, sample = item.sizes[0], other.sizes[1:]
+    if other.sizes[:1] in ((), (first,)) or (first != 1 and first not in sample):
+        return False
+    names = [x.name or getattr(x.example, "name", "") for x in (item, other)]
+    is_side, is_other_side = (not _SIDE_INPUT_WORDS.isdisjoint(words_of(x)) for x in names)
+    if is_side != is_other_side:
+        return is_side
+    *outer, last = item.sizes
+    is_square = outer[-1:] == [last] and set(outer[:-1]) <= {1} and last in sample
+    return len(sample) > 1 and is_square if outer else bool(sample)
+
+
 def _leading(inputs: Sequence[InputSpec]) -> int:
-    """Return the index of the input that states the batch size: the first that is no scalar."""
-    return next((index for index, item in enumerate(inputs) if item.sizes), 0)
+    """Return the index of the input that states the batch size: the first that has a batch."""
+    tensors = {index: item for index, item in enumerate(inputs) if item.sizes}
+    batched = (i for i, x in tensors.items() if not any(_is_shared_by(x, y) for y in inputs))
+    return next(batched, next(iter(tensors), 0))
 
 
 def _with_batch(inputs: Sequence[InputSpec], batch: int | None) -> tuple[InputSpec, ...]:
@@ -87,7 +109,7 @@ class Trace:
 
     @property
     def input_sizes(self) -> Sizes:
-        """The sizes of the first input that is no scalar."""
+        """The sizes of the first input that has a batch."""
         return self.step.inputs[_leading(self.step.inputs)].sizes
 
     @property

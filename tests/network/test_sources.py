@@ -12,7 +12,6 @@ from tests.conftest import assert_refused
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
-from torch.nn.attention.flex_attention import flex_attention  # noqa: E402
 
 from tests.network import networks  # noqa: E402
 
@@ -85,8 +84,6 @@ def test_rms_norm_and_attention_run_as_fused_kernels():
         lambda x: attend(x, x[:, :2], x[:, :2], enable_gqa=True, is_causal=True),
     ):
         assert operators(networks.Calling(function), (2, 8, 128, 64), dtype="bf16") == {"attention"}
-    with pytest.raises(InputError, match="flex_attention cannot be timed"):
-        operators(networks.Calling(lambda x: flex_attention(x, x, x)), (2, 8, 128, 64))
 
 
 def test_a_recurrent_layer_keeps_its_gates_and_takes_packed_sequences():
@@ -150,6 +147,47 @@ def test_the_batch_is_that_of_the_first_input_that_is_no_scalar():
     assert predict(8).batch == 8 and predict(8, batch=32) == predict(32)
     with pytest.raises(InputError, match="every input is a scalar"):
         network.predict(nn.ReLU(), torch.tensor(2.0), "H100", batch=32)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        *(("mask", sizes) for sizes in [(50, 50), (1, 1, 50, 50), (1, 50)]),
+        *(("rope_cos", (50, 16)), ("other", (50, 50)), ("other", (64,)), ("timestep", (1,))),
+    ],
+)
+def test_an_input_without_a_batch_does_not_give_the_batch(name, sizes):
+    class Masked(nn.Linear):
+        def forward(self, x, **others):
+            assert others[name].shape == sizes
+            return super().forward(x)
+
+    def predict(rows, **options):
+        inputs = {name: torch.ones(sizes), "x": torch.ones(rows, 50, 64)}
+        return network.predict(Masked(64, 64), inputs, "H100", **options)
+
+    assert [predict(rows).batch for rows in (1, 8)] == [1, 8]
+    assert predict(8, batch=32) == predict(32)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "batch"),
+    [
+        ({"mask": (8, 50), "input_ids": (8, 50)}, 8),
+        ({"mask": (50, 50), "input_ids": (8, 50)}, 8),
+        ({"input_ids": (1, 50), "mask": (50, 50)}, 1),
+        ({"mask": (8, 32, 32), "weights": (10,)}, 8),
+        ({"image": (1, 3, 32, 32), "boxes": (20, 5)}, 1),
+        ({"x": (64, 64), "prototypes": (10, 64)}, 64),
+    ],
+)
+def test_the_batch_among_inputs_of_other_sizes(inputs, batch):
+    class Sums(nn.Module):
+        def forward(self, **tensors):
+            return [item.sum() for item in tensors.values()]
+
+    given = {name: torch.ones(sizes) for name, sizes in inputs.items()}
+    assert network.trace(Sums(), given).batch == batch
 
 
 def test_a_config_that_names_an_unknown_class_is_refused(monkeypatch, tmp_path):

@@ -20,7 +20,7 @@ from seer.core import torch_private
 _LOWER = """conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
     convolution prelu addmm addmv addr matmul rmatmul einsum mm mv linalg_vecdot linear addbmm
     baddbmm bmm linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell lstm gru rnn_tanh
-    rnn_relu scaled_dot_product_attention"""
+    rnn_relu scaled_dot_product_attention flex_attention"""
 _FLOAT32 = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rdiv rtruediv rsqrt
     sinh tan pow rpow square softplus layer_norm native_layer_norm group_norm cosine_similarity
     poisson_nll_loss cosine_embedding_loss nll_loss hinge_embedding_loss kl_div l1_loss

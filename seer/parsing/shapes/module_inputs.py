@@ -21,6 +21,8 @@ class Example:
     """A copy of an example tensor, which is on the meta device unless its values are kept."""
 
     tensor: Tensor
+    name: str = ""
+    """Its key in the nearest dict or dataclass around it."""
 
     def values(self, sizes: Sequence[int]) -> Tensor | None:
         """Return the values, repeated or cut to another batch size, or None if they are unknown."""
@@ -34,19 +36,19 @@ class Example:
         return old.detach()[torch.arange(sizes[0]) % len(old)]
 
 
-def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Return a copy of a nesting, with `change` applied to each object of a kind in it."""
+def _mapped(value: Any, kind: type, change: Callable[[Any, str], Any], name: str = "") -> Any:
+    """Return a copy of a nesting, with `change` applied to each object of a kind and its key."""
     if isinstance(value, kind):
-        return change(value)
+        return change(value, name)
     if isinstance(value, Mapping):
-        return {key: _mapped(item, kind, change) for key, item in value.items()}
+        return {key: _mapped(item, kind, change, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_mapped(item, kind, change) for item in value]
+        items = [_mapped(item, kind, change, name) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if is_dataclass(value) and not isinstance(value, type):
         value = copy.copy(value)
-        for field in fields(value):
-            object.__setattr__(value, field.name, _mapped(getattr(value, field.name), kind, change))
+        for key in (field.name for field in fields(value)):
+            object.__setattr__(value, key, _mapped(getattr(value, key), kind, change, key))
     return value
 
 
@@ -54,7 +56,7 @@ def described(given: Any) -> tuple[tuple[InputSpec, ...], Any]:
     """Return an input for each example tensor, and the nesting that `arguments` fills again."""
     inputs: list[InputSpec] = []
 
-    def describe(tensor: Tensor) -> Example:
+    def describe(tensor: Tensor, name: str) -> Example:
         if tensor.layout != torch.strided or tensor.is_nested:
             raise InputError("an example input must be a dense tensor, not a sparse or nested one")
         limit = _MAX_KEPT_FLOATS if tensor.is_floating_point() else _MAX_KEPT_INDICES
@@ -62,7 +64,7 @@ def described(given: Any) -> tuple[tuple[InputSpec, ...], Any]:
             kept = torch.empty_like(tensor, device="meta")
         else:
             kept = tensor.detach().to("cpu", copy=True)
-        example = Example(kept.requires_grad_(tensor.requires_grad))
+        example = Example(kept.requires_grad_(tensor.requires_grad), name)
         inputs.append(InputSpec(None, tuple(tensor.shape), example=example))
         return example
 
@@ -89,7 +91,8 @@ def arguments(
     pairs = list(zip(inputs, tensors, strict=True))
     if nesting is None:
         return [x for spec, x in pairs if not spec.name], {s.name: x for s, x in pairs if s.name}
-    filled = _mapped(nesting, Example, {spec.example: x for spec, x in pairs}.__getitem__)
+    tensor_of = {spec.example: x for spec, x in pairs}
+    filled = _mapped(nesting, Example, lambda example, _: tensor_of[example])
     if isinstance(filled, dict):
         return (), filled
     if isinstance(filled, list):
