@@ -266,6 +266,12 @@ def clear_cublas_workspaces() -> None:
 # Attention.
 VARLEN_ATTENTION = "_varlen_attn"
 """The name of the operator behind `varlen_attn`."""
+CAUSAL_MASK_CHECKS = [
+    name for name in ("_detect_is_causal_mask",) if hasattr(nn.modules.transformer, name)
+]
+"""The function with which `nn.Transformer` compares a mask's values to a causal mask's."""
+GROUPED_MATMUL = "_grouped_mm"
+"""The name of the operator that runs the experts of a mixture of experts."""
 
 
 def flex_attention_on_cpu() -> Any:

@@ -25,7 +25,7 @@ class _Shortened(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, length: int) -> Tensor:
-        ctx.layout = tensor.shape, sorted(range(4), key=lambda axis: -tensor.stride(axis))
+        ctx.layout = tensor.shape, sorted(range(4), key=tensor.stride().__getitem__)[::-1]
         return tensor[:, :, :length]
 
     @staticmethod

@@ -52,6 +52,17 @@ def resolve_placeholder(op: DeviceOp) -> DeviceOp:
     return op._replace(call=call, flops=flops, launches=launches)
 
 
+def grouped_matmul(x: Tensor, weights: Tensor) -> Tensor:
+    """Replace the product of each row with its own expert's matrix, whichever that is."""
+    sizes = [*x.shape[:-1], weights.shape[-1]]
+    flops = 2 * x.numel() * weights.shape[-1]
+    y: Tensor = placeholder([x, weights], "grouped_mm", sizes, x.dtype, flops, 1)
+    if y.grad_fn:
+        kept = [x, weights]
+        y.grad_fn.register_hook(lambda *_: kept.clear())
+    return y
+
+
 def recurrent_work(x: Tensor, weights: Sequence[Tensor], steps: int) -> tuple[int, int]:
     """Return a recurrent layer's FLOPs and launches. Each step runs a matmul and then its gates."""
     return 2 * x.shape[:-1].numel() * sum(item.numel() for item in weights), 2 * steps

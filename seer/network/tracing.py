@@ -47,13 +47,16 @@ def _call_as_on_gpu(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     """
     if func in placeholder_ops.RECURRENT_FUNCTIONS and not kwargs:
         return placeholder_ops.recurrent_placeholder(func, *args)
+    name = getattr(func, "__name__", "").partition(".")[0]
     if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
         if not kwargs["inplace"]:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
     elif func is F.scaled_dot_product_attention:
         func = attention.scaled_dot_product
-    elif getattr(func, "__name__", "").partition(".")[0] == torch_private.VARLEN_ATTENTION:
+    elif name == torch_private.VARLEN_ATTENTION:
         return attention.variable_length(*args)
+    elif name == torch_private.GROUPED_MATMUL and len(args) > 1 and args[1].dim() == 3:
+        return placeholder_ops.grouped_matmul(*args[:2])
     elif func in (F.rms_norm, torch.rms_norm):
         func = _rms_norm
     elif func is F.group_norm:

@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections import UserDict
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -39,6 +41,44 @@ def test_example_tensors_keep_their_nesting_and_the_values_that_steer_a_step():
     by_keyword = network.predict(Nested(64, 64), inputs=keywords, gpu="H100", train=True)
     assert by_position == by_keyword and by_keyword.batch == 4 and not by_keyword.missing
     assert network.predict(Nested(64, 64), keywords, "H100", train=True, batch=10).batch == 10
+
+
+class Encoding(UserDict):
+    x = property(lambda self: self["x"])
+
+
+@pytest.mark.parametrize("holder", [make_dataclass("Batch", ["x"]), SimpleNamespace, Encoding])
+def test_examples_may_be_attributes_of_an_object(holder):
+    batch = holder(x=(x := torch.ones(8, 64)))
+    assert network.trace(networks.Calling(lambda item: item.x + 1), (batch,)).batch == 8
+    assert batch.x is x
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        {"mask": nn.Transformer.generate_square_subsequent_mask(100)},
+        {"src_key_padding_mask": torch.zeros(8, 100).bool()},
+    ],
+)
+def test_pytorchs_transformer_takes_masks(mask):
+    module = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, batch_first=True), 1)
+    report = network.predict(module, mask | {"src": torch.ones(8, 100, 64)}, "H100")
+    assert "attention" in {row.operator for row in report.layers}
+    assert report.batch == 8 and not report.missing
+
+
+def test_a_mixture_of_experts_has_the_arithmetic_of_one_expert():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.empty(4, 64, 32))
+
+        def forward(self, x):
+            return torch._grouped_mm(x, self.weight, offs=x[:4, 0].int())
+
+    trace = network.trace(Experts(), (128, 64), train=True)
+    assert sum(op.device_op.flops for op in trace.ops) == 3 * 2 * 128 * 64 * 32
 
 
 def test_an_example_is_like_its_sizes_and_keeps_its_layout():

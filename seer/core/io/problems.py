@@ -32,7 +32,7 @@ from seer.core.problem import Conv, as_cudnn_runs_it
 
 _candidate_name = lru_cache(maxsize=4096)(candidate_name)
 _SAMPLE_ROWS = 100
-_ZERO = re.compile(r"^0|[(\[x* ]0|[(\[].*,0")
+_ZERO = re.compile(r"(^|[(\[x* ]|[(\[].*,)0(?![0-9])")
 
 
 def _fields(place: str, names: tuple[str, ...], carried: tuple[str, ...]) -> Sequence[str | None]:
@@ -173,7 +173,7 @@ class _RowReader:
             return self._conv(from_zero, cells)
         readings = []
         for reading in dict(values), from_zero:
-            with suppress(SideColumnError):
+            with suppress(InputError):
                 readings.append(self._conv(reading, cells))
         if len(readings) > 1:
             raise SideColumnError(

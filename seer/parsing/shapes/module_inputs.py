@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,7 +43,13 @@ def _mapped(value: Any, kind: type, change: Callable[[Any, str], Any], name: str
     if isinstance(value, kind):
         return change(value, name)
     if isinstance(value, Mapping):
-        return {key: _mapped(item, kind, change, str(key)) for key, item in value.items()}
+        # A subclass may offer its items as attributes, as a tokenizer's output does.
+        new = copy.copy(value) if isinstance(value, dict | UserDict) else {}
+        for key, item in value.items():
+            new[key] = _mapped(item, kind, change, str(key))
+        return new
+    if isinstance(value, SimpleNamespace):
+        return SimpleNamespace(**_mapped(vars(value), kind, change))
     if isinstance(value, list | tuple):
         items = [_mapped(item, kind, change, name) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
@@ -76,7 +84,7 @@ def described(given: Any) -> tuple[tuple[InputSpec, ...], Any]:
 
 def listed_samples(nesting: Any) -> int:
     """Return the batch size if the first argument is a list of images, as a detector's, or 0."""
-    first = next(iter(nesting.values())) if isinstance(nesting, dict) else nesting
+    first = next(iter(nesting.values())) if isinstance(nesting, Mapping) else nesting
     first = first[0] if type(nesting) is tuple else first
     is_listed = isinstance(first, list) and all(
         isinstance(item, Example) and item.tensor.dim() == 3 for item in first
@@ -93,8 +101,8 @@ def arguments(
         return [x for spec, x in pairs if not spec.name], {s.name: x for s, x in pairs if s.name}
     tensor_of = {spec.example: x for spec, x in pairs}
     filled = _mapped(nesting, Example, lambda example, _: tensor_of[example])
-    if isinstance(filled, dict):
-        return (), filled
+    if isinstance(filled, Mapping):
+        return (), dict(filled)
     if isinstance(filled, list):
         try:
             inspect.signature(module.forward).bind(filled)

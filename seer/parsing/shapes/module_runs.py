@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from math import prod
 from types import FunctionType
@@ -260,6 +260,23 @@ def _disabled(logger: logging.Logger) -> Iterator[None]:
 
 
 @contextmanager
+def _transformers_without_values() -> Iterator[None]:
+    """Keep `nn.Transformer` from the shortcuts that need a mask's values."""
+
+    def is_causal(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with suppress(*torch_private.DATA_DEPENDENT_ERRORS):
+            return original(*args, **kwargs)
+        return False
+
+    with ExitStack() as stack:
+        mha = torch.backends.mha
+        stack.enter_context(replacing_in_thread(mha, "get_fastpath_enabled", lambda _: False))
+        for name in torch_private.CAUSAL_MASK_CHECKS:
+            stack.enter_context(replacing_in_thread(nn.modules.transformer, name, is_causal))
+        yield
+
+
+@contextmanager
 def _idle_optimizers(stepped: list[torch.optim.Optimizer]) -> Iterator[None]:
     """List the optimizers that this thread steps, and hide their weights from them meanwhile."""
     thread, hidden = threading.get_ident(), {}
@@ -335,6 +352,7 @@ def run_step(
         torch.compiler.set_stance("force_eager"),
         observer.user_state.preserved(),
         _idle_optimizers(run.optimizers),
+        _transformers_without_values(),
         run.autocast.taking_over(),
         replacing_in_thread(torch.cuda, "synchronize", synchronize),
     ):

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from seer.core.errors import InputError, quoted
@@ -95,7 +96,7 @@ def refuse_scalar_values(inputs: Sequence[InputSpec]) -> None:
 
 
 def _holds_tensors(value: Any) -> bool:
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping | SimpleNamespace) or hasattr(value, "__dataclass_fields__"):
         return True
     if isinstance(value, list | tuple):
         return any(map(_holds_tensors, value))
