@@ -223,7 +223,7 @@ def fields_of(names: tuple[str, ...], carried: tuple[str, ...] = ()) -> Sequence
                 fields[i] = weak
     if not any(str(field).startswith("dilation") for field in fields):
         for i, name in enumerate(names):
-            if dilate := DILATE.fullmatch(bare_key(name)):
+            if (dilate := DILATE.fullmatch(bare_key(name))) and "dilated" not in name.lower():
                 fields[i] = f"dilation_{dilate[1]}".rstrip("_")
     _add_short_names(names, fields)
 

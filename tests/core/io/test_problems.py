@@ -172,6 +172,7 @@ def test_a_table_may_have_no_rows(text):
             {"stride": (2, 1), "pad": (1, 0), "dilation": (1, 2)},
         ),
         ({"s": 5, "P": 52, "Q": 54}, {"s": 5}),
+        ({"dilated": "False", "grouped": 0}, {}),
         ({"u": 2, "v": 1}, {"stride": (2, 1)}),
         ({"Horizontal stride": 2, "Vertical Stride": 1}, {"stride": (1, 2)}),
         ({"r": None, "s": None, "f_h": 1, "f_w": 5}, {"r": 1, "s": 5}),
