@@ -261,3 +261,26 @@ def clear_cublas_workspaces() -> None:
     """Free the workspace that PyTorch keeps for each cuBLAS handle, if this PyTorch can."""
     with suppress(SeerError):
         _clear_cublas_workspaces()
+
+
+# Attention.
+VARLEN_ATTENTION = "_varlen_attn"
+"""The name of the operator behind `varlen_attn`."""
+CAUSAL_MASK_CHECKS = [
+    name for name in ("_detect_is_causal_mask",) if hasattr(nn.modules.transformer, name)
+]
+"""The function with which `nn.Transformer` compares a mask's values to a causal mask's."""
+GROUPED_MATMUL = "_grouped_mm"
+"""The name of the operator that runs the experts of a mixture of experts."""
+
+
+def flex_attention_on_cpu() -> Any:
+    """Return a context in which `flex_attention` can train on a CPU, and compiles nothing."""
+    from unittest import mock
+
+    return mock.patch.multiple(
+        "torch.nn.attention.flex_attention",
+        create=True,
+        _validate_device=lambda *_: None,
+        _FLEX_ATTENTION_DISABLE_COMPILE_DEBUG=True,
+    )
