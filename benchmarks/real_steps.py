@@ -11,13 +11,16 @@ Each part measures in a fresh process for every step, and prints a row as it fin
 
 It needs timm, torchvision, transformers, diffusers and MONAI. With `--out`, rows are added to a
 file, those that it has are not measured again, and the summary covers them all. So repeat a command
-that has a `--budget` until it says that nothing is left.
+that has a `--budget` until it says that nothing is left. With `--measured` and `--gpu`, the first
+two parts need no GPU.
 
 example:
   python benchmarks/real_steps.py eager --out real.jsonl --budget 200
+  python benchmarks/real_steps.py eager --measured data/h200/workloads.csv --gpu H200
 """
 
 import argparse
+import csv
 import json
 import math
 import time
@@ -135,9 +138,25 @@ def with_batch(workload: Workload, batch: int) -> Workload:
     return workload._replace(input_sizes=tuple((batch, *s[1:]) for s in workload.input_sizes))
 
 
-def check_step(workload: Workload, gpu: str | None, compiled: bool = False) -> Row:
+def measured_steps(path: Path, setup: str) -> dict[str, Row]:
+    """Read one set-up's steps from the output of workloads.py."""
+    columns = {"device_us": "device_ms", "step_us": "wall_ms", "peak_bytes": "peak_mib"}
+    return {
+        row["network"]: {
+            key: float(row[name]) * (1 << 20 if name == "peak_mib" else 1e3)
+            for key, name in columns.items()
+            if row[name]
+        }
+        for row in csv.DictReader(path.read_text().splitlines())
+        if row["setup"] == setup
+    }
+
+
+def check_step(
+    workload: Workload, gpu: str | None, measured: Row | None = None, compiled: bool = False
+) -> Row:
     report = in_worker(partial(Predictor, workload, gpu, compiled), "predict")
-    measured: Row = in_worker(partial(Runner, workload, compiled=compiled), "measure")
+    measured = measured or in_worker(partial(Runner, workload, compiled=compiled), "measure")
     errors = {f"{key} error": getattr(report, key) / truth - 1 for key, truth in measured.items()}
     return (
         measured | errors | {"in interval": report.low_us <= measured["step_us"] <= report.high_us}
@@ -198,7 +217,7 @@ def check_speed(workload: Workload, gpu: str | None) -> Row:
     return {"cpu_s": time.process_time() - start}
 
 
-PARTS: dict[str, tuple[Callable[[Workload, str | None], Row], dict[str, Workload]]] = {
+PARTS: dict[str, tuple[Callable[..., Row], dict[str, Workload]]] = {
     "eager": (check_step, WORKLOADS),
     "compiled": (partial(check_step, compiled=True), WORKLOADS),
     "batch": (check_batch, WORKLOADS),
@@ -230,18 +249,24 @@ def main() -> None:
     parser.add_argument(
         "--budget", type=float, default=math.inf, help="seconds to start networks in"
     )
+    parser.add_argument("--measured", type=Path, metavar="CSV", help="steps from workloads.py")
     args = parser.parse_args()
+    setups = {"eager": "default", "compiled": "compiled"}
+    if args.measured and args.part not in setups:
+        parser.error("--measured goes with eager or compiled")
+    steps = measured_steps(args.measured, setups[args.part]) if args.measured else {}
     check, workloads = PARTS[args.part]
     lines = args.out.read_text().splitlines() if args.out and args.out.exists() else []
     rows = [row for row in map(json.loads, lines) if row["part"] == args.part]
     done, deadline = {row["network"] for row in rows}, time.monotonic() + args.budget
     left = [name for name in workloads if name in (args.networks or workloads) and name not in done]
+    left = [name for name in left if name in (steps or left)]
     if args.part == "advice":
         timing.build_extension()
     while left and time.monotonic() < deadline:
         row = {"part": args.part, "network": (name := left.pop(0))}
         try:
-            row |= check(workloads[name], args.gpu)
+            row |= check(workloads[name], args.gpu, *[steps[name]] if steps else [])
         except WorkerError as error:
             row["failure"] = str(error)
         rows.append(row)

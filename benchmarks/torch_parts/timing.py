@@ -112,6 +112,6 @@ def convolution_sizes(step: Step) -> list[tuple[tuple[int, ...], ...]]:
     """Return the input's and the weight's size for each forward convolution of a step."""
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
-        step()
+        synchronized_ms(step)
     events = [event for event in profile.events() or () if event.name == "aten::_convolution"]
     return [tuple(map(tuple, event.input_shapes[:2])) for event in events]
