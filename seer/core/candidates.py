@@ -6,6 +6,9 @@ A *candidate* is one way for cuDNN to run a convolution. There are two *levels* 
 - `engine`: an engine of the graph API with its knobs, such as `eng62_k2=5_k13=1`. cuDNN calls
   that an engine config.
 
+A *rewrite* runs another formulation of the problem, usually around an engine. Its name joins both,
+as in `merge_groups=4+eng62_k2=5`. `seer/rewrites` defines them, and says how to add one.
+
 A *kernel variant* is an engine with only the knobs that select its kernel. Its split-K knobs are
 written as `*`, as in `eng65_k2=4_k17=*`.
 
@@ -30,6 +33,8 @@ from typing import NamedTuple
 from seer.core.errors import InputError, quoted
 
 LEVELS = ("algo", "engine")
+REWRITE = "rewrite"
+"""The level of rewrites. They are not in `LEVELS`, since no model is trained on them."""
 BEST = "best"
 """Stands for the fastest candidate, in timings that do not say which one ran."""
 
@@ -55,6 +60,7 @@ _ENUM_PREFIX = re.compile(r"^CUDNN_CONVOLUTION_(FWD|BWD_DATA|BWD_FILTER)_(ALGO_(
 _SPLIT_K_KNOBS, _BUFFER_KNOB = (0, 17), 12
 """`CUDNN_KNOB_TYPE_SPLIT_K` and `SPLIT_K_SLC`, and `SPLIT_K_BUF`."""
 _ENGINE = re.compile(r"eng([0-9]{1,9})((?:_k[0-9]{1,4}=-?[0-9]{1,18})*)")
+_REWRITE = re.compile(r"(?!eng|pytorch$)([a-z][a-z0-9_]{0,39}(?:=[a-z0-9]{1,20})?)(?:\+(.+))?")
 
 
 class Engine(NamedTuple):
@@ -109,6 +115,27 @@ def parse_engine(name: str) -> Engine:
     if not match or len(knobs) != len(pairs):
         raise InputError(f"{quoted(name)} is not an engine's name, such as eng62_k2=5_k13=1")
     return Engine(int(match[1]), tuple(sorted(knobs.items())))
+
+
+class RewriteName(NamedTuple):
+    """The two parts of a rewrite's name. `engine` is empty if none runs, or if it is not known."""
+
+    program: str
+    engine: str
+
+    @property
+    def rewrite(self) -> str:
+        return self.program.partition("=")[0]
+
+    def __str__(self) -> str:
+        return "+".join(filter(None, self))
+
+
+def parse_rewrite(candidate: str) -> RewriteName | None:
+    """Return the parts of a rewrite's name, or None if the candidate is something else."""
+    if not (match := _REWRITE.fullmatch(candidate)):
+        return None
+    return RewriteName(match[1], str(parse_engine(match[2])) if match[2] else "")
 
 
 def engine_of(variant: str) -> str:
