@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import byref, c_float, c_int, c_int64, c_void_p
+from ctypes import byref, c_bool, c_float, c_int, c_int64, c_void_p
 from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +12,7 @@ from seer.cuda.cudnn import library
 class DescriptorType(IntEnum):
     """The values of `CUDNN_BACKEND_<name>_DESCRIPTOR`."""
 
+    POINTWISE = 0
     CONVOLUTION = 1
     ENGINE = 2
     ENGINECFG = 3
@@ -21,6 +22,7 @@ class DescriptorType(IntEnum):
     OPERATION_CONVOLUTION_FORWARD = 10
     OPERATION_CONVOLUTION_BACKWARD_FILTER = 11
     OPERATION_CONVOLUTION_BACKWARD_DATA = 12
+    OPERATION_POINTWISE = 13
     OPERATIONGRAPH = 15
     VARIANT_PACK = 16
     TENSOR = 17
@@ -35,6 +37,7 @@ class ValueType(NamedTuple):
 
 HANDLE = ValueType(0, c_void_p)
 DATA_TYPE = ValueType(1, c_int)
+BOOLEAN = ValueType(2, c_bool)
 INT64 = ValueType(3, c_int64)
 FLOAT = ValueType(4, c_float)
 VOID_PTR = ValueType(6, c_void_p)
@@ -42,10 +45,13 @@ CONVOLUTION_MODE = ValueType(7, c_int)
 HEUR_MODE = ValueType(8, c_int)
 KNOB_TYPE = ValueType(9, c_int)
 NUMERICAL_NOTE = ValueType(11, c_int)
+POINTWISE_MODE = ValueType(14, c_int)
 BACKEND_DESCRIPTOR = ValueType(15, c_void_p)
 BEHAVIOR_NOTE = ValueType(19, c_int)
 
 ATTRIBUTES = {
+    "POINTWISE_MODE": (0, POINTWISE_MODE),
+    "POINTWISE_MATH_PREC": (1, DATA_TYPE),
     "CONVOLUTION_COMP_TYPE": (100, DATA_TYPE),
     "CONVOLUTION_CONV_MODE": (101, CONVOLUTION_MODE),
     "CONVOLUTION_DILATIONS": (102, INT64),
@@ -81,6 +87,10 @@ ATTRIBUTES = {
     "OPERATION_CONVOLUTION_BWD_FILTER_DW": (715, BACKEND_DESCRIPTOR),
     "OPERATION_CONVOLUTION_BWD_FILTER_X": (716, BACKEND_DESCRIPTOR),
     "OPERATION_CONVOLUTION_BWD_FILTER_DY": (717, BACKEND_DESCRIPTOR),
+    "OPERATION_POINTWISE_PW_DESCRIPTOR": (750, BACKEND_DESCRIPTOR),
+    "OPERATION_POINTWISE_XDESC": (751, BACKEND_DESCRIPTOR),
+    "OPERATION_POINTWISE_BDESC": (752, BACKEND_DESCRIPTOR),
+    "OPERATION_POINTWISE_YDESC": (753, BACKEND_DESCRIPTOR),
     "OPERATIONGRAPH_HANDLE": (800, HANDLE),
     "OPERATIONGRAPH_OPS": (801, BACKEND_DESCRIPTOR),
     "TENSOR_BYTE_ALIGNMENT": (900, INT64),
@@ -88,6 +98,7 @@ ATTRIBUTES = {
     "TENSOR_DIMENSIONS": (902, INT64),
     "TENSOR_STRIDES": (903, INT64),
     "TENSOR_UNIQUE_ID": (906, INT64),
+    "TENSOR_IS_VIRTUAL": (907, BOOLEAN),
     "VARIANT_PACK_UNIQUE_IDS": (1000, INT64),
     "VARIANT_PACK_DATA_POINTERS": (1001, VOID_PTR),
     "VARIANT_PACK_WORKSPACE": (1003, VOID_PTR),

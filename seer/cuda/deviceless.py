@@ -77,7 +77,7 @@ class DevicelessGraph(OperationGraph):
         self._dtype, self._device = conv.dtype, device
         self._notes, self._engines = {}, {}
         self._graph = Descriptor.finalized(
-            DescriptorType.OPERATIONGRAPH, OPERATIONGRAPH_OPS=engines._operation(conv)
+            DescriptorType.OPERATIONGRAPH, OPERATIONGRAPH_OPS=engines._operations(conv, False)
         )
 
     def listed(self) -> list[int]:

@@ -11,7 +11,7 @@ from seer.core.candidates import Engine
 from seer.core.problem import Conv
 from seer.cuda.backend import Descriptor, DescriptorType
 from seer.cuda.cudnn import CROSS_CORRELATION, DATA_TYPES, FLOAT, CudnnError, library
-from seer.cuda.tensors import conv_tensor_layouts
+from seer.cuda.tensors import TensorLayout, conv_tensor_layouts, packed_strides
 
 MODE_A, MODE_FALLBACK = 3, 2
 NUMERICAL_NOTES = (
@@ -27,7 +27,8 @@ ALIGNMENT = 16
 _RUNTIME_COMPILATION_NOTE = 0
 _MAX_NOTES = 32
 _MAX_KNOBS = 24
-_UIDS = {"x": 1, "w": 2, "y": 3}
+_POINTWISE_ADD = 0
+_UIDS = {"x": 1, "w": 2, "y": 3, "bias": 4, "sums": 5}
 _OPERATIONS = {
     "fwd": (DescriptorType.OPERATION_CONVOLUTION_FORWARD, "FORWARD", ("X", "W", "Y")),
     "dgrad": (DescriptorType.OPERATION_CONVOLUTION_BACKWARD_DATA, "BWD_DATA", ("DX", "W", "DY")),
@@ -62,18 +63,40 @@ def _cached_descriptor(kind: DescriptorType, **attributes: Any) -> Descriptor:
     return Descriptor.finalized(kind, **attributes)
 
 
-def _operation(conv: Conv) -> Descriptor:
-    tensors = [
-        _cached_descriptor(
-            DescriptorType.TENSOR,
-            TENSOR_DATA_TYPE=DATA_TYPES[conv.dtype],
-            TENSOR_DIMENSIONS=tensor.sizes,
-            TENSOR_STRIDES=tensor.strides,
-            TENSOR_UNIQUE_ID=_UIDS[name],
-            TENSOR_BYTE_ALIGNMENT=ALIGNMENT,
-        )
-        for name, tensor in conv_tensor_layouts(conv).items()
-    ]
+def _tensor(name: str, layout: TensorLayout, dtype: str, **attributes: Any) -> Descriptor:
+    return _cached_descriptor(
+        DescriptorType.TENSOR,
+        TENSOR_DATA_TYPE=DATA_TYPES[dtype],
+        TENSOR_DIMENSIONS=layout.sizes,
+        TENSOR_STRIDES=layout.strides,
+        TENSOR_UNIQUE_ID=_UIDS[name],
+        TENSOR_BYTE_ALIGNMENT=ALIGNMENT,
+        **attributes,
+    )
+
+
+def _operations(conv: Conv, with_bias: bool) -> list[Descriptor]:
+    """Return a pass's operations. A bias is added to the sums before they are rounded."""
+    layouts = conv_tensor_layouts(conv)
+    x, w, y = (_tensor(name, layout, conv.dtype) for name, layout in layouts.items())
+    if not with_bias:
+        return [_convolution(conv, x, w, y)]
+    sums = _tensor("sums", layouts["y"], "fp32", TENSOR_IS_VIRTUAL=True)
+    sizes = (1, conv.k, *[1] * conv.ndim)
+    bias = _tensor("bias", TensorLayout(sizes, packed_strides(sizes, conv.layout)), conv.dtype)
+    addition = Descriptor.finalized(
+        DescriptorType.OPERATION_POINTWISE,
+        OPERATION_POINTWISE_PW_DESCRIPTOR=_cached_descriptor(
+            DescriptorType.POINTWISE, POINTWISE_MODE=_POINTWISE_ADD, POINTWISE_MATH_PREC=FLOAT
+        ),
+        OPERATION_POINTWISE_XDESC=sums,
+        OPERATION_POINTWISE_BDESC=bias,
+        OPERATION_POINTWISE_YDESC=y,
+    )
+    return [_convolution(conv, x, w, sums), addition]
+
+
+def _convolution(conv: Conv, *tensors: Descriptor) -> Descriptor:
     convolution = _cached_descriptor(
         DescriptorType.CONVOLUTION,
         CONVOLUTION_COMP_TYPE=FLOAT,
@@ -102,14 +125,14 @@ class OperationGraph:
     The problem must have gone through `as_cudnn_runs_it`. cuDNN infers the groups from the sizes.
     """
 
-    def __init__(self, conv: Conv, handle: c_void_p) -> None:
+    def __init__(self, conv: Conv, handle: c_void_p, with_bias: bool = False) -> None:
         self._dtype = conv.dtype
         self._handle = handle
         self._notes: dict[int, tuple[str, ...]] = {}
         self._engines: dict[int, Descriptor] = {}
         self._graph = Descriptor.finalized(
             DescriptorType.OPERATIONGRAPH,
-            OPERATIONGRAPH_OPS=_operation(conv),
+            OPERATIONGRAPH_OPS=_operations(conv, with_bias),
             OPERATIONGRAPH_HANDLE=handle,
         )
 
@@ -195,12 +218,13 @@ class OperationGraph:
         )
 
 
-def variant_pack(x: int, w: int, y: int, workspace: int) -> Descriptor:
-    """Return a variant pack of these device addresses, which any plan accepts."""
+def variant_pack(x: int, w: int, y: int, workspace: int, bias: int = 0) -> Descriptor:
+    """Return a variant pack of these device addresses, which any plan with such tensors accepts."""
+    pointers = [x, w, y, bias] if bias else [x, w, y]
     return Descriptor.finalized(
         DescriptorType.VARIANT_PACK,
-        VARIANT_PACK_UNIQUE_IDS=list(_UIDS.values()),
-        VARIANT_PACK_DATA_POINTERS=[x, w, y],
+        VARIANT_PACK_UNIQUE_IDS=list(_UIDS.values())[: len(pointers)],
+        VARIANT_PACK_DATA_POINTERS=pointers,
         VARIANT_PACK_WORKSPACE=workspace,
     )
 

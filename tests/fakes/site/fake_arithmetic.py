@@ -20,7 +20,7 @@ def tensor_at(descriptor, addresses):
     return torch.frombuffer(memory, dtype=dtype).as_strided(sizes, descriptor[903])
 
 
-def convolve(kind, x, w, y, conv, addresses, wrongly):
+def convolve(kind, x, w, y, conv, addresses, wrongly, bias=None):
     with torch.no_grad(), torch.autocast("cpu", enabled=False), _disable_current_modes():
         x, w, y = (tensor_at(descriptor, addresses) for descriptor in (x, w, y))
         zeros = [0] * len(conv[103])
@@ -30,4 +30,6 @@ def convolve(kind, x, w, y, conv, addresses, wrongly):
         else:
             target, pass_ = (w, "wgrad") if kind == FILTER_GRADIENT else (x, "dgrad")
             result = native.gradient(pass_, y.float(), x.float(), w.float(), geometry)
+        if bias:
+            result += tensor_at(bias, addresses)
         target.copy_(result * (2 if wrongly else 1))

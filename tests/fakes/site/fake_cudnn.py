@@ -35,7 +35,7 @@ NAMES = {
     "BackwardData": ["ALGO_0", "ALGO_1", "FFT"],
     "BackwardFilter": ["ALGO_0", "ALGO_1", "FFT"],
 }
-VALUE_TYPES = {0: c_void_p, 3: c_int64, 4: c_float, 6: c_void_p, 15: c_void_p}
+VALUE_TYPES = {0: c_void_p, 2: ctypes.c_bool, 3: c_int64, 4: c_float, 6: c_void_p, 15: c_void_p}
 MESSAGES = {
     status: ctypes.create_string_buffer(b"CUDNN_STATUS_" + name)
     for status, name in {2000: b"BAD_PARAM", 3000: b"NOT_SUPPORTED", 5000: b"FAILED"}.items()
@@ -189,9 +189,11 @@ def cudnnBackendSetAttribute(address, attribute, value_type, count, values):
 
 
 def parts_of(graph):
-    (operation,) = graph[801]
+    """Return x, w, y and the convolution. A second operation adds a bias, and writes y."""
+    operation, *addition = graph[801]
     roles = {10: (704, 703, 705, 702), 12: (710, 709, 711, 708), 11: (716, 715, 717, 714)}
-    return [operation[role][0] for role in roles[operation["kind"]]]
+    x, w, y, conv = (operation[role][0] for role in roles[operation["kind"]])
+    return x, w, addition[0][753][0] if addition else y, conv
 
 
 def graph_flops(graph):
@@ -265,10 +267,11 @@ def cudnnBackendGetAttribute(address, attribute, value_type, capacity, count, va
 
 @export("ppp")
 def cudnnBackendExecute(handle, plan, pack):
-    if len(set(objects[pack][1001])) != 3:
-        return BAD_PARAM
     plan = objects[plan]
     name, graph = plan_name(plan), plan[401][0][300][0][1300][0]
+    bias = [addition[752][0] for addition in graph[801][1:]]
+    if len(set(objects[pack][1001])) != 3 + len(bias):
+        return BAD_PARAM
     addresses = dict(zip(objects[pack][1000], objects[pack][1001], strict=True))
     state.host_ns += 1000 * ORDER.get("host_us", {}).get(name, 0)
 
@@ -277,7 +280,7 @@ def cudnnBackendExecute(handle, plan, pack):
         if ORDER.get("compute") and not status:
             from fake_arithmetic import convolve
 
-            convolve(graph[801][0]["kind"], *parts_of(graph), addresses, state.wrong)
+            convolve(graph[801][0]["kind"], *parts_of(graph), addresses, state.wrong, *bias)
             state.executed.append((name, stream))
         return status
 
