@@ -1,4 +1,4 @@
-"""Time each problem's best predicted engines beside PyTorch's default, and save the winners.
+"""Time each problem's best engines and rewrites beside PyTorch's default, and save the winners.
 
 `seer.torch.optimize` then finds them in the pick file. A problem that has a pick is skipped, so
 the same command again resumes a run that was stopped. A training step needs rows for `dgrad` and
@@ -42,6 +42,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--workspace", type=options.size, metavar="SIZE", help="a limit, such as 256MiB")
     add("--deterministic", action="store_true", help="time only deterministic engines")
+    add("--bias", action="store_true", help="the layers have a bias, which may be fused")
+    add("--no-rewrites", action="store_true", help="time only engines")
     add("--model", type=Path, metavar="DIR", help="your own model in place of a shipped one")
     add("--again", action="store_true", help="also measure the problems that have a pick")
     measuring.add_device(parser)
@@ -57,7 +59,7 @@ def _read_problems(source: str) -> tuple[list[ProblemRow], Sequence[str]]:
 
 
 def _tune_with_progress(
-    tuner: "AheadOfTimeTuner", device: int, groups: dict[Conv, list[ProblemRow]]
+    tuner: "AheadOfTimeTuner", device: int, groups: dict[Conv, list[ProblemRow]], has_bias: bool
 ) -> dict[Conv, "TunedPick"]:
     """Return the pick of each problem that could be timed, and warn of the others."""
     from seer.torch.ahead_of_time import UnsteadyTimingError
@@ -67,7 +69,7 @@ def _tune_with_progress(
         for done, (problem, rows) in enumerate(groups.items(), 1):
             named_engines = [row.candidate for row in rows if row.candidate]
             try:
-                results[problem] = tuner.tune(device, problem, named_engines)
+                results[problem] = tuner.tune(device, problem, named_engines, has_bias)
                 measured += results[problem].basis == "measured"
             except (MemoryError, UnsteadyTimingError) as error:
                 options.warn(f"{rows[0].place}: {error}")
@@ -82,14 +84,16 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     from seer.torch.ahead_of_time import AheadOfTimeTuner, group_by_problem
     from seer.torch.options import checked_options
 
-    settings = checked_options(args.top, False, args.workspace, args.picks, args.model)
+    settings = checked_options(
+        args.top, False, args.workspace, args.picks, args.model, rewrites=not args.no_rewrites
+    )
     tuner = AheadOfTimeTuner(settings, args.deterministic, args.again)
     gpus = select_gpus(args.device)
     groups = group_by_problem(rows, gpus[0].has_tf32)
     with acquire_gpu(gpus, options.warn) as gpu:
         if reason := tuner.why_no_model(gpu.ordinal):
             options.say(f"{reason}, so the first ten engines of cuDNN's list are timed too")
-        results = _tune_with_progress(tuner, gpu.ordinal, groups)
+        results = _tune_with_progress(tuner, gpu.ordinal, groups, args.bias)
 
     def cells(problem: Conv) -> list[object]:
         pick, basis = results.get(problem, (None, None))

@@ -10,6 +10,7 @@ A *pick* is the cuDNN engine chosen for a problem, named by its index and knobs,
 - `builder` builds and runs plans, here and for `seer.torch`: add a check of what may run there.
 - `tuning` times engines and checks their results, also for both. `testbed` holds the tensors on
   which `planner` has it do so.
+- `rewrite_plans` builds the plans of rewrites, which only `seer.torch` runs.
 - `pick_file` stores measured picks.
 """
 

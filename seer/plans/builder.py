@@ -85,36 +85,39 @@ class Plan:
         self.pointer = plan.descriptor.pointer
         self._plan = plan
 
-    def run(self, x: int, w: int, y: int, workspace: int = 0, stream: int = 0) -> None:
+    def run(
+        self, x: int, w: int, y: int, workspace: int = 0, stream: int = 0, bias: int = 0
+    ) -> None:
         """Enqueue one call on a stream.
 
         `x`, `w` and `y` are the addresses of the layer's packed input, filter and output, or of
-        their gradients: `fwd` writes `y`, `dgrad` writes `x`, and `wgrad` writes `w`.
+        their gradients: `fwd` writes `y`, `dgrad` writes `x`, and `wgrad` writes `w`. Only
+        `seer.torch` builds plans that take a `bias`.
         """
-        if (x | w | y | workspace) % ALIGNMENT or not (x and w and y):
+        if (x | w | y | workspace | bias) % ALIGNMENT or not (x and w and y):
             raise InputError(f"addresses must be multiples of {ALIGNMENT}, and not null")
         if self.workspace_bytes and not workspace:
             raise InputError(f"{self.candidate} needs a workspace of {self.workspace_bytes} bytes")
         handle = self.handle
         try:
-            pack = self._pack(x, w, y, workspace)
+            pack = self._pack(x, w, y, workspace, bias)
             with handle.lock:
                 handle.library.cudnnSetStream(handle.pointer, stream)
                 handle.library.cudnnBackendExecute(handle.pointer, self.pointer, pack.pointer)
         except CudnnError as error:
             raise SeerError(f"cuDNN failed to run {self.candidate}: {error}") from error
 
-    def _pack(self, x: int, w: int, y: int, workspace: int) -> Descriptor:
+    def _pack(self, x: int, w: int, y: int, workspace: int, bias: int) -> Descriptor:
         if self.problem.transposed:
             x, y = y, x
-        return _variant_pack(x, w, y, workspace)
+        return _variant_pack(x, w, y, workspace, bias)
 
-    def capture_graph(self, x: int, w: int, y: int, workspace: int) -> CudaGraph:
+    def capture_graph(self, x: int, w: int, y: int, workspace: int, bias: int = 0) -> CudaGraph:
         """Capture a call as a CUDA graph. The plan must have run on these addresses before.
 
         This is for `seer.torch`, and is not part of the public interface.
         """
-        handle, pack = self.handle, self._pack(x, w, y, workspace)
+        handle, pack = self.handle, self._pack(x, w, y, workspace, bias)
         library, plan = handle.library, self._plan.descriptor
         with handle.lock:
             stream = handle.capture_stream
@@ -128,28 +131,36 @@ class Plan:
 class PlanBuilder:
     """A builder of the plans of one problem, whose dtype must already be resolved."""
 
-    def __init__(self, handle: CudnnHandle, problem: Conv, constraints: PlanConstraints) -> None:
+    def __init__(
+        self,
+        handle: CudnnHandle,
+        problem: Conv,
+        constraints: PlanConstraints,
+        with_bias: bool = False,
+    ) -> None:
+        """`with_bias` builds the engines that fuse a bias, which have numbers of their own."""
         self.problem = problem
         self.constraints = constraints
         self.cudnn_problem = as_cudnn_runs_it(problem)
         """The problem as cuDNN gets it: never 1D, and never transposed."""
-        self._handle = handle
+        self.handle = handle
+        self._with_bias = with_bias
         self._graph: OperationGraph | None = None
 
     @functools.cached_property
     def _barred(self) -> dict[str, str]:
         """The engines that the errata block for this problem, each with its reason."""
-        return self._handle.errata.barred(
+        return self.handle.errata.barred(
             feature_matrix([self.cudnn_problem], UNIT_RATES)[0].tolist()
         )
 
     def _operation_graph(self) -> OperationGraph:
         """Return the problem's operation graph. The caller must hold the handle's lock."""
-        handle = self._handle
+        handle = self.handle
         if self._graph is None:
             # The stream of the last call may be gone by now.
             handle.library.cudnnSetStream(handle.pointer, 0)
-            self._graph = OperationGraph(self.cudnn_problem, handle.pointer)
+            self._graph = OperationGraph(self.cudnn_problem, handle.pointer, self._with_bias)
         return self._graph
 
     def _why_pytorch_skips(self, config: EngineConfig) -> str | None:
@@ -163,7 +174,7 @@ class PlanBuilder:
     def heuristic_engines(self, count: int) -> list[str]:
         """Return the first engines that PyTorch would try, in its order."""
         names: dict[str, None] = {}
-        with suppress(CudnnError), self._handle.lock:
+        with suppress(CudnnError), self.handle.lock:
             graph = self._operation_graph()
             queries = [(MODE_A, _SHORT_QUERY)] if count == 1 else []
             for mode, limit in chain(queries, [(MODE_A, None), (MODE_FALLBACK, None)]):
@@ -178,7 +189,7 @@ class PlanBuilder:
     def exceeds_limit(self, candidate: str) -> bool:
         """Return whether an engine needs too much workspace, even one that seer would not run."""
         try:
-            with self._handle.lock:
+            with self.handle.lock:
                 graph = self._operation_graph()
                 plan = graph.plan(graph.configure(parse_engine(candidate)))
         except CudnnError:
@@ -190,7 +201,7 @@ class PlanBuilder:
         engine = parse_engine(candidate)
         # Raising from a `contextmanager` would, in Python 3.12, keep all callers' variables alive.
         try:
-            with self._handle.lock:
+            with self.handle.lock:
                 graph = self._operation_graph()
                 config = graph.configure(engine)
                 reason = reason_against(self._barred, str(engine), config.notes)
@@ -204,4 +215,4 @@ class PlanBuilder:
         if plan.workspace_bytes > self.constraints.workspace:
             size = format_bytes(plan.workspace_bytes)
             raise EngineRefusedError(f"its workspace of {size} is over the limit")
-        return Plan(self._handle, config, plan, self.problem)
+        return Plan(self.handle, config, plan, self.problem)

@@ -13,12 +13,13 @@ import filelock
 import msgspec
 from msgspec.structs import asdict, replace
 
-from seer.core.candidates import parse_engine
+from seer.core.candidates import parse_engine, parse_rewrite
 from seer.core.errors import InputError
 from seer.core.problem import COLUMNS, Conv, from_row, to_row
 from seer.core.resources import cache_folder
 
-FORMAT = 1
+FORMAT = 2
+"""Only a line for which rewrites were timed needs format 2. The others are written in format 1."""
 PYTORCH = "pytorch"
 """The candidate that leaves a problem to PyTorch."""
 CUDNN = "cudnn"
@@ -43,10 +44,14 @@ class PickKey(msgspec.Struct, frozen=True):
     workspace_limit: _Bytes | None
     baseline: str = PYTORCH
     """What the engines were timed against. A line leaves it out if that was PyTorch."""
+    rewrites: bool = False
+    """Whether rewrites were timed beside the best engine."""
+    bias: bool = False
+    """Whether they were timed with a bias, which the times then include."""
 
 
 class SavedPick(msgspec.Struct, frozen=True):
-    """The fastest measured engine of a problem. Its fields' names are keys in the file."""
+    """The fastest measured candidate of a problem. Its fields' names are keys in the file."""
 
     candidate: str
     time_us: _Microseconds
@@ -70,9 +75,12 @@ def _encode(key: PickKey, pick: SavedPick) -> bytes:
     fields = asdict(key)
     if key.baseline == PYTORCH:
         del fields["baseline"]
+    if not key.rewrites:
+        del fields["rewrites"], fields["bias"]
     hardware = {name: fields.pop(name) for name in ("gpu", "cudnn_version")}
     problem = to_row(fields.pop("problem"))
-    row = {_FORMAT_FIELD: FORMAT, **hardware, **problem, **fields, **asdict(pick)}
+    version = FORMAT if key.rewrites else 1
+    row = {_FORMAT_FIELD: version, **hardware, **problem, **fields, **asdict(pick)}
     return json.dumps(row).encode() + b"\n"
 
 
@@ -87,7 +95,8 @@ def _decode(row: Any) -> tuple[PickKey, SavedPick]:
     key = msgspec.convert(row | {"problem": from_row(row)}, PickKey)
     pick = msgspec.convert(row, SavedPick)
     if pick.candidate != PYTORCH:
-        pick = replace(pick, candidate=str(parse_engine(pick.candidate)))
+        rewrite = parse_rewrite(pick.candidate) if key.rewrites else None
+        pick = replace(pick, candidate=str(rewrite or parse_engine(pick.candidate)))
     return key, pick
 
 

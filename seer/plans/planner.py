@@ -157,7 +157,7 @@ class Planner:
             tuner.add_engines(pick for pick in picks if isinstance(pick, str))
             tuner.add_short_list(proposals, [name for name in listed if name != baseline.candidate])
             outcome = tuner.outcome()
-        plan = outcome.plan or baseline
+        plan = outcome.plan if isinstance(outcome.plan, Plan) else baseline
         plan.basis = "measured"
         if outcome.is_steady and not outcome.lacked_memory and self._pick_file:
             # PyTorch was not timed, so the line claims no gain over it.

@@ -13,6 +13,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -21,6 +22,7 @@ from seer.core.problem import Conv
 from seer.cuda.driver import NoDeviceMemoryError
 from seer.cuda.tensors import OPERANDS, conv_tensor_layouts
 from seer.plans.builder import CudnnHandle, Plan, PlanBuilder
+from seer.plans.rewrite_plans import RewritePlan
 from seer.prediction.gains import MIN_GAIN_US
 
 HEURISTIC_ENGINES = 10
@@ -57,6 +59,10 @@ class CallTime(NamedTuple):
 
     device_us: float
     host_us: float
+
+
+HostGain = Callable[[CallTime, CallTime], float]
+"""A function like `Testbed.host_gain_us`."""
 
 
 class Norms(NamedTuple):
@@ -102,7 +108,7 @@ class Testbed(Protocol):
 class Outcome(NamedTuple):
     """The winner of a problem. If that is the baseline, there is no plan and no gain."""
 
-    plan: Plan | None
+    plan: Plan | RewritePlan | None
     time_us: float
     baseline_us: float
     gain_us: float
@@ -118,11 +124,19 @@ def input_scale(problem: Conv) -> float:
     return min(1, math.pow(problem.flops / 2 / result.elements, -0.25))
 
 
-class _Contender:
-    """The baseline or an engine, with its timings."""
+def _call_time(events: Sequence[Event], host_us: float) -> CallTime:
+    return CallTime(
+        statistics.median(a.elapsed_time(b) * 1e3 for a, b in pairwise(events)), host_us
+    )
 
-    def __init__(self, call: Call, plan: Plan | None = None) -> None:
-        self.call, self.plan = call, plan
+
+class _Contender:
+    """The baseline, an engine or a rewrite, with its timings."""
+
+    def __init__(
+        self, call: Call, plan: Plan | RewritePlan | None = None, host_gain: HostGain | None = None
+    ) -> None:
+        self.call, self.plan, self.host_gain = call, plan, host_gain
         self.is_checked = plan is None
         self.rounds_left = _SINGLE_ROUNDS + _REPEATED_ROUNDS
         self.best = CallTime(math.inf, math.inf)
@@ -175,7 +189,7 @@ class Tuner:
         self._lacked_memory = False
         self._testbed = testbed
         self._baseline = _Contender(testbed.run_baseline)
-        self._baseline_may_win = baseline_may_win
+        self.baseline_may_win = baseline_may_win
         self._engines: dict[str, _Contender] = {}
         self._built: set[str] = set()
         for _ in range(_SINGLE_ROUNDS):
@@ -195,20 +209,28 @@ class Tuner:
                 with suppress(SeerError):
                     plan = builder.build(name)
                     self._built.add(name)
-                    count += self._add(plan, name)
-        for contender in (self._baseline, *self._engines.values()):
-            if count and not contender.is_slow:
-                contender.rounds_left = max(contender.rounds_left, _REPEATED_ROUNDS)
+                    count += self.add_plan(plan, partial(self._testbed.bind, plan))
         return count
 
-    def _add(self, plan: Plan, name: str) -> bool:
-        """Add a plan, and return whether there is memory for its workspace."""
+    def add_plan(
+        self, plan: Plan | RewritePlan, bind: Callable[[], Call], host_gain: HostGain | None = None
+    ) -> bool:
+        """Add the call that `bind` returns, and return whether there is memory for its workspace.
+
+        `host_gain` replaces the testbed's, for a call that takes the host longer here than in use.
+        """
         if plan.workspace_bytes <= self._workspace_bytes:
             with suppress(NoDeviceMemoryError):
-                self._engines[name] = _Contender(self._testbed.bind(plan), plan)
+                self._engines[plan.candidate] = _Contender(bind(), plan, host_gain)
+                self._ask_for_more_rounds()
                 return True
         self._lacked_memory |= plan.workspace_bytes < self._gpu_bytes
         return False
+
+    def _ask_for_more_rounds(self) -> None:
+        for contender in (self._baseline, *self._engines.values()):
+            if not contender.is_slow:
+                contender.rounds_left = max(contender.rounds_left, _REPEATED_ROUNDS)
 
     def add_short_list(self, proposals: Mapping[str, float], listed: Sequence[str]) -> None:
         """Add the engines that are worth their start-up time, of a model's and of cuDNN's list.
@@ -224,7 +246,7 @@ class Tuner:
             timed = proposals.keys() & self._engines.keys()
             ratios = [self._engines[name].best.device_us / proposals[name] for name in timed]
             expected_us = proposals[first] * min(ratios, default=1)
-            has_room = expected_us < self.baseline_us - MIN_GAIN_US or not self._baseline_may_win
+            has_room = expected_us < self.baseline_us - MIN_GAIN_US or not self.baseline_may_win
             if has_room and expected_us < _WORTH_COMPILING * self._lowest_cost_us():
                 self.add_engines([first])
 
@@ -232,6 +254,15 @@ class Tuner:
         """Time the engines so far, and return the device time of the fastest."""
         self._settle()
         return min((engine.best.device_us for engine in self._engines.values()), default=math.inf)
+
+    def time_alone(self, call: Call, check: bool = True) -> tuple[float, bool]:
+        """Return the device time of a call that takes no part, and whether its result is right."""
+        contender = _Contender(call)
+        while contender.rounds_left:
+            enqueued = self._enqueue(contender)
+            self._testbed.record_event().synchronize()
+            contender.add_round(_call_time(*enqueued))
+        return contender.best.device_us, not check or self._is_right(call)
 
     def outcome(self) -> Outcome:
         """Time the engines so far, and return the winner. Doubt costs two more rounds."""
@@ -276,8 +307,7 @@ class Tuner:
                 self._drop(contender)
         self._testbed.record_event().synchronize()
         for contender, (events, host_us) in enqueued.items():
-            device_us = statistics.median(a.elapsed_time(b) * 1e3 for a, b in pairwise(events))
-            contender.add_round(CallTime(device_us, host_us))
+            contender.add_round(_call_time(events, host_us))
 
     def _enqueue(self, contender: _Contender) -> tuple[list[Event], float]:
         """Enqueue a round's calls on a blocked stream, so that device time excludes host time."""
@@ -294,29 +324,33 @@ class Tuner:
             events.append(self._testbed.record_event())
         return events, host_us
 
-    def _check(self, engine: _Contender) -> bool:
-        try:
-            error, right = self._testbed.compare(engine.call)
-        except SeerError as failure:
-            self._lacked_memory |= isinstance(failure, NoDeviceMemoryError)
-            return False
+    def _is_right(self, call: Call) -> bool:
+        error, right = self._testbed.compare(call)
         tolerance = _TOLERANCES[self._builder.problem.dtype]
-        engine.is_checked = (
+        return (
             error.euclidean <= tolerance * right.euclidean
             and error.maximum <= _MAXIMUM_SLACK * tolerance * right.maximum
         )
+
+    def _check(self, engine: _Contender) -> bool:
+        try:
+            engine.is_checked = self._is_right(engine.call)
+        except SeerError as error:
+            self._lacked_memory |= isinstance(error, NoDeviceMemoryError)
         return engine.is_checked
 
     def _drop(self, engine: _Contender) -> None:
         self._engines = {name: kept for name, kept in self._engines.items() if kept is not engine}
 
     def _gain_us(self, engine: _Contender) -> float:
-        host_gain_us = self._testbed.host_gain_us(engine.best, self._baseline.best)
-        return self.baseline_us - engine.best.device_us + host_gain_us
+        host_gain = engine.host_gain or self._testbed.host_gain_us
+        return (
+            self.baseline_us - engine.best.device_us + host_gain(engine.best, self._baseline.best)
+        )
 
     def _costs_us(self) -> dict[_Contender, float]:
         """Return the device time of each timed call that may win, plus its loss on the host."""
-        costs = {self._baseline: self.baseline_us} if self._baseline_may_win else {}
+        costs = {self._baseline: self.baseline_us} if self.baseline_may_win else {}
         for engine in self._engines.values():
             if engine.rounds:
                 costs[engine] = max(engine.best.device_us, self.baseline_us - self._gain_us(engine))
@@ -329,7 +363,7 @@ class Tuner:
         """Return the engine that gains most and is no slower on the device, or the baseline."""
         engines = list(self._engines.values())
         no_slower = [e for e in engines if e.best.device_us <= self.baseline_us * (1 + _NOISE)]
-        if self._baseline_may_win:
+        if self.baseline_may_win:
             engines = [e for e in no_slower if self._gain_us(e) > _NOISE * self.baseline_us]
         else:
             engines = no_slower or engines

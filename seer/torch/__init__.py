@@ -62,6 +62,8 @@ def optimize(
     picks: PathOption = None,
     predictor: PathOption = None,
     replay: bool = True,
+    layouts: bool = True,
+    rewrites: bool = True,
 ) -> M:
     """Let seer choose the engines of all of a model's convolutions, in place, and return it.
 
@@ -73,7 +75,9 @@ def optimize(
     CUDA graphs. A second call replaces the settings of the first.
     """
     modules = _checked_module(model).modules()
-    options = checked_options(measure, dynamic, workspace, picks, predictor, replay)
+    options = checked_options(
+        measure, dynamic, workspace, picks, predictor, replay, layouts, rewrites
+    )
     ownership.add_tags(modules, _selector(options))
     return model
 
@@ -92,12 +96,16 @@ def enable(
     picks: PathOption = None,
     predictor: PathOption = None,
     replay: bool = True,
+    layouts: bool = True,
+    rewrites: bool = True,
 ) -> None:
     """Let seer choose the engines of every convolution in the process.
 
     The options are those of `optimize`. A model that went through `optimize` keeps its own.
     """
-    options = checked_options(measure, dynamic, workspace, picks, predictor, replay)
+    options = checked_options(
+        measure, dynamic, workspace, picks, predictor, replay, layouts, rewrites
+    )
     ownership.cover_process(_selector(options))
 
 

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,13 +14,15 @@ from seer.cuda.driver import NoDeviceMemoryError
 from seer.cuda.tensors import OPERANDS
 from seer.plans.builder import Plan, PlanBuilder
 from seer.plans.pick_file import PYTORCH, SavedPick
+from seer.plans.rewrite_plans import RewritePlan
 from seer.plans.tuning import HEURISTIC_ENGINES, Call, CallTime, Event, Norms, Tuner, input_scale
 from seer.prediction.gains import MIN_GAIN_US
 from seer.torch import cuda, native, shortlist
 from seer.torch.calls import DTYPES, tensor_layouts
 from seer.torch.gpus import GpuContext
-from seer.torch.launcher import LAUNCH_US, Launcher, launch_overhead_us
+from seer.torch.launcher import LAUNCH_US, launch_overhead_us
 from seer.torch.options import OptimizeOptions
+from seer.torch.rewriting.launcher import launcher_for
 
 _CALL_OVERHEAD_US = 40
 """The part of a call's host time that is not spent on launching its kernels."""
@@ -32,7 +34,7 @@ class TuningResult(NamedTuple):
     """The winner of one problem."""
 
     pick: SavedPick
-    plan: Plan | None
+    plan: Plan | RewritePlan | None
     """It is None if PyTorch wins."""
     is_steady: bool
     """False if the timings disagree so much, as on a busy GPU, that the pick must not be saved."""
@@ -40,10 +42,10 @@ class TuningResult(NamedTuple):
     """Whether an engine's workspace did not fit. The pick must not be saved then either."""
 
 
-class _TorchTestbed:
+class TorchTestbed:
     """A problem's tensors on the current stream, with PyTorch's own call as the baseline."""
 
-    def __init__(self, problem: Conv, device: int, replay: bool) -> None:
+    def __init__(self, problem: Conv, device: int, replay: bool, with_bias: bool = False) -> None:
         self._problem, self._device, self._replay = problem, device, replay
         # A generator of its own leaves the user's random sequence as it is.
         rng, scale = torch.Generator(cuda.device(device)).manual_seed(0), input_scale(problem)
@@ -51,21 +53,29 @@ class _TorchTestbed:
             name: cuda.empty(*layout, DTYPES[problem.dtype]).normal_(0, scale, generator=rng)
             for name, layout in tensor_layouts(problem).items()
         }
+        self._bias = None
+        if with_bias:
+            self._bias = cuda.empty((problem.k,), (1,), DTYPES[problem.dtype]).normal_(
+                generator=rng
+            )
         self._expected = self._result = self._tensors[OPERANDS[problem.pass_][2]]
 
     def run_baseline(self) -> None:
         self._expected = self._result  # This frees the last result before the next is allocated.
-        self._expected = native.run(self._problem, **self._tensors)
+        self._expected = native.run(self._problem, **self._tensors, bias=self._bias)
 
-    def bind(self, plan: Plan) -> Call:
-        launcher = Launcher(plan, self._device, replay=False)
+    def bind(self, plan: Plan | RewritePlan) -> Call:
+        launcher = launcher_for(plan, self._device, replay=False)
         x, w, y = (self._tensors[name] for name in "xwy")
+        fused, added = (self._bias, None) if launcher.adds_bias else (None, self._bias)
 
         def call() -> None:
             try:
-                launcher(x, w, y)
+                launcher(x, w, y, fused)
             except torch.OutOfMemoryError as error:
                 raise NoDeviceMemoryError("there is no memory for the workspace") from error
+            if added is not None:
+                native.add_bias(y, added)
 
         return call
 
@@ -89,6 +99,9 @@ class _TorchTestbed:
     def host_gain_us(self, engine: CallTime, baseline: CallTime) -> float:
         """Return the gain in a steady loop, where a call of many kernels is replayed."""
         launches = max(0, engine.host_us - _CALL_OVERHEAD_US) / LAUNCH_US
+        return self.gain_of_launches_us(launches, baseline)
+
+    def gain_of_launches_us(self, launches: float, baseline: CallTime) -> float:
         return shortlist.host_gain_us(
             launch_overhead_us(launches, self._replay),
             CallTime(baseline.device_us, max(0, baseline.host_us - _CALL_OVERHEAD_US)),
@@ -102,7 +115,7 @@ def _tensor_bytes(problem: Conv) -> int:
     return element_bytes(problem) * sum(layouts[name].elements for name in names)
 
 
-def _add_engines(
+def add_engines(
     tuner: Tuner, builder: PlanBuilder, gpu: GpuContext, options: OptimizeOptions
 ) -> None:
     """Add the model's proposals and cuDNN's own engines, as many as `options.measure` asks for."""
@@ -132,7 +145,27 @@ def tune(
     extra_engines: Sequence[str] = (),
     memory_bytes: float = math.inf,
 ) -> TuningResult:
-    """Return the fastest of PyTorch's own call, the proposed engines and `extra_engines`.
+    """Return the fastest of PyTorch's own call, the proposed engines and `extra_engines`."""
+
+    def add(tuner: Tuner, _: TorchTestbed) -> None:
+        tuner.add_engines(extra_engines)
+        may_gain = not tuner.baseline_may_win or tuner.baseline_us >= MIN_GAIN_US
+        if options.measure is not None or may_gain:
+            add_engines(tuner, builder, gpu, options)
+
+    return run_tuner(builder, device, gpu, options, add, memory_bytes)
+
+
+def run_tuner(
+    builder: PlanBuilder,
+    device: int,
+    gpu: GpuContext,
+    options: OptimizeOptions,
+    add: Callable[[Tuner, TorchTestbed], None],
+    memory_bytes: float = math.inf,
+    with_bias: bool = False,
+) -> TuningResult:
+    """Return the fastest of PyTorch's own call and the plans that `add` gives the tuner.
 
     PyTorch's TF32 and determinism flags must match the problem. The tensors and one workspace may
     take `memory_bytes` together. Raises OutOfMemoryError if the tensors do not fit.
@@ -146,11 +179,9 @@ def tune(
         and any(map(builder.exceeds_limit, builder.heuristic_engines(1)))
     )
     with torch.no_grad(), torch.autocast(cuda.device(device).type, enabled=False):
-        testbed = _TorchTestbed(problem, device, options.replay)
+        testbed = TorchTestbed(problem, device, options.replay, with_bias)
         tuner = Tuner(gpu.handle, builder, testbed, spare_bytes, baseline_may_win=not breaks_limit)
-        tuner.add_engines(extra_engines)
-        if options.measure is not None or breaks_limit or tuner.baseline_us >= MIN_GAIN_US:
-            _add_engines(tuner, builder, gpu, options)
+        add(tuner, testbed)
         plan, time_us, pytorch_us, gain_us, is_steady, lacked_memory = tuner.outcome()
     pick = SavedPick(PYTORCH, pytorch_us, pytorch_us, 0.0, None, False)
     if plan:

@@ -13,6 +13,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_convolution_native.h>
 #include <ATen/ops/convolution_backward_native.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/DeviceGuard.h>
 #include <pthread.h>
@@ -30,6 +31,16 @@ namespace {
 using at::IntArrayRef;
 using at::Tensor;
 
+// One step of a rewrite's program. `StepDescription` in launcher.py has the same fields.
+struct Step {
+  enum : int64_t { kZero, kCopy, kConvolve } kind;
+  int64_t word_bytes, rank;
+  // The target and the source, or the inner x, w and y: where each starts, in bytes, in one of the
+  // layer's x, w and y and the workspace.
+  int64_t buffers[3], offsets[3];
+  int64_t sizes[8], strides[2][8];  // In words.
+};
+
 // One pass on one cuDNN plan. `LaunchDescription` in launcher.py has the same fields.
 struct Launch {
   int (*create)(int, void**);
@@ -44,6 +55,8 @@ struct Launch {
   void* plan;  // Null while Python enqueues the calls, as it does to replay them.
   int64_t workspace_bytes, transposed, channels_last, result_index;
   int64_t sizes[5], strides[5];  // Of the result.
+  int64_t adds_bias, step_count;
+  const Step* steps;  // Those of a rewrite, whose inner problem the plan runs.
 };
 
 // What Python last said about a call.
@@ -185,16 +198,19 @@ class Launches : public Answer {
   bool is_remembered_ = false;
 };
 
+using Pointers = std::array<void*, 4>;  // To x, w, y and a fused bias.
+
 // The numbers are those of seer/cuda/backend.py, and the ids those of seer/cuda/engines.py.
-bool execute(const Launch& launch, std::array<void*, 3> pointers, void* workspace, void* stream) {
+bool execute(const Launch& launch, Pointers pointers, void* workspace, void* stream) {
   constexpr int kVariantPack = 16, kIds = 1000, kPointers = 1001, kWorkspace = 1003;
   constexpr int kInt64 = 3, kVoidPointer = 6;
-  constexpr int64_t ids[] = {1, 2, 3};
+  constexpr int64_t ids[] = {1, 2, 3, 4};
+  const int64_t count = 3 + launch.adds_bias;
   if (launch.transposed) std::swap(pointers[0], pointers[2]);
   void* pack;
   if (launch.create(kVariantPack, &pack)) return false;
-  bool failed = launch.set(pack, kIds, kInt64, 3, ids) ||
-                launch.set(pack, kPointers, kVoidPointer, 3, pointers.data()) ||
+  bool failed = launch.set(pack, kIds, kInt64, count, ids) ||
+                launch.set(pack, kPointers, kVoidPointer, count, pointers.data()) ||
                 launch.set(pack, kWorkspace, kVoidPointer, 1, &workspace) || launch.finalize(pack);
   failed = failed || launch.set_stream(launch.handle, stream) ||
            launch.execute(launch.handle, launch.plan, pack);
@@ -208,14 +224,62 @@ Tensor packed(const Tensor& tensor, const Launch& launch) {
   return tensor.contiguous(tensor.dim() == 4 ? Format::ChannelsLast : Format::ChannelsLast3d);
 }
 
+bool convolve(const Launch& launch, const Pointers& pointers, void* workspace, void* stream) {
+  // Only Python may wait for the handle: it lets go of the GIL, which the holder may need.
+  if (launch.plan && !pthread_mutex_trylock(launch.mutex)) {
+    bool has_run = execute(launch, pointers, workspace, stream);
+    pthread_mutex_unlock(launch.mutex);
+    return has_run;
+  }
+  static const auto enqueue = python_function("seer::enqueue");
+  auto number = [](const void* pointer) { return reinterpret_cast<int64_t>(pointer); };
+  std::vector<int64_t> addresses;
+  for (void* pointer : {pointers[0], pointers[1], pointers[2], workspace}) {
+    addresses.push_back(number(pointer));
+  }
+  if (launch.adds_bias) addresses.push_back(number(pointers[3]));
+  return call(enqueue, {number(&launch), number(stream), addresses})[0].toBool();
+}
+
+// seer/torch/rewriting/steps.py does the same in Python.
+bool run_steps(const Launch& launch, const Pointers& pointers, void* workspace, void* stream,
+               c10::Device device) {
+  void* const buffers[] = {pointers[0], pointers[1], pointers[2], workspace};
+  for (const Step& step : c10::ArrayRef<Step>(launch.steps, launch.step_count)) {
+    auto start = [&](int i) -> void* {
+      return static_cast<char*>(buffers[step.buffers[i]]) + step.offsets[i];
+    };
+    auto tensor = [&](int i) {
+      constexpr at::ScalarType words[] = {at::kShort, at::kInt, at::kLong, at::kComplexDouble};
+      const at::ScalarType word = words[__builtin_ctzll(step.word_bytes) - 1];
+      return at::for_blob(start(i), IntArrayRef(step.sizes, step.rank))
+          .strides(IntArrayRef(step.strides[i], step.rank))
+          .options(at::TensorOptions(word).device(device))
+          .target_device(device)
+          .make_tensor();
+    };
+    if (step.kind == Step::kZero) {
+      tensor(0).zero_();
+    } else if (step.kind == Step::kCopy) {
+      tensor(0).copy_(tensor(1));
+    } else if (!convolve(launch, {start(0), start(1), start(2), pointers[3]}, workspace, stream)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 // Run a pass on its two operands, given in the order x, w, y. Return no tensor if that fails.
-Tensor run(const Launch& launch, const Tensor& first, const Tensor& second) {
+Tensor run(const Launch& launch, const Tensor& first, const Tensor& second,
+           const Tensor& fused_bias = {}) {
   const Tensor a = packed(first, launch), b = packed(second, launch);
   // Asking for a mutable pointer would copy a tensor that is copy-on-write.
   void* a_data = const_cast<void*>(a.const_data_ptr());
   void* b_data = const_cast<void*>(b.const_data_ptr());
+  void* bias_data = launch.adds_bias ? const_cast<void*>(fused_bias.const_data_ptr()) : nullptr;
   c10::Allocator* allocator = a.storage().allocator();
-  auto bits = reinterpret_cast<uintptr_t>(a_data) | reinterpret_cast<uintptr_t>(b_data);
+  auto bits = reinterpret_cast<uintptr_t>(a_data) | reinterpret_cast<uintptr_t>(b_data) |
+              reinterpret_cast<uintptr_t>(bias_data);
   void* stream;
   if (bits % kAlignment || !allocator || launch.current_stream(a.get_device(), &stream)) return {};
 
@@ -231,21 +295,11 @@ Tensor run(const Launch& launch, const Tensor& first, const Tensor& second) {
   } catch (const c10::OutOfMemoryError&) {
     return {};
   }
-  std::array<void*, 3> pointers = {a_data, b_data, result.data_ptr()};
-  std::rotate(pointers.begin() + launch.result_index, pointers.begin() + 2, pointers.end());
-
-  // Only Python may wait for the handle: it lets go of the GIL, which the holder may need.
-  if (launch.plan && !pthread_mutex_trylock(launch.mutex)) {
-    bool has_run = execute(launch, pointers, workspace.get(), stream);
-    pthread_mutex_unlock(launch.mutex);
-    return has_run ? result : Tensor();
-  }
-  static const auto enqueue = python_function("seer::enqueue");
-  torch::jit::Stack arguments = {reinterpret_cast<int64_t>(&launch)};
-  for (void* pointer : {stream, pointers[0], pointers[1], pointers[2], workspace.get()}) {
-    arguments.emplace_back(reinterpret_cast<int64_t>(pointer));
-  }
-  return call(enqueue, std::move(arguments))[0].toBool() ? result : Tensor();
+  Pointers pointers = {a_data, b_data, result.data_ptr(), bias_data};
+  std::rotate(pointers.begin() + launch.result_index, pointers.begin() + 2, pointers.begin() + 3);
+  bool has_run = launch.steps ? run_steps(launch, pointers, workspace.get(), stream, a.device())
+                              : convolve(launch, pointers, workspace.get(), stream);
+  return has_run ? result : Tensor();
 }
 
 Tensor tensor_or_none(const c10::IValue& value) {
@@ -274,8 +328,9 @@ Tensor forward(const Tensor& x, const Tensor& w, const std::optional<Tensor>& op
   const Launches launches(known.signature, w, source);
   if (!launches.addresses[0]) return in_pytorch();
   if (launches.addresses[0] != kAskInFull) {
-    if (Tensor y = run(launches[0], x, w); y.defined()) {
-      if (!bias.defined()) return y;
+    const bool is_fused = launches[0].adds_bias;
+    if (Tensor y = run(launches[0], x, w, is_fused ? bias.contiguous() : Tensor()); y.defined()) {
+      if (is_fused || !bias.defined()) return y;
       at::DimVector sizes(y.dim() - 1, 1);
       sizes[0] = -1;
       return y.add_(bias.view(sizes));

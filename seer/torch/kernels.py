@@ -17,20 +17,21 @@ from seer.core.torch_private import never_compile
 from seer.torch import cuda, dispatch, native
 from seer.torch.calls import ConvParameters
 from seer.torch.history import UNEXAMINED_REPEATS, Signature
-from seer.torch.launcher import Launcher, launchers_by_address
+from seer.torch.launcher import launchers_by_address
 from seer.torch.passes import ExecutionRoute
+from seer.torch.rewriting.launcher import IN_PYTHON, AnyLauncher
 
 _PARAMETERS = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 )
 _ASK_IN_FULL = (-1, -1, 0)
 
-_in_use: dict[int, Sequence[Launcher | None]] = {}
+_in_use: dict[int, Sequence[AnyLauncher | None]] = {}
 """By thread, the launchers of the extension's latest answer, which must stay alive.
 
 A thread that C++ has started keeps no `threading.local` from one call to the next.
 """
-_remembered: set[Launcher | None] = set()
+_remembered: set[AnyLauncher | None] = set()
 """The launchers that the extension may use without asking."""
 
 
@@ -81,6 +82,8 @@ def _launches(number: int, w: Tensor, source: Tensor) -> tuple[int, int, int]:
             return _ASK_IN_FULL
         cuda.ensure_context(signature.call.device)
         first, second = launchers = route.launchers() if route else (None, None)
+        if any(launcher and launcher.address == IN_PYTHON for launcher in launchers):
+            return _ASK_IN_FULL
         _in_use[threading.get_ident()] = launchers
         if repeats := dispatch.repeats_for_source(signature, tag, source):
             _remembered.update(launchers)
@@ -90,13 +93,13 @@ def _launches(number: int, w: Tensor, source: Tensor) -> tuple[int, int, int]:
     return _ASK_IN_FULL
 
 
-def _enqueue(launcher: int, stream: int, *addresses: int) -> bool:
+def _enqueue(launcher: int, stream: int, addresses: Sequence[int]) -> bool:
     """Launch a plan that may be replayed as a CUDA graph, and return whether that worked.
 
     If it did not, the extension asks in full, and the route meets the failure and handles it.
     """
     try:
-        launchers_by_address[launcher].enqueue(addresses, stream)  # type: ignore[arg-type]
+        launchers_by_address[launcher].enqueue(tuple(addresses), stream)
     except Exception:
         return False
     return True
@@ -111,7 +114,7 @@ def define_operators() -> torch.library.Library:
         f"backward(Tensor source, Tensor grad, Tensor x, Tensor w, {_PARAMETERS}, bool dgrad, "
         "bool wgrad) -> (Tensor?, Tensor?, int, int)": _backward,
         "launches(int signature, Tensor w, Tensor source) -> (int, int, int)": _launches,
-        "enqueue(int launcher, int stream, int x, int w, int y, int workspace) -> bool": _enqueue,
+        "enqueue(int launcher, int stream, int[] addresses) -> bool": _enqueue,
     }
     library = torch.library.Library("seer", "FRAGMENT")  # type: ignore[no-untyped-call]
     for schema, function in operators.items():

@@ -10,11 +10,13 @@ import math
 import threading
 import time
 import weakref
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from seer.core.errors import SeerError
+from seer.core.problem import Conv
 from seer.cuda.graphs import CudaGraph
 from seer.cuda.tensors import OPERANDS
 from seer.plans.builder import Plan
@@ -35,11 +37,11 @@ _MAX_COUNTED_ADDRESSES = 1024
 _WARMUP_CALLS, _WINDOW_CALLS = 256, 128
 """After the warm-up, half of the calls in each window must be replays, or replaying stops."""
 
-_MAX_OOM_ERRORS = 3
+MAX_OOM_ERRORS = 3
 """Each failed allocation makes PyTorch's allocator empty its cache, which is slow."""
 
-Addresses = tuple[int, int, int, int]
-"""The addresses of x, w, y and the workspace."""
+Addresses = tuple[int, ...]
+"""The addresses of x, w, y and the workspace, and then that of a fused bias."""
 
 _never_freed: set[Plan | CudaGraph] = set()
 """The plans and graphs that a user's own graph capture has met.
@@ -66,6 +68,20 @@ _FUNCTIONS = (
 )
 
 
+_MAX_RANK = 8
+
+
+class StepDescription(ctypes.Structure):
+    """One step of a rewrite's program. `Step` in extension.cpp has the same fields."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("kind", "word_bytes", "rank")),
+        *((name, ctypes.c_int64 * 3) for name in ("buffers", "offsets")),
+        ("sizes", ctypes.c_int64 * _MAX_RANK),
+        ("strides", ctypes.c_int64 * _MAX_RANK * 2),
+    )
+
+
 class LaunchDescription(ctypes.Structure):
     """All that extension.cpp needs to launch a plan. Its `Launch` has the same fields."""
 
@@ -75,6 +91,8 @@ class LaunchDescription(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("workspace_bytes", "transposed", "channels_last")),
         ("result_index", ctypes.c_int64),
         *((name, ctypes.c_int64 * 5) for name in ("sizes", "strides")),
+        *((name, ctypes.c_int64) for name in ("adds_bias", "step_count")),
+        ("steps", ctypes.POINTER(StepDescription)),
     )
 
 
@@ -88,6 +106,8 @@ class Launcher:
     It disables itself, and raises SeerError from then on, if its calls cannot be replayed and take
     the host longer than `gain_us`, or if its workspace keeps running out of memory.
     """
+
+    adds_bias = False
 
     def __init__(self, plan: Plan, device: int, replay: bool, gain_us: float = math.inf) -> None:
         self.plan = plan
@@ -128,13 +148,26 @@ class Launcher:
             strides=self.result_layout.strides,
         )
 
-    def __call__(self, x: Tensor, w: Tensor, y: Tensor) -> None:
+    def surround(
+        self, problem: Conv, steps: Sequence[StepDescription], workspace_bytes: int, adds_bias: bool
+    ) -> None:
+        """Have the extension run this plan as the inner problem of another problem's rewrite."""
+        description, result = self._description, OPERANDS[problem.pass_][2]
+        description.result_index = "xwy".index(result)
+        description.sizes, description.strides = tensor_layouts(problem)[result]
+        description.channels_last = problem.layout == "nhwc"
+        description.workspace_bytes, description.adds_bias = workspace_bytes, adds_bias
+        description.steps = (StepDescription * len(steps))(*steps)
+        description.step_count = len(steps)
+
+    def __call__(self, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None = None) -> None:
         """Enqueue on the current stream, whose order lets the workspace be freed at once."""
         if self._disabled_reason:
             raise SeerError(self._disabled_reason)
         workspace = self._workspace() if self.plan.workspace_bytes else None
         address = 0 if workspace is None else workspace.data_ptr()
-        addresses = (x.data_ptr(), w.data_ptr(), y.data_ptr(), address)
+        addresses: Addresses = (x.data_ptr(), w.data_ptr(), y.data_ptr(), address)
+        addresses += () if bias is None else (bias.data_ptr(),)
         self.enqueue(addresses, cuda.current_stream(self._device))
 
     def enqueue(self, addresses: Addresses, stream: int) -> None:
@@ -148,14 +181,18 @@ class Launcher:
         elif not self.plan.compiled:
             # There is nothing left to decide, so the extension may launch it from now on.
             self._description.plan = self.plan.pointer
-        return self.plan.run(*addresses, stream)
+        return self._run(addresses, stream)
+
+    def _run(self, addresses: Addresses, stream: int) -> None:
+        x, w, y, workspace, *bias = addresses
+        self.plan.run(x, w, y, workspace, stream, *bias)
 
     def _workspace(self) -> Tensor:
         try:
             return cuda.empty((self.plan.workspace_bytes,), (1,), torch.uint8)
         except torch.OutOfMemoryError:
             self._oom_errors += 1
-            if self._oom_errors >= _MAX_OOM_ERRORS:
+            if self._oom_errors >= MAX_OOM_ERRORS:
                 self._disabled_reason = (
                     f"{self.plan.candidate} keeps finding no memory for its workspace"
                 )
@@ -169,7 +206,7 @@ class Launcher:
             self.replays += 1
         else:
             start = time.perf_counter()
-            self.plan.run(*addresses, stream)
+            self._run(addresses, stream)
             self._host_us = min(self._host_us, (time.perf_counter() - start) * 1e6)
             self._replaying &= self._host_us > REPLAY_THRESHOLD_US
         self._calls_until_check -= 1

@@ -29,10 +29,16 @@ def backward_kernel() -> Callable[..., Any]:
     return _first_kernel("aten::convolution_backward", cuda.DISPATCH_KEY)
 
 
-def forward(x: Tensor, w: Tensor, parameters: Sequence[Any]) -> Tensor:
+def forward(
+    x: Tensor,
+    w: Tensor,
+    parameters: Sequence[Any],
+    bias: Tensor | None = None,
+    use_cudnn: bool = True,
+) -> Tensor:
     allow_tf32, deterministic = cudnn_flags()
-    flags = get_cudnn_benchmark(), deterministic, True, allow_tf32
-    return forward_kernel()(x, w, None, *parameters, *flags)  # type: ignore[no-any-return]
+    flags = get_cudnn_benchmark(), deterministic, use_cudnn, allow_tf32
+    return forward_kernel()(x, w, bias, *parameters, *flags)  # type: ignore[no-any-return]
 
 
 def gradient(pass_: str, grad: Tensor, x: Tensor, w: Tensor, parameters: Sequence[Any]) -> Tensor:
@@ -41,11 +47,15 @@ def gradient(pass_: str, grad: Tensor, x: Tensor, w: Tensor, parameters: Sequenc
     return results[is_wgrad]  # type: ignore[no-any-return]
 
 
-def run(problem: Conv, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+def run(problem: Conv, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return the result of a problem's pass. The tensor that the pass would write is not read."""
     if problem.pass_ == "fwd":
-        return forward(x, w, parameters_of(problem))
+        return forward(x, w, parameters_of(problem), bias)
     return gradient(problem.pass_, y, x, w, parameters_of(problem))
+
+
+def add_bias(y: Tensor, bias: Tensor) -> Tensor:
+    return y.add_(bias.view(-1, *[1] * (y.dim() - 2)))
 
 
 def uses_cudnn(problem: Conv, device: int) -> bool:

@@ -27,6 +27,8 @@ class OptimizeOptions(NamedTuple):
     picks: str | bool = True
     predictor: str | bool = True
     replay: bool = True
+    layouts: bool = True
+    rewrites: bool = True
 
 
 def _checked_path(name: str, path: PathOption) -> str | bool:
@@ -44,6 +46,8 @@ def checked_options(
     picks: PathOption,
     predictor: PathOption,
     replay: bool = True,
+    layouts: bool = True,
+    rewrites: bool = True,
 ) -> OptimizeOptions:
     """Return the options, or raise InputError for the first argument that is wrong."""
     if isinstance(measure, bool) or measure not in (None, *range(MAX_MEASURE + 1)):
@@ -51,7 +55,8 @@ def checked_options(
             f"measure must be None or a number of engines from 0 to {MAX_MEASURE}, such as 3, "
             f"not {quoted(measure)}"
         )
-    for name, value in {"dynamic": dynamic, "replay": replay}.items():
+    switches = {"dynamic": dynamic, "replay": replay, "layouts": layouts, "rewrites": rewrites}
+    for name, value in switches.items():
         if value not in (0, 1):
             raise InputError(f"{name} must be True or False, not {quoted(value)}")
     limit = workspace_limit(workspace)
@@ -62,4 +67,6 @@ def checked_options(
         _checked_path("picks", picks),
         _checked_path("predictor", predictor),
         bool(replay),
+        bool(layouts),
+        bool(rewrites),
     )

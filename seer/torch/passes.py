@@ -1,6 +1,7 @@
-"""Run the passes of a call on their chosen cuDNN plans."""
+"""Run the passes of a call on their chosen engines or rewrites."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 from seer.core.errors import SeerError
 from seer.core.problem import Conv
 from seer.cuda.engines import ALIGNMENT
-from seer.torch import cuda, failures
+from seer.prediction.rewrites import RewriteEstimate
+from seer.torch import cuda, failures, native
 from seer.torch.calls import ConvCall
-from seer.torch.launcher import Launcher
+from seer.torch.rewriting.launcher import AnyLauncher
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -24,7 +26,7 @@ class PassChoice:
     """
 
     problem: Conv | None = None
-    launcher: Launcher | None = None
+    launcher: AnyLauncher | None = None
     reason: str = ""
     basis: str | None = None
     time_us: float | None = None
@@ -34,6 +36,12 @@ class PassChoice:
     """What a bias costs on top, because PyTorch's own kernel would have added it for free."""
     is_provisional: bool = False
     """Whether the choice is made again if its shape recurs."""
+    with_bias: bool = False
+    """Whether it is for forward calls with a bias alone, and so may fuse that."""
+    rewrites: Sequence[RewriteEstimate] = ()
+    """The rewrites that are still to be timed against a choice that is otherwise made."""
+    may_save: bool = True
+    """False once a timing was in doubt, since a later one builds on its winner."""
 
 
 _NO_PASS = PassChoice()
@@ -71,7 +79,7 @@ class ExecutionRoute:
     def loses_to_fused_bias(self, choice: PassChoice) -> bool:
         return self.call.has_bias and choice.gain_us < choice.bias_us
 
-    def launchers(self) -> tuple[Launcher | None, Launcher | None]:
+    def launchers(self) -> tuple[AnyLauncher | None, AnyLauncher | None]:
         """Return the launcher of each index, or None where PyTorch runs the pass."""
         first = self._first
         return None if self.loses_to_fused_bias(first) else first.launcher, self._second.launcher
@@ -86,8 +94,7 @@ class ExecutionRoute:
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor | None:
         """Return the output, or None if PyTorch has to compute it."""
-        y = self._run_pass(0, x, w)
-        return y if y is None or bias is None else y.add_(bias.view(-1, *[1] * (y.dim() - 2)))
+        return self._run_pass(0, x, w, bias)
 
     def gradients(self, grad: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """Return the gradients of the input and the weight, as far as seer computes them."""
@@ -95,27 +102,31 @@ class ExecutionRoute:
             grad = grad.contiguous(memory_format=self._memory_format)
         return self._run_pass(0, w, grad), self._run_pass(1, x, grad)
 
-    def _run_pass(self, index: int, first: Tensor, second: Tensor) -> Tensor | None:
+    def _run_pass(
+        self, index: int, first: Tensor, second: Tensor, bias: Tensor | None = None
+    ) -> Tensor | None:
         """Run a pass on its two operands, given in the order x, w, y. Return None to fall back."""
         try:
             if launcher := self.launchers()[index]:
-                return self._launch(self._names[index], launcher, first, second)
+                return self._launch(self._names[index], launcher, first, second, bias)
         except Exception as error:
             self.handle_failure(index, error)
         return None
 
     def _launch(
-        self, pass_: str, launcher: Launcher, first: Tensor, second: Tensor
+        self, pass_: str, launcher: AnyLauncher, first: Tensor, second: Tensor, bias: Tensor | None
     ) -> Tensor | None:
         tensors = [item.contiguous(memory_format=self._memory_format) for item in (first, second)]
-        if (tensors[0].data_ptr() | tensors[1].data_ptr()) % ALIGNMENT:
+        if bias is not None and launcher.adds_bias:
+            tensors, bias = [*tensors, bias.contiguous()], None
+        if any(item.data_ptr() % ALIGNMENT for item in tensors):
             self.notes[pass_] = f"PyTorch ran calls on tensors not aligned to {ALIGNMENT} bytes"
             return None
         with cuda.on_device(self.call.device):
             result = cuda.empty(*launcher.result_layout, self.call.dtype)
             tensors.insert(launcher.result_index, result)
             launcher(*tensors)
-        return result
+        return result if bias is None else native.add_bias(result, bias)
 
     def handle_failure(self, index: int, error: Exception) -> None:
         """Leave a pass to PyTorch for good, unless memory ran out, which may be temporary."""

@@ -1,28 +1,38 @@
-"""Choose how each problem runs: from the pick file, by prediction, or by timing engines."""
+"""Choose how each problem runs: from the pick file, by prediction, or by timing candidates.
+
+The engine is chosen first. If a rewrite may beat it, the two are then timed beside each other.
+"""
 
 import functools
 import math
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
+from seer.core.candidates import parse_rewrite
 from seer.core.errors import InputError, SeerError
 from seer.core.gpu_names import short_name
 from seer.core.problem import Conv, element_bytes
 from seer.core.torch_private import get_cudnn_benchmark
 from seer.plans.builder import EngineRefusedError, Plan, PlanBuilder, PlanConstraints
 from seer.plans.pick_file import PYTORCH, PickFile, PickKey, SavedPick, default_path
+from seer.plans.rewrite_plans import RewritePlan, build_plan
 from seer.prediction.gains import MIN_GAIN_US
+from seer.rewrites.catalog import programs_for
 from seer.torch import autotuner, cuda, failures, native
+from seer.torch.autotuner import TuningResult
 from seer.torch.calls import ConvCall, tensor_layouts
 from seer.torch.gpus import GpuContext, load_user_model, open_gpu
-from seer.torch.launcher import Launcher
 from seer.torch.options import OptimizeOptions
 from seer.torch.passes import ExecutionRoute, PassChoice
+from seer.torch.rewriting import tuning as rewrite_tuning
+from seer.torch.rewriting.launcher import launcher_for
 from seer.torch.shortlist import RankedEngine, Shortlist, predict_shortlists
 
 WORKSPACE_SHARE = 1 / 8
@@ -41,8 +51,8 @@ _BYTES_PER_US_AND_SM = 8e3
 """About how fast an elementwise kernel moves memory, from the T4 to the H100."""
 _NOT_TIMED_YET = "its engines are timed if its size recurs"
 
-_ProblemKey = tuple[int, Conv, bool]
-"""The device, the problem, and whether it must be deterministic."""
+_ProblemKey = tuple[int, Conv, bool, bool]
+"""The device, the problem, whether it must be deterministic, and `PassChoice.with_bias`."""
 
 
 class TimingBudget:
@@ -60,12 +70,19 @@ class TimingBudget:
 budget = TimingBudget()
 
 
-def _shortlist_of(pick: SavedPick, basis: str) -> Shortlist:
+def _shortlist_of(pick: SavedPick, basis: str, is_final: bool) -> Shortlist:
     if pick.candidate == PYTORCH:
-        return Shortlist((), "PyTorch's own choice was the fastest", basis, pick.time_us)
+        return Shortlist((), "PyTorch's own choice was the fastest", basis, pick.time_us, is_final)
     gain_us = math.inf if pick.gain_us is None else pick.gain_us
     engine = RankedEngine(pick.candidate, pick.time_us, gain_us)
-    return Shortlist([engine], "", basis, pick.pytorch_us)
+    return Shortlist([engine], "", basis, pick.pytorch_us, is_final)
+
+
+def saved_pick(file: PickFile, key: PickKey) -> SavedPick | None:
+    """Return a key's pick, unless that is a rewrite which this version of seer does not offer."""
+    pick = file.get(key)
+    name = pick and parse_rewrite(pick.candidate)
+    return None if name and name.program not in programs_for(key.problem, key.bias) else pick
 
 
 def _fallback_route(call: ConvCall, reason: str, cacheable: bool = True) -> ExecutionRoute:
@@ -131,15 +148,18 @@ class EngineSelector:
         constraints = PlanConstraints(workspace, deterministic, not self.options.dynamic)
         return PlanBuilder(handle, problem, constraints)
 
-    def pick_key(self, device: int, builder: PlanBuilder) -> PickKey:
+    def pick_keys(self, device: int, builder: PlanBuilder, with_bias: bool) -> list[PickKey]:
+        """Return the keys whose picks can serve a problem, from the final one to the engines'."""
         handle = self.gpu(device).handle
-        return PickKey(
+        key = PickKey(
             gpu=short_name(handle.gpu.name),
             cudnn_version=handle.library.version,
             problem=builder.problem,
             deterministic=builder.constraints.deterministic,
             workspace_limit=self.options.workspace,
         )
+        biases = dict.fromkeys([with_bias, False] * self.options.rewrites)
+        return [*(replace(key, rewrites=True, bias=bias) for bias in biases), key]
 
     def route(self, call: ConvCall) -> ExecutionRoute:
         """Decide how each pass of a call runs. If that fails, they all fall back to PyTorch."""
@@ -166,7 +186,8 @@ class EngineSelector:
             problems = call.problems(gpu.has_tf32)
         except InputError as error:
             return _fallback_route(call, str(error))
-        keys = [(call.device, problem, call.deterministic) for problem in problems]
+        with_bias = call.has_bias and any(self.may_fuse_bias(call.device, p) for p in problems)
+        keys = [(call.device, problem, call.deterministic, with_bias) for problem in problems]
         if new := [key for key in keys if key not in self._choices]:
             self._choose(new)
         for key in keys:
@@ -178,10 +199,14 @@ class EngineSelector:
 
     def _choose(self, keys: Sequence[_ProblemKey]) -> None:
         """Make the first choice for the passes of one call. They are predicted in one batch."""
-        options, (device, problem, deterministic) = self.options, keys[0]
-        builders = {key: self.builder(*key) for key in keys}
-        known = {key: self._fixed.get(key) or self._saved(device, builders[key]) for key in keys}
+        options, (device, problem, deterministic, with_bias) = self.options, keys[0]
+        builders = {key: self.builder(*key[:3]) for key in keys}
+        known = {
+            key: self._fixed.get(key) or self._saved(device, builders[key], with_bias)
+            for key in keys
+        }
         unknown = [key for key in keys if not known[key]]
+        self.hits += sum(bool(known[key]) and key not in self._fixed for key in keys)
         self.misses += len(unknown) * bool(options.picks)
         may_time = options.measure != 0 and not deterministic
         if unknown and may_time and options.measure:
@@ -191,9 +216,10 @@ class EngineSelector:
             known |= dict(zip(unknown, predicted, strict=True))
         # PyTorch's own kernels return contiguous results, where cuDNN's would be channels-last.
         uses_cudnn = native.uses_cudnn(problem, device)
+        open_to_rewrites = []
         for key, shortlist in known.items():
             assert shortlist
-            choice = PassChoice(key[1])
+            choice = PassChoice(key[1], with_bias=with_bias)
             if not uses_cudnn and problem.layout == "nhwc":
                 shortlist = Shortlist(reason="PyTorch does not run it in cuDNN, nor channels-last")
             elif may_time and shortlist.basis is None:
@@ -207,10 +233,37 @@ class EngineSelector:
             self._choices[key] = choice
             if deterministic:
                 self._fixed[key] = shortlist
+            if not choice.is_provisional and not shortlist.is_final:
+                open_to_rewrites.append(choice)
+        if may_time:
+            self._find_rewrites(device, open_to_rewrites, builders[keys[0]].constraints)
+
+    def _find_rewrites(
+        self, device: int, choices: Sequence[PassChoice], limits: PlanConstraints
+    ) -> None:
+        """Give each choice the rewrites that may beat it, and make it provisional if it has any."""
+        gpu, incumbents = self.gpu(device), {}
+        for choice in choices if self.options.rewrites else ():
+            assert choice.problem
+            times_us = choice.time_us if choice.launcher else None, choice.pytorch_us
+            if rival := rewrite_tuning.incumbent(
+                choice.problem, choice.with_bias, *times_us, device, gpu
+            ):
+                incumbents[choice] = rival
+        if incumbents:
+            short_lists = rewrite_tuning.worth_timing(gpu, list(incumbents.values()), limits)
+            for choice, short_list in zip(incumbents, short_lists, strict=True):
+                choice.rewrites, choice.is_provisional = short_list, bool(short_list)
 
     def _bias_us(self, device: int, problem: Conv) -> float:
         output_bytes = tensor_layouts(problem)["y"].elements * element_bytes(problem)
         return 2 * output_bytes / _BYTES_PER_US_AND_SM / self.gpu(device).handle.gpu.sm_count
+
+    def may_fuse_bias(self, device: int, problem: Conv) -> bool:
+        """Return whether a problem has a choice of its own for calls with a bias."""
+        is_plain_forward = problem.pass_ == "fwd" and not problem.transposed
+        takes_long = self._bias_us(device, problem) > MIN_GAIN_US
+        return self.options.rewrites and is_plain_forward and takes_long
 
     def _apply(
         self,
@@ -218,7 +271,7 @@ class EngineSelector:
         shortlist: Shortlist,
         device: int,
         builder: PlanBuilder,
-        plan: Plan | None = None,
+        plan: Plan | RewritePlan | None = None,
     ) -> None:
         """Set a choice to the first engine of a shortlist that gains enough and that builds."""
         reasons, launcher, time_us, gain_us = [], None, shortlist.pytorch_us, math.inf
@@ -227,29 +280,32 @@ class EngineSelector:
                 reasons.append("the gain would not pay for seer's time on the host")
                 continue
             try:
-                plan = plan or builder.build(engine.candidate)
+                plan = plan or build_plan(builder, engine.candidate, choice.with_bias)
             except EngineRefusedError as error:
                 reasons.append(f"no plan for {engine.candidate}: {error}")
                 continue
             time_us, gain_us = engine.time_us, engine.gain_us
             # In deterministic mode, the launcher must never give up in the middle of a run.
             limit_us = math.inf if builder.constraints.deterministic else gain_us
-            launcher = Launcher(plan, device, self.options.replay, limit_us)
+            launcher = launcher_for(plan, device, self.options.replay, limit_us)
             break
         choice.reason = "" if launcher else next(iter(reasons), shortlist.reason)
         choice.basis, choice.pytorch_us = shortlist.basis, shortlist.pytorch_us
         choice.time_us, choice.gain_us, choice.launcher = time_us, gain_us, launcher
+        if shortlist.is_final and choice.with_bias:
+            choice.bias_us = 0
 
-    def _saved(self, device: int, builder: PlanBuilder) -> Shortlist | None:
-        try:
-            pick = self.pick_file and self.pick_file.get(self.pick_key(device, builder))
-        except InputError as error:
-            self.warn_once("reading", f"going on without reading or saving picks: {error}")
-            pick = self.pick_file = None
-        if not pick or (pick.compiled and self.options.dynamic):
-            return None
-        self.hits += 1
-        return _shortlist_of(pick, "saved")
+    def _saved(self, device: int, builder: PlanBuilder, with_bias: bool) -> Shortlist | None:
+        keys = self.pick_keys(device, builder, with_bias)
+        for key in keys:
+            try:
+                pick = self.pick_file and saved_pick(self.pick_file, key)
+            except InputError as error:
+                self.warn_once("reading", f"going on without reading or saving picks: {error}")
+                pick = self.pick_file = None
+            if pick and not (pick.compiled and self.options.dynamic):
+                return _shortlist_of(pick, "saved", is_final=key == keys[0])
+        return None
 
     def _predict(
         self, device: int, builders: Sequence[PlanBuilder], is_dynamic: bool
@@ -297,8 +353,28 @@ class EngineSelector:
             self._refined_sizes[call.weight_size, call.parameters] += is_done
 
     def _refine(self, device: int, choice: PassChoice, builder: PlanBuilder) -> None:
+        saved = self._saved(device, builder, choice.with_bias)  # Another process may have timed it.
+        if (is_final := bool(saved and saved.is_final)) or not choice.rewrites:
+            self.hits += bool(saved)
+            choice.rewrites = ()
+            self._refine_engine(device, choice, builder, saved)
+            if not (choice.is_provisional or is_final or self.options.measure == 0):
+                self._find_rewrites(device, [choice], builder.constraints)
+        if choice.rewrites and (self.options.measure or not budget.is_spent()):
+            best = choice.launcher.plan if choice.launcher else None
+            contenders = best, choice.rewrites, choice.with_bias
+            key = self.pick_keys(device, builder, choice.with_bias)[0]
+            with suppress(torch.OutOfMemoryError):
+                shortlist, plan = self._time(
+                    device, choice, builder, key, rewrite_tuning.tune, *contenders
+                )
+                self._apply(choice, shortlist, device, builder, plan)
+            choice.rewrites, choice.is_provisional = (), False
+
+    def _refine_engine(
+        self, device: int, choice: PassChoice, builder: PlanBuilder, shortlist: Shortlist | None
+    ) -> None:
         options, plan = self.options, None
-        shortlist = self._saved(device, builder)  # Another process may have timed it by now.
         if not shortlist and options.dynamic and not options.measure:
             (predicted,) = self._predict(device, [builder], is_dynamic=False)
             shortlist = predicted if predicted.basis or options.measure == 0 else None
@@ -307,7 +383,8 @@ class EngineSelector:
             return
         if not shortlist:
             try:
-                shortlist, plan = self._time(device, builder)
+                key = self.pick_keys(device, builder, choice.with_bias)[-1]
+                shortlist, plan = self._time(device, choice, builder, key, autotuner.tune)
             except torch.OutOfMemoryError:
                 shortlist = Shortlist(reason="there was too little memory to time its engines")
                 if options.measure:
@@ -317,29 +394,40 @@ class EngineSelector:
         self._apply(choice, shortlist, device, builder, plan)
         choice.is_provisional = False
 
-    def _time(self, device: int, builder: PlanBuilder) -> tuple[Shortlist, Plan | None]:
+    def _time(
+        self,
+        device: int,
+        choice: PassChoice,
+        builder: PlanBuilder,
+        key: PickKey,
+        tune: Callable[..., TuningResult],
+        *contenders: object,
+    ) -> tuple[Shortlist, Plan | RewritePlan | None]:
+        """Call one of the two `tune` functions within the budgets, and save its winner."""
         is_automatic = not self.options.measure
         memory = TIMING_MEMORY_SHARE * cuda.unused_bytes(device) if is_automatic else math.inf
         cuda.record_event().synchronize()  # The user's own kernels do not count against the budget.
         start = time.monotonic()
         try:
-            pick, plan, is_steady, lacked_memory = autotuner.tune(
-                builder, device, self.gpu(device), self.options, memory_bytes=memory
+            pick, plan, is_steady, lacked_memory = tune(
+                builder, device, self.gpu(device), self.options, *contenders, memory_bytes=memory
             )
         finally:
             budget.spent_s += (time.monotonic() - start) * is_automatic
         # With `cudnn.benchmark`, PyTorch's win says nothing about a process that has it off.
         is_benchmarks_win = get_cudnn_benchmark() and pick.candidate == PYTORCH
-        if is_steady and not lacked_memory and not is_benchmarks_win:
-            self._save(self.pick_key(device, builder), pick)
-        return _shortlist_of(pick, "measured"), plan
+        choice.may_save &= is_steady and not lacked_memory and not is_benchmarks_win
+        if choice.may_save:
+            self._save(key, pick)
+        return _shortlist_of(pick, "measured", is_final=key.rewrites), plan
 
     def _save(self, key: PickKey, pick: SavedPick) -> None:
         file = self.pick_file
         try:
             # `dynamic` ignores a saved engine that needs runtime compilation. That engine is still
             # the best for other runs, so it is not replaced.
-            if file and not (self.options.dynamic and file.get(key)):
+            of_engines = file and file.get(replace(key, rewrites=False, bias=False))
+            if file and not (self.options.dynamic and of_engines and of_engines.compiled):
                 file.add(key, pick)
         except (SeerError, OSError) as error:
             self.warn_once("writing", f"the measured picks cannot be saved: {error}")

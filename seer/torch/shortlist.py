@@ -43,6 +43,8 @@ class Shortlist(NamedTuple):
     It is None if the model has no answer.
     """
     pytorch_us: float | None = None
+    is_final: bool = False
+    """Whether the rewrites were timed too, with the layer's bias if it has one."""
 
 
 def host_gain_us(host_us: float, pytorch: CallTime) -> float:

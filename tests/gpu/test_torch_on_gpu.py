@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,14 @@ import seer.torch
 from tests.conftest import run_seer
 from tests.torch.behaviour import *  # noqa: F403
 from tests.torch.behaviour import layer_case
-from tests.torch.checks import assert_close, plain_and_optimized, reasons, seer_engines, step
+from tests.torch.checks import (
+    assert_close,
+    capturable_step,
+    plain_and_optimized,
+    reasons,
+    seer_engines,
+    step,
+)
 from tests.torch.conftest import extension_path, fresh_process, isolated_settings  # noqa: F401
 from tests.torch.scope import *  # noqa: F403
 
@@ -36,7 +44,7 @@ def grouped(**settings):
     layer = nn.Conv2d(408, 408, 3, padding=1, groups=17, bias=False).cuda().half()
     x = torch.randn(96, 408, 14, 14, device="cuda").half()
     last = {"memory_format": torch.channels_last}
-    return *plain_and_optimized(layer.to(**last), **settings), x.to(**last)
+    return *plain_and_optimized(layer.to(**last), rewrites=False, **settings), x.to(**last)
 
 
 @pytest.mark.parametrize("filter_size", [1, 12])
@@ -87,12 +95,7 @@ def test_a_captured_graph_replays(warmed, tmp_path):
     plain, optimized, x = grouped(measure=3, picks=tmp_path / "picks.jsonl")
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     grad = torch.randn_like(x)
-
-    def whole(model):
-        given = x.detach().requires_grad_()
-        y = model(given)
-        return [y.detach(), *torch.autograd.grad(y, [given, model.weight], grad)]
-
+    whole = partial(capturable_step, x=x, grad=grad)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         whole(optimized if warmed else plain)
@@ -185,7 +188,7 @@ def test_tune_measures_what_optimize_then_finds(tmp_path):
     problem = "96,408,14,14,408,3,3,1,17,fp16,nhwc"
     rows = "".join(f"{problem},{name}\n" for name in ("fwd", "dgrad", "wgrad"))
     (tmp_path / "p.csv").write_text("n,c,h,w,k,r,s,pad,groups,dtype,layout,pass\n" + rows)
-    done = run_seer("tune", "--problems", tmp_path / "p.csv", "--format=json")
+    done = run_seer("tune", "--problems", tmp_path / "p.csv", "--format=json", "--no-rewrites")
     assert done.returncode == 0, done.stderr
     tuned = {row["pass"]: row for row in json.loads(done.stdout)}
     plain, optimized, x = grouped(predictor=False)

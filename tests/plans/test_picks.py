@@ -107,7 +107,7 @@ def test_a_deleted_file_is_begun_anew(path):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"seer_picks": 1', '"seer_picks": 2', "format 2, and this seer reads up to 1"),
+        ('"seer_picks": 1', '"seer_picks": 3', "format 3, and this seer reads up to 2"),
         ('"seer_picks": 1', '"seer": 1', "no format version"),
         ('"gpu": "H100", ', "", "gpu"),
         ("12.5", "NaN", "time_us"),

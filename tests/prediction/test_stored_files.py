@@ -93,6 +93,17 @@ def test_a_pick_file_of_format_1_opens_whole():
         assert file.get(PickKey("H100", "9.19.0", conv, False, None)) == pick
 
 
+def test_a_pick_file_of_format_2_opens_whole():
+    file, sizes = PickFile(STORED / "picks-2.jsonl"), {"h": 14, "w": 14, "r": 3, "s": 3, "pad": 1}
+    conv = Conv(n=8, c=32, k=32, groups=8, dtype="fp16", layout="nhwc", **sizes)
+    key = partial(PickKey, "H100", "9.19.0", conv, False, None)
+    assert [file.get(key(rewrites=True, bias=bias)) for bias in (False, True)] == [
+        SavedPick("merge_groups=4+eng62_k2=5", 1, 4, 2, 9216, False),
+        SavedPick("fused_bias+eng41_k2=5", 2, 5, 3, 0, False),
+    ]
+    assert file.get(key()) is None
+
+
 def test_a_table_of_format_1_opens_whole(cli, tmp_path):
     assert cli("tables", STORED / "tables-1", "--out", tmp_path, "--csv").returncode == 0
     for name in ("measurements", "kernels", "counters"):

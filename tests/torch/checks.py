@@ -19,6 +19,13 @@ def step(model, x, **arguments):
     return [y, *torch.autograd.grad(y, inputs, grad)]
 
 
+def capturable_step(model, x, grad):
+    """Return a layer's output and the gradients of its input and weight, with no random numbers."""
+    given = x.detach().requires_grad_()
+    y = model(given)
+    return [y.detach(), *torch.autograd.grad(y, [given, model.weight], grad)]
+
+
 def assert_close(results, expected, tolerance=None):
     for result, reference in zip(results, expected, strict=True):
         assert (result.shape, result.dtype) == (reference.shape, reference.dtype)
