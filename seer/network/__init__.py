@@ -102,13 +102,14 @@ def advise(
     gpu: str | None = None,
     *,
     model: ModelFolder = None,
+    deterministic: bool = False,
 ) -> list[Advice]:
     """Return the changes that would save time, the largest saving first.
 
     `subject` is a `Trace`, one `seer.Conv`, or the rows that `seer.shapes` returns.
     """
     if isinstance(subject, Trace):
-        return advice.advise(subject, StepPredictor(gpu, model))
+        return advice.advise(subject, StepPredictor(gpu, model, deterministic))
     rows: Any = (
         subject if isinstance(subject, list | tuple) and type(subject) is not Shape else [subject]
     )
@@ -117,4 +118,4 @@ def advise(
             "advise takes what seer.network.trace or seer.shapes returns, or a seer.Conv"
         )
     shapes = [Shape(row, 1, None, None, None) if isinstance(row, Conv) else row for row in rows]
-    return advice.advise(ConvCalls.of(shapes), StepPredictor(gpu, model))
+    return advice.advise(ConvCalls.of(shapes), StepPredictor(gpu, model, deterministic))

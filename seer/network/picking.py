@@ -78,7 +78,7 @@ def faster_picks(
     to_rank = [
         item for item in dict.fromkeys(passes.values()) if max_gain_us(*item) > least_gain_us
     ]
-    rankings = rank_candidates(model, [conv for conv, _ in to_rank])
+    rankings = rank_candidates(model, [conv for conv, _ in to_rank], predictor.deterministic)
     best = {
         (conv, default): next(
             (e for e in ranking.estimates if gain_after_margin_us(default, e) > least_gain_us), None

@@ -23,6 +23,7 @@ from seer.prediction import registry
 from seer.prediction.features import PeakRates
 from seer.prediction.geometry import FloatArray
 from seer.prediction.lookup import choose_model
+from seer.prediction.rewrites import native_floor_us
 
 ModelFolder = str | os.PathLike[str] | None
 
@@ -91,7 +92,10 @@ def find_heuristic(gpu: str, model: ModelFolder) -> HeuristicModel | None:
 class StepPredictor:
     """The convolution, heuristic and operator models of one GPU, with a cache of their results."""
 
-    def __init__(self, gpu: str | None, model: ModelFolder = None) -> None:
+    def __init__(
+        self, gpu: str | None, model: ModelFolder = None, deterministic: bool = False
+    ) -> None:
+        self.deterministic = deterministic
         self.model = choose_model(gpu, model, "engine")
         self.gpu = self.model.gpu
         self.spec = registry.find_spec(self.gpu)
@@ -152,6 +156,8 @@ class StepPredictor:
         launch_us = model.rates.latency_us * np.array([op.launches for op in ops], dtype=float)
         times_us = launch_us + np.maximum(*times.roofline_parts(matrix, model.rates))
         times_us[modelled] = model.times_us(list(filter(model.covers, names)), matrix[modelled])
+        floors_us = [native_floor_us(op.conv, model.rates) if op.conv else 0 for op in ops]
+        times_us = np.maximum(times_us, floors_us)
         times_us = self._scaled_to_gpu(times_us, launch_us, matrix)
         times_us /= np.array([FUSED_BANDWIDTH_SHARE if name == FUSED else 1 for name in names])
         if self.model.roofline:
@@ -167,7 +173,9 @@ class StepPredictor:
     def _estimate_cudnn_passes(self, ops: Sequence[DeviceOp]) -> None:
         convs = [op.conv for op in ops if op.conv]
         new = [conv for conv in dict.fromkeys(convs) if conv not in self._defaults]
-        predicted = default_engines.predict_defaults(self.model, self._heuristic, new)
+        predicted = default_engines.predict_defaults(
+            self.model, self._heuristic, new, self.deterministic
+        )
         self._defaults.update(zip(new, predicted, strict=True))
         defaults = [self._defaults[conv] for conv in convs]
         factors = self.operator_model.in_step_factors(ops, defaults).tolist()

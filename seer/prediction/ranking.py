@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.core.candidates import ALGORITHMS, BEST, LEVELS, candidate_name, level_of
+from seer.core.candidates import ALGORITHMS, BEST, LEVELS, REWRITE, candidate_name, level_of
 from seer.core.errors import InputError, quoted
 from seer.core.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
 from seer.core.units import format_bytes, parse_bytes
@@ -125,7 +125,7 @@ def predict(
     candidate: str | int | None = None,
     cudnn: str | int | None = None,
 ) -> list[Prediction]:
-    """Rank the algorithms or the engines that can run a convolution, fastest first.
+    """Rank the algorithms, the engines or the rewrites that can run a convolution, fastest first.
 
     `gpu` is one of `seer gpus` and defaults to the local GPU; `model` is the folder of your own
     model. `workspace` is a limit in bytes, or a size such as "256MiB". With `candidate`, the result
@@ -135,6 +135,7 @@ def predict(
     """
     if not isinstance(conv, Conv):
         raise InputError(f"predict takes a seer.Conv, not {quoted(conv)}")
+    is_rewrite, level = level == REWRITE, "engine" if level == REWRITE else level
     constraints = Constraints(level, top, workspace_limit(workspace), deterministic, must_fit=True)
     name = None
     if candidate is not None and str(candidate).lower() != BEST:
@@ -145,6 +146,11 @@ def predict(
         chosen = choose_engine_model(gpu, model, version)
     else:
         chosen = choose_model(gpu, model, needed_level, version)
+    if is_rewrite and not name:
+        from seer.prediction.rewrite_ranking import rank_rewrites
+
+        chosen.require_engines()
+        return rank_rewrites(chosen, constraints, conv)[: None if candidate is None else 1]
     if name and needed_level == "engine" and not chosen.engines:
         raise InputError(f"this model ranks algorithms only, and {name} is an engine")
     local = cudnn_to_ask(chosen, constraints, version, gpu is None and model is None)

@@ -74,6 +74,18 @@ COLUMNS = {
         **dict.fromkeys(WORKSPACES, "Int64"),
         **dict.fromkeys(("listed", "runs"), "string"),
     },
+    "rewrites": {
+        "problem_id": "string",
+        **_PROBLEM,
+        "bias": "boolean",
+        **dict.fromkeys(("candidate", "status", "reason"), "string"),
+        **dict.fromkeys(("time_us", "host_us", "predicted_us"), "float64"),
+        "short_listed": "boolean",
+        "workspace_bytes": "Int64",
+        "pytorch_us": "float64",
+        "engine": "string",
+        "engine_us": "float64",
+    },
     "operators": {
         **dict.fromkeys(("case", "operator", "operands"), "string"),
         "cold": "float64",  # The share of the inputs that is no longer in the L2 cache.

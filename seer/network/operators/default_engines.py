@@ -62,15 +62,21 @@ def heuristic_applies(model: Model, heuristic: HeuristicModel | None) -> bool:
     return is_same_architecture and model.cudnn_version == heuristic.cudnn_version
 
 
-def rank_candidates(model: Model, problems: Sequence[Conv]) -> list[RankedEstimates]:
+def rank_candidates(
+    model: Model, problems: Sequence[Conv], deterministic: bool = False
+) -> list[RankedEstimates]:
     """Rank each problem's engines, or its algorithms on a GPU whose engines are unknown."""
     convs = [cudnn_problem(problem, model) for problem in problems]
-    query = Constraints("engine" if model.engines else "algo")
-    return estimate_candidates(model, query, convs, [()] * len(convs)) if convs else []
+    query = Constraints("engine" if model.engines else "algo", deterministic=deterministic)
+    rankings = estimate_candidates(model, query, convs, [()] * len(convs)) if convs else []
+    return [it._replace(estimates=list(filter(query.met_by, it.estimates))) for it in rankings]
 
 
 def predict_defaults(
-    model: Model, heuristic: HeuristicModel | None, problems: Sequence[Conv]
+    model: Model,
+    heuristic: HeuristicModel | None,
+    problems: Sequence[Conv],
+    deterministic: bool = False,
 ) -> list[DefaultEngine]:
     """Predict each problem's default engine. Where that is unknown, take its fastest candidate."""
     defaults: dict[Conv, DefaultEngine] = {}
@@ -82,13 +88,15 @@ def predict_defaults(
         for problem, engines, ranking in zip(problems, predicted, rankings, strict=True):
             # PyTorch also takes engines that seer would not.
             estimates = [*ranking.estimates, *ranking.barred]
+            estimates = [item for item in estimates if item.deterministic or not deterministic]
             if expected := _expected_estimate(engines, estimates):
                 plausible = {entry.engine for entry in engines if entry.probability >= _PLAUSIBLE}
                 contenders = (item for item in estimates if item.candidate in plausible)
                 slowest = max(contenders, key=lambda item: item.time_us, default=None)
                 defaults[problem] = DefaultEngine(*expected, ranking.extrapolated, slowest)
     unknown = [problem for problem in problems if problem not in defaults]
-    for problem, ranking in zip(unknown, rank_candidates(model, unknown), strict=True):
+    rankings = rank_candidates(model, unknown, deterministic)
+    for problem, ranking in zip(unknown, rankings, strict=True):
         if not (estimates := ranking.estimates or list(ranking.barred)):
             raise InputError(
                 f"the model of the {model.gpu} has no way to run a convolution of "
