@@ -44,10 +44,11 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add("--gpu", metavar="NAME", help="the GPU that a trace is from; default: this machine's")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
     add("--problems", metavar="FILE", help="a table of problems; a column `calls` weights its rows")
+    add("--deterministic", action="store_true", help="only bitwise reproducible candidates run")
     options.add_format(parser)
     add_one_problem(parser)
     args = parser.parse_args(argv)
-    predictor = StepPredictor(args.gpu, args.model)
+    predictor = StepPredictor(args.gpu, args.model, args.deterministic)
     shapes, warnings, recorded_on, _ = _read_source(args)
     for message in warnings:
         options.warn(message)

@@ -1,14 +1,16 @@
-"""Rank cuDNN's algorithms or engines for a convolution, fastest first. No GPU is needed.
+"""Rank a convolution's algorithms, engines or rewrites, fastest first. No GPU is needed.
 
 examples:
   seer predict --gpu H100 --input 32x64x56x56 --filter 128x3x3 --pad 1 --dtype fp16 --layout nhwc
   seer predict --gpu H100 --problems layers.csv --top 1 --workspace 256MiB --format csv
   seer predict --gpu H100 --input 8x96x4000 --filter 96x7 --groups 4 --level engine --explain
+  seer predict --gpu H100 --input 64x3x224x224 --filter 768x16x16 --stride 16 --level rewrite
 
 A model of your own kernels, from `seer sweep`, takes their sizes: see `--model DIR --help`.
 """
 
 import argparse
+import functools
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,13 +18,15 @@ from pathlib import Path
 from seer.cli import options
 from seer.cli.one_problem import add_one_problem, given_options, one_problem
 from seer.cli.predict_output import print_for_people, print_rows
-from seer.core.candidates import BEST, LEVELS
+from seer.core.candidates import BEST, LEVELS, REWRITE
 from seer.core.errors import InputError
 from seer.core.io.row import ProblemRow
+from seer.core.problem import Conv
 from seer.prediction import registry
 from seer.prediction.batch import BatchPredictor
-from seer.prediction.lookup import checked_cudnn_version
-from seer.prediction.ranking import Constraints
+from seer.prediction.lookup import checked_cudnn_version, choose_engine_model
+from seer.prediction.model import Model
+from seer.prediction.ranking import Constraints, Prediction
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +34,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpu", metavar="NAME", help="see `seer gpus`; default: this machine's")
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
     options.add_problems(parser)
-    add("--level", type=str.lower, choices=LEVELS, default="algo", help="default: algo")
+    add("--level", type=str.lower, choices=(*LEVELS, REWRITE), default="algo", help="default: algo")
     add("--cudnn", metavar="VERSION", help="the cuDNN that engines are for, such as 9.24")
     add("--top", type=options.int_between(1), metavar="K", help="only the fastest K")
     add("--workspace", type=options.size, metavar="SIZE", help="at most, such as 0 or 256MiB")
@@ -64,17 +68,36 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         registry.read_metadata(registry.folder_of(known.model))
     args = parser.parse_args(argv)
     top = 1 if str(args.candidate).lower() == BEST else args.top
-    constraints = Constraints(args.level, top, args.workspace, args.deterministic, must_fit=True)
+    level = "engine" if args.level == REWRITE else args.level
+    constraints = Constraints(level, top, args.workspace, args.deterministic, must_fit=True)
     cudnn_version = checked_cudnn_version(args.cudnn)
+    if args.level == REWRITE and args.explain:
+        raise InputError("--explain is for algorithms and engines")
+
+    @functools.cache
+    def engine_model() -> Model:
+        return choose_engine_model(args.gpu, args.model, cudnn_version, may_start_cuda=True)
+
+    def best_rewrite(conv: Conv, engine: Prediction) -> Prediction | None:
+        from seer.prediction.rewrite_ranking import rank_rewrites
+
+        faster = rank_rewrites(engine_model(), constraints, conv, engine.time_us or 0)
+        return next((it for it in faster if (it.time_us or 0) < (engine.time_us or 0)), None)
 
     def show(rows: Iterable[ProblemRow], extra_columns: Sequence[str]) -> None:
         predictor = BatchPredictor(
             args.gpu, args.model, constraints, args.explain, options.warn, cudnn_version
         )
+        predicted = predictor.predict(rows)
+        if args.level == REWRITE:
+            from seer.prediction.rewrite_ranking import rewrite_rows
+
+            engine_model().require_engines()
+            predicted = rewrite_rows(engine_model(), constraints, rows)
         if args.format == "table":
-            print_for_people(predictor.predict(rows), extra_columns, predictor.best_engine)
+            print_for_people(predicted, extra_columns, predictor.best_engine, best_rewrite)
         else:
-            print_rows(predictor.predict(rows), extra_columns, args.format, args.explain)
+            print_rows(predicted, extra_columns, args.format, args.explain)
 
     if args.problems is None:
         show([one_problem(args)], ())

@@ -9,6 +9,7 @@ from dataclasses import fields
 from itertools import chain, groupby, islice
 from operator import attrgetter
 
+from seer.core.candidates import REWRITE
 from seer.core.io.aligned import WIDTH
 from seer.core.io.output import carried_names, write_for_people, write_rows
 from seer.core.problem import COLUMNS, Conv, describe, to_row
@@ -143,6 +144,8 @@ def _extrapolation_note(predictions: Sequence[Prediction]) -> str:
 
 def _origin_note(prediction: Prediction) -> str:
     model = f"the {prediction.gpu} with cuDNN {prediction.cudnn_version}"
+    if prediction.level == REWRITE:
+        return f"Predicted from each rewrite's parts, for {model}. seer.torch times them first."
     if prediction.proposed_for:
         return (
             f"Proposed for the {prediction.proposed_for}, which has no model. The times are those "
@@ -158,8 +161,9 @@ def print_for_people(
     rows: Iterable[PredictionRow],
     extra_columns: Sequence[str],
     best_engine: Callable[[Conv], Prediction | None],
+    best_rewrite: Callable[[Conv, Prediction], Prediction | None],
 ) -> None:
-    """Print a short ranking per problem, with notes on ties, extrapolation and the best engine."""
+    """Print a short ranking per problem, with notes on ties, extrapolation and other levels."""
     origins: dict[str, None] = {}
     for _, same_problem in groupby(rows, attrgetter("problem_number")):
         block = list(same_problem)
@@ -175,10 +179,14 @@ def print_for_people(
         _print_ranking(
             [r.prediction for r in block if r.prediction.rank or not r.explanation] or [first]
         )
-        if all(prediction.level == "algo" for prediction in predictions) and (
-            engine := best_engine(conv)
-        ):
-            _print_wrapped(f"Best engine: {engine.candidate}, {_rounded(engine.time_us or 0)} us.")
+        levels = {prediction.level for prediction in predictions}
+        if engine := best_engine(conv):
+            if "engine" not in levels:
+                time_us = _rounded(engine.time_us or 0)
+                _print_wrapped(f"Best engine: {engine.candidate}, {time_us} us.")
+            if REWRITE not in levels and (rewrite := best_rewrite(conv, engine)):
+                time_us = _rounded(rewrite.time_us or 0)
+                _print_wrapped(f"Best rewrite: {rewrite.candidate}, {time_us} us by its parts.")
         if any(prediction.extrapolated for prediction in predictions):
             _print_wrapped(_extrapolation_note(predictions))
         for i, (*_, prediction, explanation) in enumerate(block):

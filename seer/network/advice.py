@@ -2,15 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from seer.core.candidates import level_of
+from seer.core.candidates import level_of, parse_rewrite
 from seer.core.errors import InputError
 from seer.core.problem import Conv
-from seer.network import picking, wall_time
+from seer.network import picking, rewriting, wall_time
 from seer.network.operators.default_engines import cudnn_problem
 from seer.network.operators.lowering import DeviceOp
 from seer.network.step_ops import StepOp
@@ -18,11 +18,15 @@ from seer.network.step_predictor import StepPredictor
 from seer.network.wall_time import SYSTEMATIC_ERROR, Z_90
 from seer.network.what_if import MIN_SAVING_SHARE, WhatIf, what_ifs_for
 from seer.network.workloads import ConvCalls, Trace, Workload
+from seer.prediction.estimates import Estimate
 from seer.prediction.gains import MARGIN_SHARE, margin_us
 from seer.prediction.ranking import Constraints, estimate_candidates
+from seer.rewrites import split
+from seer.rewrites.catalog import REWRITES
 
 _TRIED = {
     "engine": "other engines",
+    "rewrite": "rewrites",
     "layout": "the other layout",
     "precision": "lower precision",
     "input_channels": "padding the input's channels",
@@ -39,8 +43,8 @@ class Advice:
     """One suggested change, with its predicted saving."""
 
     kind: str
-    """`engine`, `layout`, `precision`, `input_channels`, `channels`, `features`, `group_width`,
-    `batch` or `size`."""
+    """`engine`, `rewrite`, `layout`, `precision`, `input_channels`, `channels`, `features`,
+    `group_width`, `batch`, `size`, or `split`, which alone has no saving."""
     value: str
     saving_us: float
     """For another batch or a smaller size, the saving on the same number of samples or pixels."""
@@ -137,11 +141,11 @@ def _step_us(predictor: StepPredictor, what_if: WhatIf) -> float:
 
 
 def _other_engines(
-    predictor: StepPredictor, ops: Sequence[StepOp], in_torch: bool
+    predictor: StepPredictor, ops: Sequence[StepOp], picks: Mapping[int, Estimate], in_torch: bool
 ) -> _ScoredWhatIf | None:
     """Score running the convolutions on seer's picks: through `seer.torch`, or as bare plans."""
     estimates = predictor.estimate(ops)
-    if not (picks := picking.faster_picks(predictor, ops, estimates, in_torch)):
+    if not picks:
         return None
     saving_us, scales = 0.0, {}
     margins_us: dict[Conv | None, float] = defaultdict(float)
@@ -162,6 +166,45 @@ def _other_engines(
     )
 
 
+def _rewrites(
+    predictor: StepPredictor, ops: Sequence[StepOp], engines: Mapping[int, Estimate]
+) -> _ScoredWhatIf | None:
+    """Score running those convolutions as rewrites for which that should beat the best engine."""
+    if not (picks := rewriting.faster_rewrites(predictor, ops, engines)):
+        return None
+    margins_us: dict[Conv | None, float] = defaultdict(float)
+    scales: dict[DeviceOp, float] = {}
+    candidates = {pick.rewrite.estimate.candidate: None for pick in picks.values()}
+    for i, pick in picks.items():
+        margins_us[ops[i].conv] += ops[i].calls * pick.margin_us
+        scales |= pick.time_scales
+    names = list({name.rewrite: None for name in map(parse_rewrite, candidates) if name})
+    value, what = "picks", f"rewrite {len(margins_us)} problems ({', '.join(names)})"
+    if len(margins_us) == len(candidates) == 1:
+        (value,) = candidates
+        what = f"run one problem {REWRITES[names[0]].summary} ({value})"
+    how = "`seer tune --deterministic`" if predictor.deterministic else "seer.torch.optimize(model)"
+    message = f"{what}: predicted from the parts, and timed by {how}"
+    return _ScoredWhatIf(
+        WhatIf("rewrite", value, "nothing", message, ops, 1, scales),
+        sum(ops[i].calls * pick.saving_us for i, pick in picks.items()),
+        math.hypot(*margins_us.values()) / MARGIN_SHARE,
+    )
+
+
+def _splits(predictor: StepPredictor, ops: Sequence[StepOp]) -> list[Advice]:
+    """Advise to split the problems that are too large for 32-bit indices. That promises no time."""
+    convs = {cudnn_problem(op.conv, predictor.model): None for op in ops if op.conv}
+    if not (ways := [way for conv in convs for way in split.REWRITE.settings(conv)]):
+        return []
+    by = " or ".join(dict.fromkeys(ways))
+    message = (
+        f"split {len(ways)} problem{'s' * (len(ways) != 1)} by {by}: PyTorch can fail or run out "
+        "of memory on a tensor of 2^31 elements or more"
+    )
+    return [Advice("split", by, 0, 0, 0, "nothing", message)]
+
+
 def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
     """Return the best change of each kind whose saving exceeds the noise, the largest first."""
     ops = _with_logged_candidates(predictor, workload.ops)
@@ -174,13 +217,16 @@ def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
         ]
     before = _op_totals(predictor, WhatIf("", "", "", "", ops), corrections)
     total_us = sum(total.time_us for total in before.values())
-    engines = _other_engines(predictor, ops, isinstance(workload, Trace))
-    scored = [engines] if engines else []
+    in_torch = isinstance(workload, Trace)
+    picks = picking.faster_picks(predictor, ops, predictor.estimate(ops), in_torch)
+    same_layers = _other_engines(predictor, ops, picks, in_torch), _rewrites(predictor, ops, picks)
+    scored = [item for item in same_layers if item]
     for what_if in what_ifs_for(workload, predictor):
         with suppress(InputError):  # The GPU cannot run the changed workload.
             after = _op_totals(predictor, what_if, corrections)
             scored.append(_ScoredWhatIf(what_if, *_saving_and_noise(before, after)))
-    tried = ["engine"] * any(op.conv for op in ops) + [item.what_if.kind for item in scored]
+    candidates = ["engine", "rewrite"] if predictor.model.engines else ["engine"]
+    tried = candidates * any(op.conv for op in ops) + [item.what_if.kind for item in scored]
     if isinstance(workload, Trace):
         # Faster kernels save nothing while the GPU waits for the host. Time saved on the host alone
         # is too unsure to promise.
@@ -196,7 +242,7 @@ def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
             # Both fp16 and TF32 may be advised.
             key = f"{kind} {value}" if kind == "precision" else kind
             best.setdefault(key, Advice(kind, value, *numbers, changes, message))
-    suggestions = Suggestions(best.values())
+    suggestions = Suggestions([*best.values(), *_splits(predictor, ops)])
     suggestions.tried = list(dict.fromkeys(tried))
     return suggestions
 
