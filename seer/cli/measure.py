@@ -3,6 +3,9 @@
 For a row without a `candidate`, every algorithm and the top engines of cuDNN's heuristic are timed.
 Running the same command again resumes the run, however it stopped.
 
+`--level rewrite` times the problems' rewrites beside PyTorch and the best engine, into a table of
+their own. It needs PyTorch, and takes only --journal, --budget, --timeout and --device.
+
 example:
   seer measure --problems problems.csv --out results/mine --budget 2m
 """
@@ -12,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seer.cli import measuring, options
-from seer.core.candidates import LEVELS
+from seer.core.candidates import LEVELS, REWRITE
 from seer.measurement.job import PROFILER_NAMES, MeasureConfig, RunLimits
 
 
@@ -34,9 +37,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fall-back", "if the profiler cannot work, use the next best", action="store_true")
     add(
         "--level",
-        "time only algorithms or only engines; default: both",
+        "time only algorithms, only engines, or rewrites; default: the first two",
         type=str.lower,
-        choices=LEVELS,
+        choices=(*LEVELS, REWRITE),
     )
     add(
         "--engines",
@@ -75,9 +78,26 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _measure_rewrites(args: argparse.Namespace) -> None:
+    rows, _ = measuring.read_problems(args.problems)
+    from seer.measurement.locks import acquire_gpu, select_gpus
+    from seer.torch.ahead_of_time import group_by_problem
+    from seer.torch.rewriting.job import measure_rewrites
+
+    with acquire_gpu(select_gpus(args.device), options.warn) as gpu:
+        problems = list(group_by_problem(rows, gpu.has_tf32))
+        folders = [args.out, *filter(None, [args.journal])]
+        frame = measure_rewrites(problems, gpu, folders, args.budget, args.timeout)
+    timed, covered = frame["time_us"].count(), frame["problem_id"].nunique()
+    options.say(f"{args.out}: {timed} timings of the rewrites of {covered} problems")
+
+
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     _add_arguments(parser)
     args = parser.parse_args(argv)
+    if args.level == REWRITE:
+        _measure_rewrites(args)
+        return
     from seer.measurement.shard import measure_shard
 
     config = MeasureConfig(

@@ -38,6 +38,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         guard.protect(find_tables(folders, "sweep_kernels"))
     for path in find_tables(folders, "answers"):
         options.warn(f"{path} is a survey, which is not merged: keep it, and train on it too")
+    for path in find_tables(folders, "rewrites"):
+        options.warn(f"{path} is not merged: `seer measure --level rewrite` adds to such a table")
     if sweeps := find_tables(folders, "sweep"):
         from seer.sweep.table import merge_sweeps
 
