@@ -15,6 +15,7 @@ from seer.core.errors import SeerError
 
 _OUT_OF_MEMORY = 2
 _EVENT_DEFAULT = 0
+CAPTURE_MODE_RELAXED = 2
 PROTOTYPES = {
     "cuDeviceGet": (c_void_p, c_int),
     "cuCtxGetCurrent": (c_void_p,),
@@ -33,6 +34,14 @@ PROTOTYPES = {
     "cuEventSynchronize": (c_void_p,),
     "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
     "cuEventDestroy_v2": (c_void_p,),
+    "cuThreadExchangeStreamCaptureMode": (c_void_p,),
+    "cuStreamCreate": (c_void_p, c_int),
+    "cuStreamBeginCapture_v2": (c_void_p, c_int),
+    "cuStreamEndCapture": (c_void_p, c_void_p),
+    "cuGraphInstantiateWithFlags": (c_void_p, c_void_p, c_uint64),
+    "cuGraphLaunch": (c_void_p, c_void_p),
+    "cuGraphDestroy": (c_void_p,),
+    "cuGraphExecDestroy": (c_void_p,),
 }
 
 
@@ -41,15 +50,15 @@ class NoDeviceMemoryError(SeerError):
 
 
 @functools.cache
-def _library() -> Any:
-    library = ctypes.CDLL("libcuda.so.1")
+def library() -> Any:
+    loaded = ctypes.CDLL("libcuda.so.1")
     for name, arguments in PROTOTYPES.items():
-        getattr(library, name).argtypes = arguments
-    return library
+        getattr(loaded, name).argtypes = arguments
+    return loaded
 
 
 def _call(name: str, *arguments: object) -> None:
-    if status := getattr(_library(), name)(*arguments):
+    if status := getattr(library(), name)(*arguments):
         kind = NoDeviceMemoryError if status == _OUT_OF_MEMORY else SeerError
         raise kind(f"the NVIDIA driver's {name} failed with error {status}")
 
@@ -62,6 +71,11 @@ def ensure_context(ordinal: int) -> None:
         _call("cuDeviceGet", byref(device), ordinal)
         _call("cuDevicePrimaryCtxRetain", byref(context), device)
         _call("cuCtxSetCurrent", context)
+
+
+def ignore_other_threads_captures() -> None:
+    """Let this thread allocate and load kernels without breaking another's CUDA graph capture."""
+    _call("cuThreadExchangeStreamCaptureMode", byref(c_int(CAPTURE_MODE_RELAXED)))
 
 
 def block_stream(us: float) -> None:
@@ -85,8 +99,8 @@ class DeviceMemory:
     def free(self) -> None:
         """Wait for the stream, and free the memory. An error of earlier work is not raised here."""
         if self.address:
-            _library().cuStreamSynchronize(None)
-            _library().cuMemFree_v2(self.address)
+            library().cuStreamSynchronize(None)
+            library().cuMemFree_v2(self.address)
         self.address = self.size = 0
 
     def fill(self, byte: int) -> None:
@@ -112,7 +126,7 @@ class Event:
 
     def __init__(self) -> None:
         self._event = c_void_p()
-        self._destroy = _library().cuEventDestroy_v2
+        self._destroy = library().cuEventDestroy_v2
         _call("cuEventCreate", byref(self._event), _EVENT_DEFAULT)
         _call("cuEventRecord", self._event, None)
 

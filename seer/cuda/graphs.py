@@ -1,35 +1,17 @@
 """Capture a cuDNN call in a CUDA graph and replay it, through the driver API."""
 
 import ctypes
-import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_int, c_uint64, c_void_p
+from ctypes import byref, c_int, c_void_p
 from functools import partial
 from typing import Any
 
 from seer.core.errors import SeerError
+from seer.cuda.driver import CAPTURE_MODE_RELAXED, library
 
 _NON_BLOCKING = 1
-_CAPTURE_MODE_RELAXED = 2
-PROTOTYPES = {
-    "cuStreamCreate": (c_void_p, c_int),
-    "cuStreamBeginCapture_v2": (c_void_p, c_int),
-    "cuStreamEndCapture": (c_void_p, c_void_p),
-    "cuGraphInstantiateWithFlags": (c_void_p, c_void_p, c_uint64),
-    "cuGraphLaunch": (c_void_p, c_void_p),
-    "cuGraphDestroy": (c_void_p,),
-    "cuGraphExecDestroy": (c_void_p,),
-}
-
-
-@functools.cache
-def _driver() -> Any:
-    driver = ctypes.CDLL("libcuda.so.1")
-    for name, arguments in PROTOTYPES.items():
-        getattr(driver, name).argtypes = arguments
-    return driver
 
 
 def _holding_gil(function: Any) -> Any:
@@ -40,7 +22,7 @@ def _holding_gil(function: Any) -> Any:
 def new_stream() -> int:
     """Create a non-blocking stream, and return its handle."""
     stream = c_void_p()
-    if status := _driver().cuStreamCreate(byref(stream), _NON_BLOCKING):
+    if status := library().cuStreamCreate(byref(stream), _NON_BLOCKING):
         raise SeerError(f"no stream could be created: CUDA error {status}")
     return stream.value or 0
 
@@ -53,9 +35,9 @@ class CudaGraph:
 
         Each is a tuple of a C function that returns a status, followed by its arguments.
         """
-        driver, graph, self._graph_exec = _driver(), c_void_p(), c_void_p()
+        driver, graph, self._graph_exec = library(), c_void_p(), c_void_p()
         calls = [
-            (driver.cuStreamBeginCapture_v2, stream, _CAPTURE_MODE_RELAXED),
+            (driver.cuStreamBeginCapture_v2, stream, CAPTURE_MODE_RELAXED),
             *calls,
             (driver.cuStreamEndCapture, stream, byref(graph)),
         ]

@@ -24,6 +24,7 @@ from seer.cuda.engines import (
 from seer.cuda.gpus import GpuInfo
 from seer.cuda.graphs import CudaGraph, new_stream
 from seer.cuda.mutex import new_mutex
+from seer.plans.compiling import BackgroundCompiler
 from seer.prediction.errata import errata_for, pytorch_skips, reason_against
 from seer.prediction.features import UNIT_RATES, feature_matrix
 
@@ -58,6 +59,7 @@ class CudnnHandle:
         self.library = cudnn.library()
         self.errata = errata_for(gpu.capability, self.library.version)
         self.lock = new_mutex()
+        self.compiler = BackgroundCompiler(gpu.ordinal)
         try:
             self.pointer = self.library.new_handle(0)
         except CudnnError as error:
@@ -209,7 +211,9 @@ class PlanBuilder:
                     raise EngineRefusedError(reason)
                 if RUNTIME_COMPILATION in config.notes and not self.constraints.may_compile:
                     raise EngineRefusedError("it must be compiled first")
-                plan = graph.plan(config)
+                claim = self.handle.compiler.claim
+                compiled = None if self._with_bias else claim(self.cudnn_problem, candidate)
+                plan = compiled or graph.plan(config)
         except CudnnError as error:
             raise EngineRefusedError(f"cuDNN refuses it: {error}") from error
         if plan.workspace_bytes > self.constraints.workspace:

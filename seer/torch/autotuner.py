@@ -184,6 +184,8 @@ def run_tuner(
         add(tuner, testbed)
         plan, time_us, pytorch_us, gain_us, is_steady, lacked_memory = tuner.outcome()
     pick = SavedPick(PYTORCH, pytorch_us, pytorch_us, 0.0, None, False)
+    if not breaks_limit and gain_us <= MIN_GAIN_US:
+        plan = None  # `optimize` would not run it.
     if plan:
         gain = None if breaks_limit else gain_us
         pick = SavedPick(

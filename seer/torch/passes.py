@@ -14,6 +14,7 @@ from seer.prediction.rewrites import RewriteEstimate
 from seer.torch import cuda, failures, native
 from seer.torch.calls import ConvCall
 from seer.torch.rewriting.launcher import AnyLauncher
+from seer.torch.shortlist import Shortlist
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -40,6 +41,8 @@ class PassChoice:
     """Whether it is for forward calls with a bias alone, and so may fuse that."""
     rewrites: Sequence[RewriteEstimate] = ()
     """The rewrites that are still to be timed against a choice that is otherwise made."""
+    compiling: Shortlist | None = None
+    """The shortlist that is applied next, once its first engine has been compiled."""
     may_save: bool = True
     """False once a timing was in doubt, since a later one builds on its winner."""
 

@@ -33,7 +33,7 @@ from seer.torch.options import OptimizeOptions
 from seer.torch.passes import ExecutionRoute, PassChoice
 from seer.torch.rewriting import tuning as rewrite_tuning
 from seer.torch.rewriting.launcher import launcher_for
-from seer.torch.shortlist import RankedEngine, Shortlist, predict_shortlists
+from seer.torch.shortlist import RankedEngine, Shortlist, predict_shortlists, start_compiling
 
 WORKSPACE_SHARE = 1 / 8
 """The share of the GPU's memory that one workspace may take, unless the user sets a limit."""
@@ -50,6 +50,7 @@ _SIZES_PER_DOUBLING, _MAX_DOUBLINGS = 4, 4
 _BYTES_PER_US_AND_SM = 8e3
 """About how fast an elementwise kernel moves memory, from the T4 to the H100."""
 _NOT_TIMED_YET = "its engines are timed if its size recurs"
+_COMPILING = "its engine is being compiled, and runs if its size recurs"
 
 _ProblemKey = tuple[int, Conv, bool, bool]
 """The device, the problem, whether it must be deterministic, and `PassChoice.with_bias`."""
@@ -74,8 +75,14 @@ def _shortlist_of(pick: SavedPick, basis: str, is_final: bool) -> Shortlist:
     if pick.candidate == PYTORCH:
         return Shortlist((), "PyTorch's own choice was the fastest", basis, pick.time_us, is_final)
     gain_us = math.inf if pick.gain_us is None else pick.gain_us
-    engine = RankedEngine(pick.candidate, pick.time_us, gain_us)
+    is_compiled_engine = pick.compiled and not parse_rewrite(pick.candidate)
+    engine = RankedEngine(pick.candidate, pick.time_us, gain_us, is_compiled_engine)
     return Shortlist([engine], "", basis, pick.pytorch_us, is_final)
+
+
+def _first_to_compile(shortlist: Shortlist) -> str | None:
+    first = next((item for item in shortlist.engines if item.gain_us > MIN_GAIN_US), None)
+    return first.candidate if first and first.compiled else None
 
 
 def saved_pick(file: PickFile, key: PickKey) -> SavedPick | None:
@@ -216,7 +223,10 @@ class EngineSelector:
             known |= dict(zip(unknown, predicted, strict=True))
         # PyTorch's own kernels return contiguous results, where cuDNN's would be channels-last.
         uses_cudnn = native.uses_cudnn(problem, device)
-        open_to_rewrites = []
+        open_to_rewrites, to_time, gpu = [], [], self.gpu(device)
+        # Engines are compiled in the background where PyTorch may run the first call meanwhile.
+        may_wait = options.measure is None and options.workspace is None and not options.dynamic
+        may_wait &= may_time and not gpu.handle.compiler.is_full
         for key, shortlist in known.items():
             assert shortlist
             choice = PassChoice(key[1], with_bias=with_bias)
@@ -225,6 +235,11 @@ class EngineSelector:
             elif may_time and shortlist.basis is None:
                 choice.is_provisional = True
                 shortlist = shortlist._replace(reason=_NOT_TIMED_YET)
+                to_time.append(builders[key])
+            elif may_wait and (name := _first_to_compile(shortlist)):
+                gpu.handle.compiler.start(builders[key].cudnn_problem, name)
+                choice.compiling, choice.is_provisional = shortlist, True
+                shortlist = Shortlist((), _COMPILING, shortlist.basis, shortlist.pytorch_us)
             elif options.dynamic and not deterministic:
                 choice.is_provisional = shortlist.basis != "saved"
             if not uses_cudnn and key[1].pass_ == "fwd":
@@ -235,6 +250,8 @@ class EngineSelector:
                 self._fixed[key] = shortlist
             if not choice.is_provisional and not shortlist.is_final:
                 open_to_rewrites.append(choice)
+        if may_wait and to_time and gpu.model:
+            start_compiling(gpu.model, to_time, options.replay)
         if may_time:
             self._find_rewrites(device, open_to_rewrites, builders[keys[0]].constraints)
 
@@ -355,9 +372,9 @@ class EngineSelector:
     def _refine(self, device: int, choice: PassChoice, builder: PlanBuilder) -> None:
         saved = self._saved(device, builder, choice.with_bias)  # Another process may have timed it.
         if (is_final := bool(saved and saved.is_final)) or not choice.rewrites:
-            self.hits += bool(saved)
-            choice.rewrites = ()
-            self._refine_engine(device, choice, builder, saved)
+            compiling, choice.compiling, choice.rewrites = choice.compiling, None, ()
+            self.hits += bool(saved and not compiling)
+            self._refine_engine(device, choice, builder, saved or compiling)
             if not (choice.is_provisional or is_final or self.options.measure == 0):
                 self._find_rewrites(device, [choice], builder.constraints)
         if choice.rewrites and (self.options.measure or not budget.is_spent()):

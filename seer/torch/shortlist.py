@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from seer.core.problem import Conv
 from seer.plans.builder import PlanBuilder, PlanConstraints
-from seer.plans.tuning import CallTime
+from seer.plans.tuning import WORTH_COMPILING, CallTime
 from seer.prediction.estimates import Estimate, RankedEstimates
 from seer.prediction.gains import gain_after_margin_us
 from seer.prediction.model import Model
@@ -29,6 +29,8 @@ class RankedEngine(NamedTuple):
 
     It is infinite if the default must be avoided at any cost.
     """
+    compiled: bool = False
+    """Whether it is a plain engine that cuDNN compiles at run time."""
 
 
 class Shortlist(NamedTuple):
@@ -97,6 +99,17 @@ def rank_engines(
     )
 
 
+def start_compiling(model: Model, builders: Sequence[PlanBuilder], replay: bool) -> None:
+    """For problems that will be timed, start on each first proposal that is worth compiling."""
+    convs, compiler = [builder.cudnn_problem for builder in builders], builders[0].handle.compiler
+    rankings = rank_engines(model, convs, builders[0].constraints, replay)
+    for conv, ranking in zip(convs, rankings, strict=True):
+        others_us = [item.time_us for item in ranking.estimates if not item.compiled]
+        for first in ranking.estimates[:1]:
+            if first.time_us < WORTH_COMPILING * min(others_us, default=math.inf):
+                compiler.start(conv, first.candidate)
+
+
 def _beating_default(default: Estimate | None, ranking: RankedEstimates, replay: bool) -> Shortlist:
     if ranking.extrapolated:
         return Shortlist(reason=_EXTRAPOLATED)
@@ -104,7 +117,7 @@ def _beating_default(default: Estimate | None, ranking: RankedEstimates, replay:
         return Shortlist(reason="the model has no time for the engine that PyTorch takes")
     # The default engine itself gains, if it launches many kernels and seer replays them.
     engines = [
-        RankedEngine(item.candidate, item.time_us, gain_us)
+        RankedEngine(item.candidate, item.time_us, gain_us, bool(item.compiled))
         for item in dict.fromkeys([*ranking.estimates, default])
         if item.time_us <= default.time_us
         and (gain_us := _predicted_gain_us(default, item, replay)) > 0

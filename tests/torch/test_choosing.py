@@ -2,6 +2,7 @@
 
 import gc
 import json
+import threading
 import warnings
 import weakref
 
@@ -12,6 +13,7 @@ from torch import nn
 import seer.torch
 from seer import Conv
 from seer.core.candidates import parse_engine
+from seer.cuda.engines import RUNTIME_COMPILATION, OperationGraph
 from seer.torch import dispatch, gpus, history, native, operands, selector, shortlist
 from seer.torch.calls import parameters_of
 from seer.torch.options import OptimizeOptions
@@ -425,6 +427,46 @@ def test_picks_that_cannot_be_saved_still_serve(fake):
     (fake.picks.parent / ".default.jsonl.lock").mkdir()
     with pytest.warns(UserWarning, match="cannot be saved"):
         assert seer_engines(run(measure=1))
+
+
+@pytest.fixture
+def compiling_threads(monkeypatch):
+    """For each plan of a compiled engine, whether the main thread has built it."""
+    seen, plan = [], OperationGraph.plan
+
+    def recording(graph, config):
+        if RUNTIME_COMPILATION in config.notes:
+            seen.append(threading.current_thread() is threading.main_thread())
+        return plan(graph, config)
+
+    monkeypatch.setattr(OperationGraph, "plan", recording)
+    return seen
+
+
+def join_threads():
+    for thread in threading.enumerate():
+        if "_run" in thread.name:
+            thread.join()
+
+
+def test_engines_are_compiled_in_the_background_while_pytorch_runs_the_first_call(
+    fake, compiling_threads
+):
+    layer, x = nn.Conv2d(96, 96, 3, padding=1, groups=96), torch.randn(64, 96, 56, 56)
+    layer, x = layer.bfloat16(), x.bfloat16()
+    fake.order.update(compiled=[5], spans_us={"eng5": 10, "others": 500})
+    for basis in ("measured", "saved"):
+        seer.torch.optimize(layer, rewrites=False)
+        compiling_threads.clear()
+        with torch.no_grad():
+            layer(x)
+            assert not seer_engines(layer)
+            join_threads()
+            layer(x)
+        (row,) = seer.torch.summary(layer).rows
+        assert (row.candidate.split("_")[0], row.basis) == ("eng5", basis)
+        assert compiling_threads == [False]
+    assert seer.torch.summary(layer).hits == 1
 
 
 def test_dynamic_leaves_a_saved_compiled_winner_alone(fake):
