@@ -8,6 +8,7 @@ typedef unsigned long long u64;
 enum { FLOAT32 = 0, FLOAT16 = 1, BFLOAT16 = 2 };
 enum { FWD = 0, DGRAD = 1, WGRAD = 2 };
 const int THREADS = 256;
+const float GUARD = 1024;  // The value of the THREADS elements that follow a result.
 
 __device__ u64 scramble(u64 x) {
     x = (x + 1) * 0x9E3779B97F4A7C15ull;
@@ -146,7 +147,9 @@ extern "C" __global__ void seer_reference(
 }
 
 // Sets the sampled elements to NaN, so that a call which leaves one unwritten fails the check.
+// So does a call that writes past the result.
 extern "C" __global__ void seer_poison(void* result, i64 type, i64 count, i64 samples) {
+    store(result, type, count + threadIdx.x, GUARD);
     if (threadIdx.x < samples)
         store(result, type, sample_offset(threadIdx.x, count), __uint_as_float(0x7FC00000));
 }
@@ -162,6 +165,7 @@ extern "C" __global__ void seer_compare(const void* result, i64 type, i64 count,
             squares += partial[threadIdx.x * split_k + split].y;
         }
     }
+    if (load(result, type, count + threadIdx.x) != GUARD) difference = __uint_as_float(0x7FC00000);
     const float2 total = block_sum(difference * difference, squares);
     // The floor, about one product's size, is for results that are all zero, as in padding.
     if (threadIdx.x == 0) *error = sqrtf(total.x / fmaxf(total.y, 0.1f));

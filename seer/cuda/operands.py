@@ -52,7 +52,9 @@ class Operands:
         The problem must have gone through `as_cudnn_runs_it`. `exact` allocates no headroom.
         """
         counts = {name: tensor.elements for name, tensor in conv_tensor_layouts(conv).items()}
-        self._allocate({name: count * element_bytes(conv) for name, count in counts.items()}, exact)
+        # The check also watches the elements that follow the result.
+        sizes = {name: (count + _THREADS) * element_bytes(conv) for name, count in counts.items()}
+        self._allocate(sizes, exact)
         *inputs, result = OPERANDS[conv.pass_]
         for seed, name in enumerate(inputs):
             self._randomize(self.pointers[name], _TYPES[conv.dtype], counts[name], seed)

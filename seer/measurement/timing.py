@@ -99,7 +99,7 @@ class ConvBenchmark:
             measurement.reason = (
                 f"the result is off by more than {tolerance:.0%}"
                 if math.isfinite(error)
-                else "the result holds NaN or infinity, or was not written"
+                else "the result holds NaN or infinity, was not written, or was written past"
             )
 
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seer.core.errors import SeerError
 from seer.core.problem import Conv, element_bytes
 from seer.cuda import driver
 from seer.cuda.driver import DeviceMemory
 from seer.cuda.tensors import OPERANDS, conv_tensor_layouts
 from seer.plans.builder import Plan
-from seer.plans.tuning import Call, CallTime, Norms, input_scale
+from seer.plans.tuning import GUARD_BYTES, Call, CallTime, Norms, input_scale
 
 _PERIODS = (65_521, 65_537)
 """The two inputs repeat after so many elements. These are primes, so no axis lines up with them."""
@@ -39,7 +40,7 @@ class DriverTestbed:
 
     def __init__(self, problem: Conv, baseline: Plan, cleanup: ExitStack) -> None:
         def allocate(name: str) -> DeviceMemory:
-            memory = DeviceMemory(layouts[name].elements * element_bytes(problem))
+            memory = DeviceMemory(layouts[name].elements * element_bytes(problem) + GUARD_BYTES)
             cleanup.callback(memory.free)
             return memory
 
@@ -72,11 +73,13 @@ class DriverTestbed:
     def compare(self, call: Call) -> tuple[Norms, Norms]:
         self._result.fill(_NAN_BYTE)
         call()
-        squares, maxima = np.zeros(2), np.zeros(2)
+        squares, maxima, size = np.zeros(2), np.zeros(2), self._result.size - GUARD_BYTES
+        if (self._result.read(size, GUARD_BYTES) != _NAN_BYTE).any():
+            raise SeerError("it writes past its result")
         with np.errstate(all="ignore"):
-            for offset in range(0, self._result.size, _CHUNK_BYTES):
+            for offset in range(0, size, _CHUNK_BYTES):
                 result, expected = (
-                    _decode(memory.read(offset, _CHUNK_BYTES), self._dtype)
+                    _decode(memory.read(offset, min(_CHUNK_BYTES, size - offset)), self._dtype)
                     for memory in (self._result, self._expected)
                 )
                 sizes = np.abs([result - expected, expected])

@@ -51,6 +51,9 @@ _TOLERANCES = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 4e-3, "bf16": 3e-2}
 _MAXIMUM_SLACK = 4
 """The error in the maximum norm may be this many times as large."""
 
+GUARD_BYTES = 1 << 16
+"""A testbed keeps this much memory after the result, and a call that writes there is wrong."""
+
 Call = Callable[[], object]
 
 
@@ -94,7 +97,10 @@ class Testbed(Protocol):
         """
 
     def compare(self, call: Call) -> tuple[Norms, Norms]:
-        """Run a call on a result of NaNs. Return the norms of its error and of the right result."""
+        """Run a call on a result of NaNs. Return the norms of its error and of the right result.
+
+        Raise SeerError if it writes past the result.
+        """
 
     def block_stream(self, us: float) -> None:
         """Delay the work that is enqueued next by at least this long."""

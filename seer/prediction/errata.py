@@ -27,6 +27,7 @@ WRONG_RESULT = "it computed wrongly on similar problems"
 _PYTORCH = "PyTorch blocks it"
 _ERRATA_FILE = "CUDNN_ERRATA_JSON_FILE blocks it"
 _IMPRECISE = "Winograd on a filter over 3x3 loses three of fp32's digits"
+_OVERRUN = "it writes past the end of its result"
 
 _FP32, _FP16_AND_BF16 = (0, 0), (2, 3)
 """Ranges of the feature `precision`, which is the dtype's index in `DTYPES`."""
@@ -38,6 +39,11 @@ _HUGE_GROUPED: Ranges = {
     "groups": (2, math.inf),
 }
 _LARGE_FP32_FILTER: Ranges = {"precision": _FP32, "longest_filter": (4, math.inf)}
+_ODD_GROUPS_OF_FOUR: Ranges = {
+    "narrowest": (4, 4),
+    "widest": (4, 4),
+    "all_groups_alignment": (4, 4),
+}
 _OPERATIONS = {"ConvFwd": "fwd", "ConvBwdData": "dgrad", "ConvBwdFilter": "wgrad"}
 
 
@@ -101,6 +107,13 @@ def _imprecise_winograd() -> Iterator[Erratum]:
     for pass_, engine in WINOGRAD_ENGINES.items():
         for name in (engine, "winograd", "WINOGRAD", "WINOGRAD_NONFUSED"):
             yield Erratum(pass_, name, Region([_LARGE_FP32_FILTER]), _IMPRECISE)
+
+
+def overruns() -> Iterator[Erratum]:
+    """Bar the engines that pad an odd number of groups of four, and write the extra gradient."""
+    region = Region([{**_ODD_GROUPS_OF_FOUR, "groups": (2, math.inf)}])
+    for engine in ("eng9", "eng10"):
+        yield Erratum("wgrad", engine, region, _OVERRUN)
 
 
 def wrong_results(metadata: Mapping[str, Any], with_engines: bool = True) -> Iterator[Erratum]:
@@ -215,4 +228,4 @@ def _errata(
         if rule.since <= version < rule.before and rule.capability in (None, capability)
     ]
     shared = _wrong_results_of_architecture(capability[0], cudnn_version)
-    return Errata([*blocked, *recorded, *shared, *_imprecise_winograd()])
+    return Errata([*blocked, *recorded, *shared, *_imprecise_winograd(), *overruns()])

@@ -9,13 +9,23 @@ from typing import NamedTuple
 
 import torch
 
+from seer.core.errors import SeerError
 from seer.core.problem import Conv, element_bytes
 from seer.cuda.driver import NoDeviceMemoryError
 from seer.cuda.tensors import OPERANDS
 from seer.plans.builder import Plan, PlanBuilder
 from seer.plans.pick_file import PYTORCH, SavedPick
 from seer.plans.rewrite_plans import RewritePlan
-from seer.plans.tuning import HEURISTIC_ENGINES, Call, CallTime, Event, Norms, Tuner, input_scale
+from seer.plans.tuning import (
+    GUARD_BYTES,
+    HEURISTIC_ENGINES,
+    Call,
+    CallTime,
+    Event,
+    Norms,
+    Tuner,
+    input_scale,
+)
 from seer.prediction.gains import MIN_GAIN_US
 from seer.torch import cuda, native, shortlist
 from seer.torch.calls import DTYPES, tensor_layouts
@@ -49,16 +59,21 @@ class TorchTestbed:
         self._problem, self._device, self._replay = problem, device, replay
         # A generator of its own leaves the user's random sequence as it is.
         rng, scale = torch.Generator(cuda.device(device)).manual_seed(0), input_scale(problem)
+        layouts, dtype = tensor_layouts(problem), DTYPES[problem.dtype]
+        *inputs, result = OPERANDS[problem.pass_]
         self._tensors = {
-            name: cuda.empty(*layout, DTYPES[problem.dtype]).normal_(0, scale, generator=rng)
-            for name, layout in tensor_layouts(problem).items()
+            name: cuda.empty(*layouts[name], dtype).normal_(0, scale, generator=rng)
+            for name in inputs
         }
+        count = layouts[result].elements
+        memory = cuda.empty((count + GUARD_BYTES // dtype.itemsize,), (1,), dtype)
+        self._tensors[result], self._guard = memory.as_strided(*layouts[result]), memory[count:]
         self._bias = None
         if with_bias:
             self._bias = cuda.empty((problem.k,), (1,), DTYPES[problem.dtype]).normal_(
                 generator=rng
             )
-        self._expected = self._result = self._tensors[OPERANDS[problem.pass_][2]]
+        self._expected = self._result = self._tensors[result]
 
     def run_baseline(self) -> None:
         self._expected = self._result  # This frees the last result before the next is allocated.
@@ -81,7 +96,10 @@ class TorchTestbed:
 
     def compare(self, call: Call) -> tuple[Norms, Norms]:
         self._result.fill_(math.nan)
+        self._guard.fill_(math.nan)
         call()
+        if not self._guard.isnan().all():
+            raise SeerError("it writes past its result")
         norms = [
             torch.linalg.vector_norm(tensor, order, dtype=torch.float32)
             for tensor in (self._result.sub_(self._expected), self._expected)
@@ -184,8 +202,6 @@ def run_tuner(
         add(tuner, testbed)
         plan, time_us, pytorch_us, gain_us, is_steady, lacked_memory = tuner.outcome()
     pick = SavedPick(PYTORCH, pytorch_us, pytorch_us, 0.0, None, False)
-    if not breaks_limit and gain_us <= MIN_GAIN_US:
-        plan = None  # `optimize` would not run it.
     if plan:
         gain = None if breaks_limit else gain_us
         pick = SavedPick(

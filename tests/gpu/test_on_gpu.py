@@ -158,6 +158,9 @@ def test_the_check_catches_an_unwritten_and_a_wrong_result(device):
     assert math.isnan(errors[0])
     assert errors[1] > 0.5
     assert errors[2] < 1e-5
+    end = operands.pointers["y"] + 4 * right.n * right.k * math.prod(right.output_size)
+    device.runtime.memsetAsync(end, 0, 4, device.stream.ptr)
+    assert math.isnan(operands.result_error())
 
 
 def test_the_blocking_kernel_times_out_by_itself(device):

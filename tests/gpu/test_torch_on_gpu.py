@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import nn
 
 import seer.plans
 import seer.torch
+from seer.prediction.gains import MIN_GAIN_US
 from tests.conftest import run_seer
 from tests.torch.behaviour import *  # noqa: F403
 from tests.torch.behaviour import layer_case
@@ -196,10 +198,35 @@ def test_tune_measures_what_optimize_then_finds(tmp_path):
     assert seer.torch.summary(optimized).hits == 3
     assert seer_engines(optimized)
     for row in seer.torch.summary(optimized).rows:
-        assert row.candidate == tuned[row.problem.pass_]["candidate"]
+        pick = tuned[row.problem.pass_]
+        assert row.candidate == (pick["candidate"] if pick["gain_us"] > MIN_GAIN_US else "pytorch")
         if row.candidate != "pytorch":
             (predicted,) = seer.predict(row.problem, candidate=row.candidate)
             assert row.time_us == pytest.approx(predicted.time_us, rel=0.5)
+
+
+def test_an_engine_that_is_compiled_in_the_background_breaks_no_capture(tmp_path):
+    layer = nn.Conv2d(96, 96, 5, padding=2, groups=96, bias=False).cuda().bfloat16()
+    plain, optimized = plain_and_optimized(layer, picks=tmp_path / "picks.jsonl")
+    x = torch.randn(64, 96, 56, 56, device="cuda", dtype=torch.bfloat16)
+    step(optimized, x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        doubled = 2 * x
+        time.sleep(3)
+    graph.replay()
+    assert torch.equal(doubled, 2 * x)
+    for _ in range(3):
+        assert_close(step(optimized, x), step(plain, x))
+    assert seer_engines(optimized)
+
+
+def test_an_odd_number_of_groups_of_four_leaves_other_tensors_alone():
+    layer = nn.Conv2d(92, 92, 11, groups=23).cuda().bfloat16()
+    layer = layer.to(memory_format=torch.channels_last)
+    plain, optimized = plain_and_optimized(layer, dynamic=True, picks=False)
+    x = torch.randn(1, 92, 38, 20, device="cuda", dtype=torch.bfloat16)
+    assert_close(step(optimized, x), step(plain, x))
+    assert seer_engines(optimized)["wgrad"].split("_")[0] not in ("eng9", "eng10")
 
 
 def replays(layer):

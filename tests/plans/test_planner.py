@@ -103,6 +103,11 @@ def test_a_wrong_result_cannot_win(fake, monkeypatch, dtype, fields):
     assert choice(dataclasses.replace(CONV, dtype=dtype, **fields)) == (LISTED[2], "measured")
 
 
+def test_an_engine_that_writes_past_its_result_cannot_win(fake):
+    fake.order.update(overrun=LISTED[1], spans_us={LISTED[1]: 10, LISTED[2]: 50, "others": 100})
+    assert choice(CONV) == (LISTED[2], "measured")
+
+
 def test_an_engine_that_writes_nothing_cannot_win(fake):
     fake.order["compute"] = False
     assert choice(CONV) == (LISTED[0], "measured")

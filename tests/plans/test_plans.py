@@ -53,6 +53,11 @@ def test_what_cannot_work_is_refused(fake_library):
         planner.plan(conv, ["eng1", "eng2"], workspace=1000)
 
 
+def in_groups(count, width):
+    channels = count * width
+    return {"c": channels, "k": channels, "groups": count, "pass_": "wgrad", "dtype": "bf16"}
+
+
 @pytest.mark.parametrize(
     ("order", "fields", "engine", "allowed"),
     [
@@ -71,6 +76,12 @@ def test_what_cannot_work_is_refused(fake_library):
         ({"name": "NVIDIA H200"}, {**PLAIN, "pass_": "wgrad"}, "eng70_k2=1", False),
         ({"cudnn": 92400}, {**PLAIN, "pass_": "wgrad"}, "eng70_k2=1", False),
         ({"major": 8}, {**PLAIN, "pass_": "wgrad"}, "eng70_k2=1", True),
+        *(
+            (order, {**PLAIN, **in_groups(count, width)}, engine, (count, width) != (23, 4))
+            for order in ({}, {"cudnn": 92400, "major": 8})
+            for engine in ("eng9_k2=5", "eng10")
+            for count, width in [(23, 4), (22, 4), (23, 8)]
+        ),
     ],
 )
 def test_engines_known_to_be_wrong_get_no_plan(fake_library, order, fields, engine, allowed):
@@ -79,7 +90,7 @@ def test_engines_known_to_be_wrong_get_no_plan(fake_library, order, fields, engi
     if allowed:
         assert planner.plan(Conv(**fields), engine).candidate == engine
     else:
-        with pytest.raises(seer.SeerError, match=r"PyTorch blocks it|wrongly"):
+        with pytest.raises(seer.SeerError, match=r"PyTorch blocks it|wrongly|past the end"):
             planner.plan(Conv(**fields), engine)
 
 

@@ -149,7 +149,7 @@ def test_the_host_waits_once_a_round(fake, proposed, monkeypatch):
     assert len(waits) == 6
 
 
-@pytest.mark.parametrize("trouble", ["wrong", "fail"])
+@pytest.mark.parametrize("trouble", ["wrong", "fail", "overrun"])
 def test_an_engine_with_a_wrong_result_or_none_cannot_win(fake, proposed, trouble):
     first, second = proposed[:2]
     fake.order.update({trouble: first, "spans_us": {first: 10, second: 50, "others": 100}})

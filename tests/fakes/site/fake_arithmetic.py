@@ -21,6 +21,7 @@ def tensor_at(descriptor, addresses):
 
 
 def convolve(kind, x, w, y, conv, addresses, wrongly, bias=None):
+    """Compute a pass, and return the address that follows its result."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False), _disable_current_modes():
         x, w, y = (tensor_at(descriptor, addresses) for descriptor in (x, w, y))
         zeros = [0] * len(conv[103])
@@ -33,3 +34,4 @@ def convolve(kind, x, w, y, conv, addresses, wrongly, bias=None):
         if bias:
             result += tensor_at(bias, addresses)
         target.copy_(result * (2 if wrongly else 1))
+        return target.data_ptr() + target.nbytes

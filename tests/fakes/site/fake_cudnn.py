@@ -280,7 +280,9 @@ def cudnnBackendExecute(handle, plan, pack):
         if ORDER.get("compute") and not status:
             from fake_arithmetic import convolve
 
-            convolve(graph[801][0]["kind"], *parts_of(graph), addresses, state.wrong, *bias)
+            end = convolve(graph[801][0]["kind"], *parts_of(graph), addresses, state.wrong, *bias)
+            if ORDER.get("overrun") == name:
+                ctypes.memset(end, 0, 288)
             state.executed.append((name, stream))
         return status
 
