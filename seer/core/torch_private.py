@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import call
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ FAKE_TENSORS = "running a network on fake tensors"
 STEP_TRACING = "tracing a network's step"
 AUTOGRAD_NODES = "tying a backward pass to its forward"
 OPERATOR_TIMING = "measuring PyTorch's operators"
+LAYOUTS = "choosing layouts"
 OPTIONAL = "an optional refinement"
 """The features that need private names. seer does without the names that are `OPTIONAL`."""
 
@@ -49,6 +51,10 @@ def require(*features: str) -> None:
     for name, feature in missing.items():
         if feature in features:
             raise _error(name, feature)
+
+
+def has(feature: str) -> bool:
+    return feature not in missing.values()
 
 
 def _lookup(path: str, feature: str, cuda_only: bool = False) -> Any:
@@ -121,6 +127,68 @@ def tensor_dicts(module: nn.Module) -> list[dict[str, Tensor | None]]:
     return [vars(module).get(name, {}) for name in _TENSOR_DICTS]
 
 
+# Calls of modules, and whatever watches or transforms them.
+CALL_OVERRIDE = _member(nn.Module, "_compiled_call_impl", LAYOUTS)
+"""The attribute that a module calls, if it is set, in place of its hooks and its `forward`."""
+CALL = _member(nn.Module, "_call_impl", LAYOUTS)
+"""The method that runs a module's hooks and its `forward`."""
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_DICTS = [_member(nn.Module, name, LAYOUTS) for name in _HOOKS]
+MEMBER_DICTS = [*_TENSOR_DICTS, _member(nn.Module, "_modules", LAYOUTS)]
+"""The attributes in which a module keeps its parameters, buffers and submodules."""
+_GLOBAL_HOOKS = [_lookup(f"torch.nn.modules.module:_global{name}", LAYOUTS) for name in _HOOKS]
+_count_function_modes = _lookup("torch._C:_len_torch_function_stack", LAYOUTS)
+without_function_modes = _lookup("torch._C:DisableTorchFunction", LAYOUTS)
+_INTERCEPTORS = [
+    _lookup("torch._C:_len_torch_dispatch_stack", LAYOUTS),
+    _lookup("torch._C:_are_functorch_transforms_active", LAYOUTS),
+    _lookup("torch._C:_is_tracing", LAYOUTS),
+    _lookup("torch._C:_dynamo.eval_frame.get_eval_frame_callback", LAYOUTS),
+    partial(_lookup("torch._C:_autograd._top_saved_tensors_default_hooks", LAYOUTS), True),
+]
+_lookup("torch.autograd.forward_ad:_current_level", LAYOUTS)
+_TensorGuards = _lookup("torch._C:_dynamo.guards.TensorGuards", LAYOUTS)
+innermost_function_mode = _lookup("torch.overrides:_get_current_function_mode", LAYOUTS)
+unsafe_view = _lookup("torch:ops.aten._unsafe_view.default", LAYOUTS)
+"""A view that autograd takes for a new tensor, so that writing into it costs nothing extra."""
+TORCH_FUNCTION_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
+"""The Python modules whose functions hand their whole call to a torch function mode."""
+FORWARDING_MODULES = (*TORCH_FUNCTION_MODULES, "torch.overrides", "torch._jit_internal")
+CONSTANT_GETTERS = [
+    _lookup(f"torch._C:{name}", LAYOUTS) for name in ("_is_tracing", "_get_tracing_state")
+]
+"""Functions whose result is always the same while `is_intercepted` is false."""
+assertion = _lookup("torch:_assert", LAYOUTS)
+
+
+def is_intercepted(function_modes: int = 0) -> bool:
+    """Return whether a mode, a transform, a tracer or a global hook sees this thread's calls.
+
+    `function_modes` is the number of torch function modes that are the caller's own.
+    """
+    return (
+        any(map(call, _INTERCEPTORS))
+        or _count_function_modes() > function_modes
+        or any(_GLOBAL_HOOKS)
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a check that its arguments have the types, sizes, strides and flags that these have."""
+    guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
+
+
+def saves_its_result(tensor: Tensor) -> bool:
+    """Return whether the operator that made a tensor keeps it for the backward pass."""
+    return hasattr(type(tensor.grad_fn), "_saved_result")
+
+
+def is_compiler_frame(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+
+
 # torch.compile. The public decorators for these would import the whole compiler.
 _set_frame_strategy = _lookup("torch._C:_dynamo.eval_frame.set_code_exec_strategy", OPTIONAL)
 _FrameStrategy = _lookup("torch._C:_dynamo.eval_frame._FrameExecStrategy", OPTIONAL)
@@ -129,10 +197,11 @@ COMPILER_MODULES = ("torch._dynamo", "torch._refs")
 """Slow imports that PyTorch makes on first use, such as the first call under a dispatch mode."""
 
 
-def never_compile(code: CodeType) -> None:
+def never_compile(code: CodeType, nor_callees: bool = True) -> None:
     """Keep `torch.compile` from starting a graph at a function, or at any that it calls."""
     with suppress(SeerError, AttributeError):
-        _set_frame_strategy(code, _FrameStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+        callees = _FrameAction.SKIP if nor_callees else _FrameAction.DEFAULT
+        _set_frame_strategy(code, _FrameStrategy(_FrameAction.SKIP, callees))
 
 
 def calls_compiled_code(frame: FrameType) -> bool:
@@ -150,6 +219,38 @@ def is_warming_up_a_graph() -> bool:
     )
 
 
+COMPILER_ENTRY = "torch._inductor.compile_fx"
+"""The module that is imported before Inductor compiles its first graph."""
+
+
+def graph_pass() -> Any:
+    """Return the pass that Inductor runs on Dynamo's graphs. This imports the whole compiler."""
+    return pkgutil.resolve_name("torch._inductor.config").pre_grad_custom_pass
+
+
+def set_graph_pass(function: Any) -> None:
+    pkgutil.resolve_name("torch._inductor.config").pre_grad_custom_pass = function
+
+
+def declare_graph_pass(cls: type) -> None:
+    """Tell Inductor that a class has a `uuid` for the keys of its caches."""
+    pkgutil.resolve_name("torch._inductor.custom_graph_pass:CustomGraphPass").register(cls)
+
+
+def with_stride_order(tensor: Any, strides: Sequence[int]) -> Any:
+    """Return a tensor's values, which Inductor must store in this order. It has no backward."""
+    return pkgutil.resolve_name("torch._inductor.inductor_prims:force_stride_order")(tensor, strides)
+
+
+def inputs_being_compiled() -> Sequence[Any]:
+    """Return the real arguments of the graph that Dynamo is handing to a compiler, if any."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        is_dynamos = frame.f_globals.get("__name__") == "torch._dynamo.output_graph"
+        if is_dynamos and frame.f_code.co_name == "call_user_compiler":
+            return frame.f_locals["example_inputs"]  # type: ignore[no-any-return]
+    return ()
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """Return the module that `torch.compile` wrapped, or else the module itself."""
     return getattr(module, "_orig_mod", module)
@@ -160,8 +261,10 @@ def compiled_parts(module: nn.Module) -> list[str]:
     return [
         name
         for name, item in module.named_modules()
-        if vars(item).get("_compiled_call_impl")
-        or hasattr(vars(item).get("forward"), "_torchdynamo_orig_callable")
+        if any(
+            hasattr(vars(item).get(method), "_torchdynamo_orig_callable")
+            for method in (CALL_OVERRIDE, "forward")
+        )
     ]
 
 
@@ -188,6 +291,7 @@ if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 else:
     TorchDispatchMode = _lookup("torch.utils._python_dispatch:TorchDispatchMode", FAKE_TENSORS)
+without_dispatch_modes = _lookup("torch.utils._python_dispatch:_disable_current_modes", LAYOUTS)
 _FAKE_TENSOR = "torch._subclasses.fake_tensor"
 FakeTensorMode = _lookup(f"{_FAKE_TENSOR}:FakeTensorMode", FAKE_TENSORS)
 FakeTensor = _lookup(f"{_FAKE_TENSOR}:FakeTensor", FAKE_TENSORS)

@@ -17,6 +17,8 @@ A call goes through these modules, in this order:
   (`shortlist`), or by timing engines (`autotuner`).
 - `passes` runs each pass of the route on its cuDNN plan (`launcher`). `native` is PyTorch's side.
 
+Above all that, `layouts` runs whole parts of a model channels-last.
+
 Add a rule about which engines are worth running to `shortlist`, an argument of `optimize` to
 `options`, and any private name of PyTorch to `seer.core.torch_private`.
 """
@@ -30,6 +32,7 @@ if (_version := require("torch", "torch").__version__) < (2, 9):
 
 from torch import nn
 
+from seer.torch import layouts as _layouts
 from seer.torch import ownership
 from seer.torch.options import OptimizeOptions, PathOption, checked_options
 from seer.torch.report import Summary, summarize
@@ -72,19 +75,22 @@ def optimize(
     `dynamic` is for inputs whose size keeps changing. `workspace` is a limit in bytes, or a size
     such as "256MiB". `picks` is the file of measured winners, and `predictor` the folder of your
     own seer model; False switches either off. `replay` lets calls that launch many kernels run as
-    CUDA graphs. A second call replaces the settings of the first.
+    CUDA graphs. `layouts` lets parts of the model run channels-last. A second call replaces the
+    settings of the first.
     """
     modules = _checked_module(model).modules()
     options = checked_options(
         measure, dynamic, workspace, picks, predictor, replay, layouts, rewrites
     )
     ownership.add_tags(modules, _selector(options))
+    _layouts.install(model, options)
     return model
 
 
 def restore(model: M) -> M:
     """Undo `optimize`, in place, and return the model."""
     ownership.remove_tags(_checked_module(model).modules())
+    _layouts.uninstall(model)
     return model
 
 

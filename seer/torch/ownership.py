@@ -51,6 +51,8 @@ class ModuleTag:
         """It is None unless the module is one of `CONV_LAYERS`."""
         self.routes: dict[int, ExecutionRoute] = {}
         """By the number of the call's signature."""
+        self.regions: list[Any] = []
+        """What `layouts` decided for the compiled graphs that start with this module."""
         self.ref = weakref.ref(self)
         self.finalizer: weakref.finalize[[], ModuleTag] | None = None
         """It makes the extension forget the routes when the tag goes."""
@@ -247,6 +249,14 @@ def has_silent_layer(weight_size: Sizes) -> bool:
     return any(not tag.routes for tag in _index.layers(weight_size))
 
 
+def tag_of_parameter(tensor: Tensor) -> ModuleTag | None:
+    """Return the tag of the calls that compiled code makes with this tensor as their weight."""
+    tag = _index.holder_of_any_age(tensor)
+    if not tag and _process and isinstance(tensor, nn.Parameter):
+        return _process.tag_of_parameter(tensor)
+    return tag
+
+
 def identifies(tensor: Tensor, tag: ModuleTag | None) -> bool:
     """Return whether every call with a weight made from this tensor can be given this tag."""
     if holder := _index.holder_of_any_age(tensor):
@@ -302,7 +312,8 @@ class _CompiledGraph:
         if (site := site + size) not in self._positions:
             # The compiler lists the arguments in the order of their first use.
             tensors = {i: item for i, item in enumerate(arguments) if isinstance(item, Tensor)}
-            alike = [i for i, item in tensors.items() if item.shape == size]
+            in_1d = size[:2] + size[3:] if size[2] == 1 else size  # `layouts` runs 1D as 2D.
+            alike = [i for i, item in tensors.items() if item.shape in (size, in_1d)]
             alike = alike or [i for i, item in tensors.items() if isinstance(item, nn.Parameter)]
             self._positions[site] = alike[self._seen[size] % len(alike)] if alike else None
             self._seen[size] += 1
@@ -318,10 +329,7 @@ def _tag_in_compiled_code(frame: FrameType, site: tuple[int, ...], w: Tensor) ->
     graph = _graphs.get(function) or _graphs.setdefault(function, _CompiledGraph())
     parameter = graph.parameter(site, arguments, w)
     parameter = w if isinstance(w, nn.Parameter) else parameter
-    tag = None if parameter is None else _index.holder_of_any_age(parameter)
-    if not tag and _process and isinstance(parameter, nn.Parameter):
-        return _process.tag_of_parameter(parameter)
-    return tag
+    return None if parameter is None else tag_of_parameter(parameter)
 
 
 def tag_of_caller(w: Tensor, default: ModuleTag | None = None) -> ModuleTag | None:

@@ -12,6 +12,7 @@ from seer.core.io.output import write_rows
 from seer.core.problem import Conv
 from seer.plans.pick_file import PYTORCH
 from seer.torch import ownership
+from seer.torch.layouts import RegionRow, region_rows
 from seer.torch.ownership import CONV_LAYERS, ModuleTag
 from seer.torch.registration import registration
 
@@ -43,6 +44,8 @@ class Summary:
     """How many problems were found in the pick file. `misses` counts those that were not."""
     misses: int
     note: str = ""
+    regions: tuple[RegionRow, ...] = ()
+    """The layout that was chosen for each part of the model."""
 
     def __repr__(self) -> str:
         seer_rows = [row for row in self.rows if row.candidate != PYTORCH]
@@ -53,17 +56,39 @@ class Summary:
             f"Saved picks: {self.hits} hits, {self.misses} misses.",
             file=out,
         )
+        _print_regions(self.regions, out)
         if seer_rows:
             columns = ("layer", "input", "pass", "time_us", "pytorch_us", "basis", "engine")
             print(file=out)
             write_rows(columns, map(_cells, seer_rows), "table", out)
         for reason, count in Counter(row.reason for row in self.rows if row.reason).most_common():
-            names = list(dict.fromkeys(row.layer for row in self.rows if row.reason == reason))
-            more = f" and {len(names) - _NAMED_LAYERS} more" if len(names) > _NAMED_LAYERS else ""
-            shown = ", ".join(name or "the model" for name in names[:_NAMED_LAYERS])
+            names = [row.layer for row in self.rows if row.reason == reason]
             print(f"\nPyTorch, {count} of {len(self.rows)} rows: {reason}", file=out)
-            print(f"  {shown}{more}", file=out)
+            print(f"  {_some(names)}", file=out)
         return f"{out.getvalue()}\n{self.note}".rstrip()
+
+
+def _print_regions(regions: tuple[RegionRow, ...], out: io.StringIO) -> None:
+    if planned := [row for row in regions if row.basis]:
+        columns = ("region", "input", "channels_last", "conversions", "time_us", "pytorch_us")
+        print(file=out)
+        write_rows((*columns, "basis"), map(_region_cells, planned), "table", out)
+    for reason in dict.fromkeys(row.reason for row in regions if row.reason):
+        names = [row.layer for row in regions if row.reason == reason]
+        print(f"\nPyTorch's layout: {reason}\n  {_some(names)}", file=out)
+
+
+def _region_cells(row: RegionRow) -> tuple[object, ...]:
+    size, moved = "x".join(map(str, row.input_size)), f"{row.channels_last} of {row.convolutions}"
+    times = [round(us or 0) for us in (row.time_us, row.pytorch_us)]
+    name = f"compiled from {row.layer}" if row.is_compiled else row.layer or "the model"
+    return name, size, moved, row.conversions, *times, row.basis
+
+
+def _some(layers: list[str]) -> str:
+    names = list(dict.fromkeys(layers))
+    more = f" and {len(names) - _NAMED_LAYERS} more" if len(names) > _NAMED_LAYERS else ""
+    return ", ".join(name or "the model" for name in names[:_NAMED_LAYERS]) + more
 
 
 def _cells(row: SummaryRow) -> tuple[object, ...]:
@@ -97,4 +122,5 @@ def summarize(model: nn.Module | None) -> Summary:
     selectors = {tag.selector for _, _, tags in modules for tag in tags}
     rows = dict.fromkeys(row for module in modules for row in _rows(*module))
     hits, misses = sum(item.hits for item in selectors), sum(item.misses for item in selectors)
-    return Summary(tuple(rows), hits, misses, registration.note())
+    regions = tuple(dict.fromkeys(row for module in modules for row in region_rows(*module)))
+    return Summary(tuple(rows), hits, misses, registration.note(), regions)

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from seer.core.errors import InputError
 from seer.core.torch_tensors import tensors_in
 from seer.plans.pick_file import PYTORCH
+from seer.torch import layouts
 from seer.torch.registration import registration
 from seer.torch.report import summarize
 
 _WARM_UP_STEPS = 4
-"""Engines are timed in the second or third step, and repeats leave Python after that."""
+"""Engines and layouts are timed in the second or third step, and repeats leave Python after that."""
 _ROUNDS = 5
 _ROUND_S = 0.1
 _MAX_STEPS = 50
@@ -37,7 +38,7 @@ class Verification:
     pytorch_ms: float
     seer_ms: float
     changed_layers: tuple[str, ...]
-    """The layers of which seer runs at least one pass."""
+    """The regions that run channels-last, and the layers of which seer runs at least one pass."""
 
     def __repr__(self) -> str:
         gradients = self.gradient_difference
@@ -157,10 +158,16 @@ def _step_ms(step: _Step, count: int) -> float:
     return (_clock_s() - start) * 1e3 / count
 
 
+@contextmanager
+def _without_seer() -> Iterator[None]:
+    with registration.paused(), layouts.paused():
+        yield
+
+
 def compare(model: nn.Module, inputs: Any) -> Verification:
     """Compare a model that seer covers with itself in plain PyTorch. The two take turns."""
     step = _Step(model, inputs)
-    sides: dict[str, Callable[[], Any]] = {PYTORCH: registration.paused, "seer": nullcontext}
+    sides: dict[str, Callable[[], Any]] = {PYTORCH: _without_seer, "seer": nullcontext}
     times_ms: dict[str, list[float]] = {name: [] for name in sides}
     with _state_restored(model):
         _step_ms(step, _WARM_UP_STEPS)
@@ -175,7 +182,9 @@ def compare(model: nn.Module, inputs: Any) -> Verification:
         with side(), _state_restored(model):
             results.append(step())
     (expected_outputs, expected_gradients), (outputs, gradients) = results
-    changed = [row.layer for row in summarize(model).rows if row.candidate != PYTORCH]
+    summary = summarize(model)
+    changed = [row.layer for row in summary.regions if row.channels_last]
+    changed += [row.layer for row in summary.rows if row.candidate != PYTORCH]
     return Verification(
         _largest_difference(outputs, expected_outputs),
         _largest_difference(gradients, expected_gradients) if expected_gradients else None,

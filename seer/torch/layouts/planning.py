@@ -1,0 +1,224 @@
+"""Turn a recorded graph into the costs that `seer.prediction.layouts` plans with."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from seer.prediction.layouts import Cost, LayoutPlan, OperatorCosts, TensorUse, plan_layouts, total
+from seer.torch.layouts import operators
+from seer.torch.layouts.conversions import converter
+from seer.torch.layouts.forms import Form, data_operands, form_of
+from seer.torch.layouts.graph import Graph, Operation, TensorSpec, Value, mapped
+from seer.torch.layouts.trials import Side, Timer, Trial
+
+_HOST_US = 12.0
+"""The host time of an operator that is not timed. With its backward it takes three times that."""
+_BYTES_PER_US = 3e6
+"""The speed of such an operator. It is that of a fast GPU, which makes the host count for more."""
+_MODULE_CALL_US = 2.0
+"""The least that a replay saves for each call of a module, after its guard is paid for."""
+_HOST_NOISE_SHARE = 0.25
+"""Measured host times that differ by less than this count as equal."""
+
+
+class Plan(NamedTuple):
+    forms: dict[Operation, Form]
+    """The operations that run channels-last."""
+    figures: LayoutPlan
+    costs: dict[Operation, OperatorCosts]
+    """Those of the operations that were timed."""
+
+
+def _fixed_storages(graph: Graph) -> set[object]:
+    """Return the memory that must exist once, in PyTorch's layout, because writes show in aliases."""
+    outside = {value.storage for value in (*graph.inputs, *graph.constants)}
+    viewed, fixed = set(), set()
+    for operation in graph.operations:
+        storage = operation.results[0].storage if operation.results else None
+        if operation.is_view:
+            viewed.add(storage)
+        elif operation.writes and storage in outside and operation.results[0].spec.sizes:
+            fixed |= outside  # The caller's tensors may overlap.
+        elif operation.writes and storage in viewed:
+            fixed.add(storage)
+    return fixed
+
+
+def possible_forms(graph: Graph, fixed: Iterable[object] = ()) -> dict[Operation, Form]:
+    """Return the forms of the convolutions, and of all that other forms connect with them.
+
+    `fixed` is further memory that must stay in PyTorch's layout.
+    """
+    fixed, forms = {*fixed, *_fixed_storages(graph)}, {}
+    axes: dict[Value, int] = {}
+    neighbours = defaultdict[Value, list[Operation]](list)
+    for operation in graph.operations:
+        form = form_of(operation, axes)
+        if form and not any(value.storage in fixed for value in operation.results):
+            forms[operation] = form
+            for value in (*form.operands, *operation.results):
+                neighbours[value].append(operation)
+        if form and form.axis is not None:
+            axes |= dict.fromkeys(operation.results, form.axis)
+        elif operation.results and operation.name in operators.OVER_LAST_AXIS:
+            axes[operation.results[0]] = len(operation.results[0].spec.sizes) - 1
+    pending = [operation for operation, form in forms.items() if form.prepare_weight]
+    connected = set(pending)
+    for operation in pending:
+        for value in (*forms[operation].operands, *operation.results):
+            pending += [item for item in neighbours.pop(value, ()) if item not in connected]
+            connected.update(pending[len(connected) :])
+    return {operation: form for operation, form in forms.items() if operation in connected}
+
+
+def _described(spec: TensorSpec) -> str:
+    order = "" if spec.order == tuple(sorted(spec.order)) else f" in order {spec.order}"
+    sizes, dtype = "x".join(map(str, spec.sizes)), str(spec.dtype).removeprefix("torch.")
+    return f"{sizes} {dtype}{order}{' with grad' * spec.requires_grad}"
+
+
+def _caller(operation: Operation, form: Form | None) -> Callable[..., Any]:
+    call = form or operation
+
+    def run(*tensors: Tensor) -> Any:
+        given = dict(zip(operation.operands, tensors, strict=True))
+        if operation.writes:  # Autograd lets nothing write into a leaf.
+            given[operation.args[0]] = given[operation.args[0]].clone()
+        if form and form.prepare_weight:
+            given[form.args[1]] = form.prepare_weight(given[form.args[1]])
+        args, kwargs = mapped(
+            lambda item: given[item] if isinstance(item, Value) else item, (call.args, call.kwargs)
+        )
+        return call.function(*args, **kwargs)
+
+    return run
+
+
+def describe(operation: Operation) -> str:
+    args, kwargs = mapped(
+        lambda item: _described(item.spec) if isinstance(item, Value) else item,
+        (operation.args, operation.kwargs),
+    )
+    texts = [*map(str, args), *(f"{name}={item}" for name, item in kwargs.items())]
+    results = ", ".join(_described(value.spec) for value in operation.results)
+    return f"{operation.name}{'_' * operation.writes}({', '.join(texts)}) -> {results}"
+
+
+def operation_trial(operation: Operation, form: Form) -> Trial:
+    operands, results = operation.operands, operation.results
+    default = Side(
+        _caller(operation, None), [item.spec for item in operands], [item.spec for item in results]
+    )
+    last = Side(
+        _caller(operation, form),
+        [form.operands.get(item, item.spec) for item in operands],
+        list(map(form.result, results)),
+    )
+    return Trial(f"{describe(operation)}, channels on axis {form.axis}", default, last)
+
+
+class Prices:
+    """What operations and conversions cost in eager mode, where each is a kernel of its own."""
+
+    def __init__(self, timer: Timer) -> None:
+        self.timer = timer
+
+    def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
+        default, last = self.timer.costs(operation_trial(operation, form))
+        if last and abs(last.host_us - default.host_us) < _HOST_NOISE_SHARE * default.host_us:
+            last = last._replace(host_us=default.host_us)
+        return OperatorCosts(default, last)
+
+    def of_conversion(self, default: TensorSpec, last: TensorSpec) -> tuple[Cost, Cost | None]:
+        """Return the cost of converting a tensor to channels-last, and that of the way back."""
+        default = default.packed()
+        there = Side(converter(default, last), [default], [last])
+        back = Side(converter(last, default), [last], [default])
+        description = f"conversion of {_described(default)} to order {last.order}"
+        return self.timer.costs(Trial(description, there, back))
+
+
+def estimated(operation: Operation) -> Cost:
+    if not operation.results:
+        return Cost()
+    factor = 3 if operation.results[0].spec.requires_grad else 1
+    if operation.is_view:
+        return Cost(0, factor * _HOST_US / 3)
+    size = sum(value.spec.bytes for value in (*operation.operands, *operation.results))
+    return Cost(min(factor, 2) * size / _BYTES_PER_US, factor * _HOST_US)
+
+
+def _kept_bytes(convolutions: Sequence[Operation]) -> int:
+    """Return about how much a region keeps for its backward pass."""
+    values = {
+        value
+        for operation in convolutions
+        if operation.results[0].spec.requires_grad
+        for value in (operation.operands[0], operation.results[0])
+    }
+    return sum(value.spec.bytes for value in values)
+
+
+def convolutions_of(operations: Sequence[Operation]) -> list[Operation]:
+    return [operation for operation in operations if operation.name in operators.CONVOLUTIONS]
+
+
+def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Plan:
+    """Time the forms and the conversions between them, and choose. It may raise NotTimedError."""
+
+    def conversion_costs(default: TensorSpec, last: TensorSpec) -> tuple[Cost, Cost | None]:
+        is_free = default.order == last.order
+        return (Cost(), Cost()) if is_free else prices.of_conversion(default, last)
+
+    timed = {
+        operation: prices.of_operation(operation, form)
+        for operation, form in forms.items()
+        if form.is_timed
+    }
+    forms = {key: form for key, form in forms.items() if key not in timed or timed[key].channels_last}
+    costs, writers = [], dict[Value, int]()
+    last_specs: dict[Value, TensorSpec] = {}
+    readers, keepers = defaultdict[Value, list[int]](list), set[Value]()
+    in_default = set(graph.outputs)
+    for index, operation in enumerate(graph.operations):
+        form, estimate = forms.get(operation), estimated(operation)
+        default, last = timed.get(operation, (estimate, estimate))
+        for value in data_operands(operation):
+            spec = form.operands.get(value) if form else None
+            if spec and last_specs.setdefault(value, spec).order == spec.order:
+                readers[value].append(index)
+            else:
+                in_default.add(value)
+                if spec and last:  # It has its channels on another axis than this operation needs.
+                    last = total([last, conversion_costs(value.spec, spec)[0]])
+            if _keeps_its_operands(operation):
+                keepers.add(value)
+        if form:
+            writers |= dict.fromkeys(operation.results, index)
+            last_specs |= {value: form.result(value) for value in operation.results}
+        costs.append(OperatorCosts(default, last if form else None))
+    tensors = []
+    for value, spec in last_specs.items():
+        there, back = conversion_costs(value.spec, spec)
+        writer = writers.get(value)
+        is_view = writer is not None and graph.operations[writer].is_view
+        is_kept = value in keepers and value.spec.order != spec.order
+        uses = tuple(readers[value]), value in in_default
+        size = value.spec.bytes * is_kept
+        tensors.append(
+            TensorUse(writer, *uses, there, None if is_view else back, size, value.is_kept_by_writer)
+        )
+    kept_bytes = _kept_bytes(convolutions_of(graph.operations))
+    figures = plan_layouts(costs, tensors, kept_bytes, _MODULE_CALL_US * graph.module_calls)
+    chosen = [graph.operations[index] for index in sorted(figures.channels_last)]
+    return Plan({operation: forms[operation] for operation in chosen}, figures, timed)
+
+
+def _keeps_its_operands(operation: Operation) -> bool:
+    """Return whether an operation may keep its operands for the backward pass."""
+    keeps_none = {"add", "sub", "relu", "clone", "mean", "sum", "pad", "interpolate"}
+    keeps_none |= operators.CASTS | operators.CONCATENATIONS
+    has_backward = operation.results[0].spec.requires_grad
+    return has_backward and not operation.is_view and operation.name not in keeps_none

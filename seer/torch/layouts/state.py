@@ -1,0 +1,330 @@
+"""Find all the state that a Python function can read or write, and check that it is unchanged.
+
+A function reaches state through its arguments, its globals and the results of its callees, and from
+there through containers and through the attributes that its code names. A `Snapshot` holds the
+objects on those paths. If a call leaves it as it was, then the call has no side effect, and it
+takes the same path whenever the snapshot holds and its arguments are alike.
+"""
+
+import collections
+import contextvars
+import dis
+import enum
+import functools
+import gc
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from seer.core.torch_private import (
+    CALL_OVERRIDE,
+    FORWARDING_MODULES,
+    MEMBER_DICTS,
+)
+
+CONSTANT_TYPES = frozenset(
+    {
+        *(type(None), type(Ellipsis), bool, int, float, complex, str, bytes, range),
+        *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+    }
+)
+TENSOR_TYPES = (Tensor, nn.Parameter)
+ENTRY_ATTRIBUTE = "_seer_entry"
+
+_MAX_OBJECTS, _MAX_ITEMS = 50_000, 1000
+"""The limits for one walk and for one container. Beyond them, a guard would take too long."""
+_TOO_MUCH = "it can reach too much Python state"
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_SEERS_OWN = ("_seer", ENTRY_ATTRIBUTE, CALL_OVERRIDE)
+_STATELESS = (
+    *(int, float, str, enum.Enum, slice, types.CodeType, types.BuiltinFunctionType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.UnionType),
+    type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
+)
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.OrderedDict)
+_TRANSPARENT = (object, *_CONTAINERS, types.SimpleNamespace)
+"""The built-in classes whose whole state can be read."""
+_MODULE_LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_WRAPPED: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    functools.partial: ("func", "args", "keywords"),
+}
+_CACHED_FUNCTION = type(functools.cache(len))
+_BY_COMPUTED_NAME = {"getattr", "hasattr", "setattr", "__dict__", "__getattribute__"}
+_IMMUTABLE_TYPE = 1 << 8
+
+
+class Names(NamedTuple):
+    """The globals and attributes that some code names."""
+
+    names: frozenset[str]
+    computes_names: bool = False
+    imports: bool = False
+
+
+@functools.lru_cache(maxsize=1024)
+def names_in(code: types.CodeType) -> Names:
+    inner = [names_in(item) for item in code.co_consts if isinstance(item, types.CodeType)]
+    names = {code.co_name, *code.co_names}.union(*(item.names for item in inner))
+    if computes_names := not names.isdisjoint(_BY_COMPUTED_NAME):
+        names.update(item for item in code.co_consts if isinstance(item, str))
+    imports = dis.opmap["IMPORT_NAME"] in code.co_code[::2]
+    return Names(frozenset(names), computes_names, imports)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_transparent(cls: type) -> bool:
+    """Return whether an instance has no state beyond its attributes and its items."""
+    return all(
+        base in _TRANSPARENT
+        or not (
+            base.__flags__ & _IMMUTABLE_TYPE
+            or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        )
+        for base in cls.__mro__
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> list[str]:
+    members = [item for base in cls.__mro__ for item in vars(base).values()]
+    return [item.__name__ for item in members if isinstance(item, types.MemberDescriptorType)]
+
+
+class Snapshot:
+    """Items, attributes and lengths of objects, as they were when it was taken."""
+
+    def __init__(self) -> None:
+        self.items: list[tuple[Any, Any, Any]] = []
+        self.attributes: list[tuple[Any, str, Any]] = []
+        self.lengths: list[tuple[Any, int]] = []
+        self.tensors: list[Tensor] = []
+        self.fixed_tensors: set[int] = set()
+        """The ids of those that are reached otherwise than as an item of a dict or a list."""
+        self.classes: set[type] = set()
+        """The classes of the objects, which have snapshots of their own."""
+        self.refusal = ""
+
+    def holds(self) -> bool:
+        try:
+            return (
+                all(len(container) == length for container, length in self.lengths)
+                and all(container[key] is value for container, key, value in self.items)
+                and all(getattr(owner, name) is value for owner, name, value in self.attributes)
+            )
+        except (LookupError, AttributeError, ValueError):
+            return False
+
+
+class _Walk:
+    """Takes the snapshot of what code with some names can reach from one object."""
+
+    def __init__(self, names: Names, state: dict[int, Any]) -> None:
+        self.snapshot = Snapshot()
+        self._names, self._state = names, state
+        self._seen: set[int] = set()
+
+    def item(self, container: Any, key: Any, is_named: bool = True) -> None:
+        self.snapshot.items.append((container, key, value := container[key]))
+        self.visit(value, is_named)
+
+    def named_items(self, mapping: Any, computed: bool = False) -> None:
+        names = self._names.names
+        for name in list(mapping) if computed else [name for name in names if name in mapping]:
+            if name not in _SEERS_OWN:
+                self.item(mapping, name, name in names)
+
+    def _attribute(self, owner: Any, name: str) -> None:
+        self.snapshot.attributes.append((owner, name, value := getattr(owner, name)))
+        self._fixed(value)
+
+    def _fixed(self, value: Any) -> None:
+        if type(value) in TENSOR_TYPES:
+            self.snapshot.fixed_tensors.add(id(value))
+        self.visit(value)
+
+    def _namespace(self, mapping: Any, computed: bool = False) -> None:
+        self.snapshot.lengths.append((mapping, len(mapping)))
+        self.named_items(mapping, computed)
+
+    def visit(self, value: Any, is_named: bool = True) -> None:
+        """`is_named` is False if only a computed name leads to the value."""
+        cls = type(value)
+        if cls in CONSTANT_TYPES or id(value) in self._seen or issubclass(cls, _STATELESS):
+            return
+        self._seen.add(id(value))
+        self._state[id(value)] = value
+        if len(self._seen) > _MAX_OBJECTS:
+            self.snapshot.refusal = _TOO_MUCH
+        elif cls in TENSOR_TYPES:
+            self.snapshot.tensors.append(value)
+            self.named_items(vars(value))
+        elif issubclass(cls, types.ModuleType):
+            self.named_items(vars(value))
+        elif issubclass(cls, type):
+            for base in value.__mro__:
+                if not base.__flags__ & _IMMUTABLE_TYPE:
+                    self._namespace(_class_dict(base))
+        elif cls is types.FunctionType:
+            self._function(value)
+        elif cls in _WRAPPED:
+            self._wrapper(value)
+        elif cls is contextvars.ContextVar:
+            self._attribute(_Probe(functools.partial(value.get, None)), "value")
+        elif cls is _CACHED_FUNCTION:
+            self._cached_function(value)
+        elif _is_transparent(cls):
+            self._object(value, is_named and self._names.computes_names)
+        else:
+            self.snapshot.refusal = f"it can reach a {cls.__name__}, whose state seer cannot read"
+
+    def _function(self, function: types.FunctionType) -> None:
+        if function.__module__ not in FORWARDING_MODULES:
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self._attribute(function, name)
+            self.named_items(vars(function))
+            for cell in function.__closure__ or ():
+                if gc.get_referents(cell):
+                    self._attribute(cell, "cell_contents")
+
+    def _wrapper(self, wrapper: Any) -> None:
+        # A built-in function that is called from C is never reported to the profile function.
+        function = getattr(wrapper, "func", None)
+        if isinstance(function, types.BuiltinFunctionType) and not is_pytorchs(function):
+            self.snapshot.refusal = f"it can call {function.__name__}"
+        for name in _WRAPPED[type(wrapper)]:
+            self._fixed(getattr(wrapper, name))
+
+    def _cached_function(self, function: Any) -> None:
+        """It answers from its cache without a frame, so all that it could answer is state."""
+        for item in gc.get_referents(function):
+            for result in item.values() if type(item) is dict else [item]:
+                if type(result).__name__ != "_lru_list_elem" and item is not vars(function):
+                    self._fixed(result)
+
+    def _contents(self, value: Any) -> None:
+        if len(value) > _MAX_ITEMS:
+            self.snapshot.refusal = _TOO_MUCH
+        elif isinstance(value, dict | list):
+            self.snapshot.lengths.append((value, len(value)))
+            for key in list(value) if isinstance(value, dict) else range(len(value)):
+                self.item(value, key)
+        else:
+            for item in value:
+                self._fixed(item)
+            if isinstance(value, set):
+                self._attribute(_Probe(functools.partial(value.__eq__, set(value))), "value")
+
+    def _object(self, value: Any, computed: bool) -> None:
+        cls = type(value)
+        if issubclass(cls, _CONTAINERS):
+            self._contents(value)
+        if cls in _TRANSPARENT:
+            return self._namespace(vars(value), computed) if cls is types.SimpleNamespace else None
+        self.snapshot.attributes.append((value, "__class__", cls))
+        self.snapshot.classes.add(cls)
+        for name in _slots(cls):
+            if (computed or name in self._names.names) and hasattr(value, name):
+                self._attribute(value, name)
+        if issubclass(cls, nn.Module):
+            self._module(value, computed)
+        elif cls.__dictoffset__:
+            self._namespace(vars(value), computed)
+
+    def _module(self, module: nn.Module, computed: bool) -> None:
+        members, names = vars(module), self._names.names
+        self.snapshot.lengths.append((members, len(members)))
+        named = members.keys() & names
+        for name in (named | (members.keys() - _MODULE_INTERNALS) if computed else named):
+            if name not in _SEERS_OWN:
+                self.item(members, name, name in named)
+        computed |= isinstance(module, _MODULE_LISTS)
+        for name in MEMBER_DICTS:
+            if computed or not names.isdisjoint(members[name]):
+                self.snapshot.items.append((members, name, members[name]))
+                (self._namespace if computed else self.named_items)(members[name], computed)
+
+
+class _Probe:
+    """Shows the result of a function as an attribute, which a snapshot can hold."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+
+    @property
+    def value(self) -> Any:
+        return self._function()
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_dict(cls: type) -> Any:
+    """`vars` returns a new proxy each time, which a guard would check once for each layer."""
+    return vars(cls)
+
+
+def is_pytorchs(function: Any) -> bool:
+    """Return whether a built-in function or method is one of PyTorch's own."""
+    owner = getattr(function, "__objclass__", function)
+    return (getattr(owner, "__module__", None) or "").partition(".")[0] == "torch"
+
+
+class StateFinder:
+    """Takes the snapshots of one recording."""
+
+    def __init__(self) -> None:
+        self.state: dict[int, Any] = {}
+        """The objects that outlast the call, by id. All others were made during it, or passed."""
+        self._new_modules: dict[int, nn.Module] = {}
+        self._snapshots: dict[tuple[int, Names], list[Snapshot]] = {}
+
+    def _keep(self, key: tuple[int, Names], snapshot: Snapshot) -> None:
+        found = self._snapshots[key] = [snapshot]
+        for cls in snapshot.classes:
+            found += self.of_object(cls, key[1])
+
+    def of_object(self, value: Any, names: Names) -> list[Snapshot]:
+        if (key := (id(value), names)) not in self._snapshots:
+            walk = _Walk(names, self.state)
+            walk.visit(value)
+            self._keep(key, walk.snapshot)
+        return self._snapshots[key][:]
+
+    def of_globals(self, variables: dict[str, Any], names: Names) -> list[Snapshot]:
+        if (key := (id(variables), names)) not in self._snapshots:
+            walk = _Walk(names, self.state)
+            walk.named_items(variables)
+            for name in names.names & sys.modules.keys() if names.imports else ():
+                walk.visit(sys.modules[name])
+            self._keep(key, walk.snapshot)
+        return self._snapshots[key]
+
+    def of_values(self, values: Iterable[Any], names: Names) -> Iterator[Snapshot]:
+        """Yield the snapshots of the state among a frame's values, or inside them."""
+        pending, seen = list(values), set()
+        while pending:
+            cls = type(value := pending.pop())
+            if cls in CONSTANT_TYPES or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if issubclass(cls, Tensor) and id(value) not in self.state:
+                continue
+            if issubclass(cls, nn.Module) and "training" not in vars(value):
+                self._new_modules[id(value)] = value  # A slice of a list of modules makes one.
+            is_lasting = issubclass(cls, nn.Module | type | types.ModuleType)
+            if id(value) in self.state or (is_lasting and id(value) not in self._new_modules):
+                yield from self.of_object(value, names)
+            elif len(seen) > _MAX_ITEMS:
+                snapshot = Snapshot()
+                snapshot.refusal = "it passes too many objects around"
+                yield snapshot
+                return
+            elif cls not in (types.FunctionType, types.FrameType, types.GeneratorType):
+                pending += gc.get_referents(value)

@@ -1,0 +1,248 @@
+"""Time one operator in both layouts, forward and backward, on random tensors of its sizes.
+
+Convolutions run on the engines that seer would give them. Nothing of the user's is read or written.
+"""
+
+
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from seer.core.errors import InputError, SeerError
+from seer.core.gpu_names import short_name
+from seer.core.torch_private import get_cudnn_benchmark
+from seer.prediction.layouts import Cost, OperatorCosts
+from seer.torch import cuda, ownership, selector
+from seer.torch.calls import cudnn_flags
+from seer.torch.layouts.arguments import autocast_dtype
+from seer.torch.layouts.conversions import restrided
+from seer.torch.layouts.forms import as_layer
+from seer.torch.layouts.graph import TensorSpec, leaves, order_of
+from seer.torch.layouts.timings_file import Timing, TimingsFile
+from seer.torch.selector import EngineSelector
+
+_WARM_UP_RUNS, _TIMED_RUNS = 2, 3
+"""seer times a convolution's engines at its second call, if it must."""
+_LONG_US = 1000
+"""An operator that takes longer than this is timed twice only."""
+_MAX_BLOCK_US = 5000
+_TOLERANCE = 0.1
+"""It tells a kernel that is wrong in channels-last from one that only rounds differently."""
+_SAMPLES_PER_AXIS = 8
+_COPIES = 3
+"""A trial holds about this many of each tensor: itself, its gradient and a temporary."""
+
+
+class Side(NamedTuple):
+    """An operator in one layout."""
+
+    function: Callable[..., Any]
+    operands: Sequence[TensorSpec]
+    results: Sequence[TensorSpec]
+
+
+class Trial(NamedTuple):
+    description: str
+    """All that tells this operator from others, as the timings file has it."""
+    default: Side
+    channels_last: Side
+
+
+class NotTimedError(SeerError):
+    """An operator has no saved times, and cannot be timed now."""
+
+
+def gpu_index(device: torch.device) -> int | None:
+    return device.index if device.type == "cuda" else None
+
+
+def _random(spec: TensorSpec, number: int) -> Tensor:
+    """Return the same values for either layout. Those of a vector suit a variance too."""
+    tensor = torch.empty(spec.sizes, dtype=spec.dtype, device=spec.device)
+    rng = torch.Generator(spec.device).manual_seed(number)
+    if not spec.dtype.is_floating_point:
+        tensor.fill_(1)
+    elif len(spec.sizes) < 2:
+        tensor.uniform_(0.5, 1.5, generator=rng)
+    else:
+        tensor.normal_(generator=rng)
+    return restrided(tensor, spec.packed().strides)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    steps = [slice(None, None, size // _SAMPLES_PER_AXIS | 1) for size in tensor.shape]
+    return tensor.detach()[(*steps,)].to(torch.float32, copy=True)
+
+
+def _agree(samples: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    pairs = [(a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)) for a, b in zip(samples, expected, strict=True)]
+    errors = [((a - b).norm() - _TOLERANCE * b.norm()).cpu() for a, b in pairs]
+    return not any(error > 0 for error in errors)
+
+
+class _Runs:
+    """One side's tensors, and a call that runs its forward and its backward."""
+
+    def __init__(self, side: Side, layer: nn.Module) -> None:
+        self._side, self._layer = side, layer
+        self._has_backward = torch.is_grad_enabled() and side.results[0].requires_grad
+        self._operands = [
+            _random(spec, i).requires_grad_(spec.requires_grad and self._has_backward)
+            for i, spec in enumerate(side.operands)
+        ]
+        self._leaves = [tensor for tensor in self._operands if tensor.requires_grad]
+        self._gradients = [_random(spec, 99) for spec in side.results if self._has_backward]
+        self._device_type = side.results[0].device.type
+
+    def __call__(self) -> list[Tensor]:
+        results = list(leaves(as_layer(self._layer, self._side.function, *self._operands)))
+        if not self._has_backward:
+            return results
+        has_autocast = torch.is_autocast_enabled(self._device_type)
+        torch.set_autocast_enabled(self._device_type, False)
+        try:
+            gradients = torch.autograd.grad(results, self._leaves, self._gradients)
+        finally:
+            torch.set_autocast_enabled(self._device_type, has_autocast)
+        # A gradient in the wrong layout costs its readers about as much as a conversion.
+        return results + [
+            gradient
+            if order_of(leaf.shape, gradient.stride()) == order_of(leaf.shape, leaf.stride())
+            else restrided(gradient, leaf.stride())
+            for leaf, gradient in zip(self._leaves, gradients, strict=True)
+        ]
+
+    def samples(self) -> list[Tensor] | None:
+        """Run once. Return some of each result's values, or None if its layout is not the side's."""
+        tensors = self()
+        for tensor, spec in zip(tensors, self._side.results, strict=False):
+            if (tensor.shape, tensor.dtype, TensorSpec.of(tensor).order) != (
+                *(spec.sizes, spec.dtype, spec.order),
+            ):
+                return None
+        return list(map(_sample, tensors))
+
+
+def measure(run: Callable[[], object]) -> tuple[Cost, bool]:
+    """Return the least time of some runs, and whether another run came close to it."""
+    for _ in range(_WARM_UP_RUNS - 1):
+        run()
+    host_us, device_us = [_MAX_BLOCK_US / 4], list[float]()
+    while len(device_us) < _TIMED_RUNS - (min(device_us, default=0) > _LONG_US):
+        # While the stream is blocked, the host can enqueue all the kernels, which leaves no gaps.
+        cuda.block_stream(min(_MAX_BLOCK_US, 1.5 * host_us[-1] + 50))
+        start, start_s = cuda.record_event(), time.perf_counter()
+        run()
+        host_us.append((time.perf_counter() - start_s) * 1e6)
+        (end := cuda.record_event()).synchronize()
+        device_us.append(start.elapsed_time(end) * 1e3)
+    least, second = sorted(device_us)[:2]
+    return Cost(round(least, 1), round(min(host_us[1:]), 1)), second <= 1.2 * least + 10
+
+
+class Timer:
+    """Gives the times of trials on one GPU: from memory, from the file, or by running them."""
+
+    def __init__(self, engines: EngineSelector, device: int) -> None:
+        self._engines, self._device = engines, device
+        self._known = _known.setdefault(engines, {})
+        self._new: list[Timing] = []
+        self._layer: nn.Module | None = None
+        self.bases: set[str] = set()
+        """Where the times so far came from: `measured` or `saved`."""
+        handle, options = engines.gpu(device).handle, engines.options
+        settings = {
+            "cuDNN": handle.library.version,
+            "PyTorch": torch.__version__,
+            "autocast": autocast_dtype(cuda.device(device).type),
+            "tf32": cudnn_flags()[0],
+            "benchmark": get_cudnn_benchmark(),
+            "rewrites": options.rewrites,
+            "workspace": options.workspace,
+        }
+        self._setup = ", ".join(
+            [short_name(handle.gpu.name), *(f"{name} {item}" for name, item in settings.items())]
+        )
+        self._file = None
+        try:
+            self._file = engines.pick_file and TimingsFile(engines.pick_file.path)
+        except InputError as error:
+            engines.warn_once("layouts", f"going on without saved layouts: {error}")
+
+    def costs(self, trial: Trial) -> OperatorCosts:
+        """Raise NotTimedError if the times are not known, and cannot be had now."""
+        key = self._setup, trial.description
+        if key not in self._known:
+            saved = self._file and self._file.timing(*key)
+            self._known[key] = (saved, "saved") if saved else (self._timed(trial), "measured")
+        timing, basis = self._known[key]
+        self.bases.add(basis)
+        last = timing.channels_last_us
+        return OperatorCosts(Cost(*timing.default_us), last and Cost(*last))
+
+    def _timed(self, trial: Trial) -> Timing:
+        if self._engines.options.measure == 0 or cudnn_flags()[1] or cuda.is_capturing():
+            raise NotTimedError("its operators have no saved times, and nothing may be timed")
+        if selector.budget.is_spent():
+            raise NotTimedError("the time for automatic timing was spent")
+        specs = [*trial.default.operands, *trial.default.results]
+        allowed = selector.TIMING_MEMORY_SHARE * cuda.unused_bytes(self._device)
+        if _COPIES * sum(spec.bytes for spec in specs) > allowed:
+            raise NotTimedError("there was too little memory to time its operators")
+        if self._layer is None:
+            self._layer = nn.Module()
+            ownership.add_tags([self._layer], self._engines)
+            cuda.record_event().synchronize()  # The user's kernels do not count against the budget.
+        start, spent_s = time.monotonic(), selector.budget.spent_s
+        try:
+            return self._run(trial, self._layer)
+        except torch.OutOfMemoryError:
+            raise NotTimedError("there was too little memory to time its operators") from None
+        finally:
+            selector.budget.spent_s = spent_s + time.monotonic() - start
+
+    def _run(self, trial: Trial, layer: nn.Module) -> Timing:
+        runs = _Runs(trial.default, layer)
+        expected, (default, is_steady), last = runs.samples(), measure(runs), None
+        del runs
+        try:
+            runs = _Runs(trial.channels_last, layer)
+            if expected and (samples := runs.samples()) and _agree(samples, expected):
+                last, is_last_steady = measure(runs)
+                is_steady &= is_last_steady
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # Some kernels have lower limits on sizes in channels-last.
+            last = None
+        timing = Timing(1, self._setup, trial.description, default, last)
+        self._new += [timing] * is_steady
+        return timing
+
+    @contextmanager
+    def running(self) -> Iterator["Timer"]:
+        """Set up the thread for trials, and save their times afterwards."""
+        device_type = cuda.device(self._device).type
+        dtype = autocast_dtype(device_type)
+        try:
+            with (
+                cuda.on_device(self._device),
+                torch.autocast(device_type, dtype, enabled=bool(dtype), cache_enabled=False),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                yield self
+        finally:
+            if self._layer is not None:
+                ownership.remove_tags([self._layer])
+            try:
+                if self._file and self._new:
+                    self._file.extend(self._new)
+            except (SeerError, OSError) as error:
+                self._engines.warn_once("layouts", f"the layouts' times cannot be saved: {error}")
+
+
+_known = weakref.WeakKeyDictionary[EngineSelector, dict[tuple[str, str], tuple[Timing, str]]]()
