@@ -11,7 +11,9 @@ import pytest
 
 from seer.cli import main
 
-pytest.register_assert_rewrite("tests.torch.behaviour", "tests.torch.checks", "tests.torch.scope")
+pytest.register_assert_rewrite(
+    "tests.torch.behaviour", "tests.torch.checks", "tests.torch.regions", "tests.torch.scope"
+)
 
 ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"

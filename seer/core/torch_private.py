@@ -139,11 +139,12 @@ MEMBER_DICTS = [*_TENSOR_DICTS, _member(nn.Module, "_modules", LAYOUTS)]
 _GLOBAL_HOOKS = [_lookup(f"torch.nn.modules.module:_global{name}", LAYOUTS) for name in _HOOKS]
 _count_function_modes = _lookup("torch._C:_len_torch_function_stack", LAYOUTS)
 without_function_modes = _lookup("torch._C:DisableTorchFunction", LAYOUTS)
+compiler_callback = _lookup("torch._C:_dynamo.eval_frame.get_eval_frame_callback", LAYOUTS)
+"""It returns None unless `torch.compile` looks at the frames that start."""
 _INTERCEPTORS = [
     _lookup("torch._C:_len_torch_dispatch_stack", LAYOUTS),
     _lookup("torch._C:_are_functorch_transforms_active", LAYOUTS),
     _lookup("torch._C:_is_tracing", LAYOUTS),
-    _lookup("torch._C:_dynamo.eval_frame.get_eval_frame_callback", LAYOUTS),
     partial(_lookup("torch._C:_autograd._top_saved_tensors_default_hooks", LAYOUTS), True),
 ]
 _lookup("torch.autograd.forward_ad:_current_level", LAYOUTS)
@@ -158,6 +159,8 @@ CONSTANT_GETTERS = [
     _lookup(f"torch._C:{name}", LAYOUTS) for name in ("_is_tracing", "_get_tracing_state")
 ]
 """Functions whose result is always the same while `is_intercepted` is false."""
+has_storage = _lookup("torch._C:_has_storage", LAYOUTS)
+"""It is false for the batched gradients that `vmap` passes to a backward function."""
 assertion = _lookup("torch:_assert", LAYOUTS)
 
 
@@ -239,7 +242,9 @@ def declare_graph_pass(cls: type) -> None:
 
 def with_stride_order(tensor: Any, strides: Sequence[int]) -> Any:
     """Return a tensor's values, which Inductor must store in this order. It has no backward."""
-    return pkgutil.resolve_name("torch._inductor.inductor_prims:force_stride_order")(tensor, strides)
+    return pkgutil.resolve_name("torch._inductor.inductor_prims:force_stride_order")(
+        tensor, strides
+    )
 
 
 def inputs_being_compiled() -> Sequence[Any]:

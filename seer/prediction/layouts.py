@@ -58,9 +58,9 @@ class TensorUse(NamedTuple):
     to_channels_last: Cost
     to_default: Cost | None
     """It is None if the tensor cannot be converted back, as a view cannot."""
-    kept_bytes: int = 0
-    """Its size, if its readers keep it for the backward pass."""
-    is_kept_by_writer: bool = False
+    bytes: int = 0
+    keepers: tuple[int | None, ...] = ()
+    """The writer and readers that keep it for the backward pass. None keeps it in PyTorch's layout."""
 
 
 class LayoutPlan(NamedTuple):
@@ -124,10 +124,6 @@ class _Cut:
         return chosen
 
 
-def _is_kept_twice(tensor: TensorUse) -> bool:
-    return tensor.is_kept_by_writer or len(tensor.readers) > 1
-
-
 def _cheapest(
     operators: Sequence[OperatorCosts],
     tensors: Sequence[TensorUse],
@@ -143,8 +139,8 @@ def _cheapest(
     outside = cut.add_node(-math.inf)
     for tensor in tensors:
         writer = outside if tensor.writer is None else tensor.writer
-        is_duplicated = tensor.kept_bytes and _is_kept_twice(tensor)
-        memory_us = us_per_byte * tensor.kept_bytes if is_duplicated else 0
+        may_be_kept_twice = tensor.bytes and len(set(tensor.keepers)) > 1
+        memory_us = us_per_byte * tensor.bytes if may_be_kept_twice else 0
         # However many operators read the other layout, the tensor is converted once.
         any_reader, all_readers = cut.add_node(), cut.add_node()
         cut.add_edge(any_reader, writer, price(tensor.to_channels_last) + memory_us)
@@ -167,7 +163,7 @@ def _conversions(
         if not all(alike) or (is_last and tensor.is_needed_in_default):
             cost = tensor.to_default if is_last else tensor.to_channels_last
             assert cost is not None
-            yield cost, tensor.kept_bytes * (tensor.is_kept_by_writer or any(alike))
+            yield cost, tensor.bytes * (len({keeper in chosen for keeper in tensor.keepers}) > 1)
 
 
 def plan_layouts(

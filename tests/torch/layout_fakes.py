@@ -1,15 +1,20 @@
-"""Let regions run on CPU tensors, with made-up times in which channels-last wins."""
+"""Made-up times in which channels-last wins, and the kernels of group_norm.cu on the host."""
 
+import ctypes
+import functools
+import subprocess
+import tempfile
 from types import SimpleNamespace
 
 import pytest
 
 from seer.prediction.layouts import Cost
-from seer.torch.layouts import trials
+from seer.torch.layouts import norms, trials
+from tests.conftest import ROOT
 
 
 @pytest.fixture
-def clock(fake, monkeypatch):
+def clock(device, monkeypatch):
     """Trials run for real, and are checked, but their times come from `us`.
 
     That maps a word in a trial's description to its times in both layouts. The first word that fits
@@ -30,7 +35,34 @@ def clock(fake, monkeypatch):
         times = [next(us for word, us in table.items() if word in description) for table in tables]
         return Cost(*(float(us[side]) for us in times)), True
 
-    monkeypatch.setattr(trials, "gpu_index", lambda device: 0 if device.type == "cpu" else None)
+    monkeypatch.setattr(trials, "gpu_index", lambda where: 0 if where.type == device else None)
     monkeypatch.setattr(trials.Timer, "_run", counted_run)
     monkeypatch.setattr(trials, "measure", measure)
     return clock
+
+
+@functools.cache
+def _built_for_host(source, device):
+    names = norms._FORWARD + norms._BACKWARD
+    source += "".join(
+        f'\nextern "C" void run_{name}(void** given, dim3* sizes) {{ on_host::launch('
+        f"[](void** given) {{ on_host::call({name}, given); }}, given, sizes, true); }}"
+        for name in names
+    )
+    with tempfile.NamedTemporaryFile(suffix=".so") as built:
+        command = ["g++", "-shared", "-fPIC", "-fno-gnu-unique", "-w", "-o", built.name]
+        command += ["-include", ROOT / "tests/sweep/site/cupy/on_host.h", "-x", "c++", "-"]
+        subprocess.run(command, input=source, text=True, check=True)
+        library = ctypes.CDLL(built.name)
+
+    def launch(name, grid, block, stream, job):
+        given = ctypes.c_void_p(ctypes.addressof(job))
+        library[f"run_{name}"](ctypes.byref(given), (ctypes.c_uint * 6)(*grid, *block))
+
+    return {name: functools.partial(launch, name) for name in names}
+
+
+@pytest.fixture
+def norm_kernels(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(norms, "load_kernels", _built_for_host)

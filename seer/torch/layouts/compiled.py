@@ -40,7 +40,9 @@ class _FusedPrices(Prices):
         x, w = (Value(value.spec._replace(dtype=dtype)) for value in operation.args[:2])
         kwargs = {name: item for name, item in operation.kwargs.items() if name != "bias"}
         args = (x, w, None, *operation.args[3:])
-        y = operation.results[0].spec._replace(requires_grad=x.spec.requires_grad or w.spec.requires_grad)
+        y = operation.results[0].spec._replace(
+            requires_grad=x.spec.requires_grad or w.spec.requires_grad
+        )
         alone = Operation(operation.function, operation.name, args, kwargs, Value(y))
         default, last = super().of_operation(alone, form_of(alone, {}) or form)
         return OperatorCosts(default, last and last._replace(host_us=default.host_us))
@@ -52,7 +54,9 @@ class _FusedPrices(Prices):
 
 def _tag_with_layouts(item: Any) -> ModuleTag | None:
     tag = ownership.tag_of_parameter(item) if isinstance(item, Tensor) else None
-    return tag if tag and tag.selector.options.layouts and not tag.selector.options.dynamic else None
+    return (
+        tag if tag and tag.selector.options.layouts and not tag.selector.options.dynamic else None
+    )
 
 
 def _planned(graph: fx.Graph) -> tuple[FxGraph, dict[Operation, Form]] | None:

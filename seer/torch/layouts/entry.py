@@ -20,6 +20,7 @@ from seer.core.torch_private import (
     CALL,
     CALL_OVERRIDE,
     HOOK_DICTS,
+    compiler_callback,
     is_intercepted,
     never_compile,
     running_node_number,
@@ -40,6 +41,8 @@ MAX_RECORDINGS = 32
 _RECORDINGS_PER_DOUBLING, _MAX_DOUBLINGS = 4, 4
 _REGIONS_PER_KEY = 3
 _MAX_KEYS = 1024
+_NOT_SCRIPTED = "__jit_ignored_attributes__"
+"""TorchScript would fail on the type that PyTorch declares for the attribute of an entry."""
 
 _pauses: list[None] = []
 _lock = threading.RLock()
@@ -71,7 +74,11 @@ class Entry:
         caller = sys._getframe(1).f_locals.get("self")
         if caller is not module and isinstance(caller, nn.Module):
             return getattr(caller, CALL)(*args, **kwargs)
-        if isinstance(sys.getprofile(), Recording) or not _may_replay():
+        if (
+            compiler_callback() is not None
+            or isinstance(sys.getprofile(), Recording)
+            or not _may_replay()
+        ):
             return getattr(module, CALL)(*args, **kwargs)
         if arguments := flatten(module, args, kwargs):
             for region in self.regions.get(arguments.key, ()):
@@ -171,7 +178,9 @@ def _adopt(recording: Recording, call: ModuleCall) -> bool:
     entry = entry_of(call.module)
     if entry and call.arguments and call.has_plain_ends and not call.refusal:
         regions = entry.regions.get(call.arguments.key, ())
-        if any(item.guard and item.guard.checked_tensors(call.module) is not None for item in regions):
+        if any(
+            item.guard and item.guard.checked_tensors(call.module) is not None for item in regions
+        ):
             return True
         snapshots = call.all_snapshots()
         if all(snapshot.holds() for snapshot in snapshots):
@@ -202,10 +211,16 @@ def entry_of(module: nn.Module) -> Entry | None:
     return entry if entry and entry.module() is module else None
 
 
+def _not_scripted(module: nn.Module) -> Any:
+    """A module that is being loaded is still empty, so its `__getattr__` must not run."""
+    return vars(module).get(_NOT_SCRIPTED, getattr(type(module), _NOT_SCRIPTED, ()))
+
+
 def attach(module: nn.Module) -> Entry:
     """Give a module an entry. Saved models name this function, so it must not move or change."""
     members = vars(module)
     entry = members[ENTRY_ATTRIBUTE] = Entry(module)
+    members[_NOT_SCRIPTED] = [*dict.fromkeys([*_not_scripted(module), CALL_OVERRIDE])]
     if members.get(CALL_OVERRIDE) is None or isinstance(members[CALL_OVERRIDE], Entry):
         members[CALL_OVERRIDE] = entry
     return entry
@@ -216,6 +231,10 @@ def detach(module: nn.Module) -> None:
     override = members.get(CALL_OVERRIDE)
     if members.pop(ENTRY_ATTRIBUTE, None) and (override is None or isinstance(override, Entry)):
         members.pop(CALL_OVERRIDE, None)
+    if CALL_OVERRIDE in members.get(_NOT_SCRIPTED, ()):
+        others = [name for name in members.pop(_NOT_SCRIPTED) if name != CALL_OVERRIDE]
+        if others != list(_not_scripted(module)):
+            members[_NOT_SCRIPTED] = others
 
 
 @contextmanager
@@ -229,5 +248,3 @@ def paused() -> Iterator[None]:
 
 
 never_compile(Entry.__call__.__code__, nor_callees=False)
-for _function in (_may_replay, flatten):
-    never_compile(_function.__code__)

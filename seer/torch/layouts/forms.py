@@ -17,6 +17,7 @@ from seer.torch.calls import Sizes
 from seer.torch.layouts import operators
 from seer.torch.layouts.conversions import weight_converter
 from seer.torch.layouts.graph import Operation, TensorSpec, Value, leaves, packed_strides
+from seer.torch.layouts.norms import own_norm
 
 
 class Form(NamedTuple):
@@ -155,7 +156,11 @@ def _form(operation: Operation, axes: Mapping[Value, int]) -> Form | None:
     if name in operators.POINTWISE:
         if operation.kwargs.get("memory_format") or name == "contiguous":
             is_copy = name in ("clone", "contiguous")
-            return form._replace(function=torch.clone, args=(operands[0],), kwargs={}) if is_copy else None
+            return (
+                form._replace(function=torch.clone, args=(operands[0],), kwargs={})
+                if is_copy
+                else None
+            )
         shapes = {value.spec[:2] for value in data_operands(operation) if value.spec.sizes}
         return form._replace(is_timed=shapes != {result[:2]})
     if name in operators.CONCATENATIONS:
@@ -165,6 +170,8 @@ def _form(operation: Operation, axes: Mapping[Value, int]) -> Form | None:
     if name in operators.OVER_LAST_AXIS:
         return form
     if name in operators.NORMS:
+        if own := own_norm(operation):
+            return form._replace(function=own[0], args=own[1], kwargs={})
         return _lifted(form, operation) if rank == 3 else form
     if name in operators.RESAMPLING and len(operation.results) == 1:
         return form if rank > 3 else _padding_in_1d(operation, form) if name == "pad" else None

@@ -34,14 +34,18 @@ _NO_TENSOR = TensorSpec((), (), torch.bool, torch.device("cpu"), False)
 def has_fixed_sizes(graph: fx.Graph) -> bool:
     examples = leaves([node.meta.get(_EXAMPLE) for node in graph.nodes], Tensor)
     return all(
-        item.layout == torch.strided and not item.is_nested and all(type(n) is int for n in item.shape)
+        item.layout == torch.strided
+        and not item.is_nested
+        and all(type(n) is int for n in item.shape)
         for item in examples
     )
 
 
 def _function_and_name(node: fx.Node) -> tuple[Any, str, bool]:
     """Also return whether the function writes into its first argument."""
-    function: Any = getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
+    function: Any = (
+        getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
+    )
     spelled = getattr(function, "__name__", "")
     if function is getattr(operator, spelled, ...):
         spelled = f"__{spelled.rstrip('_')}__"
@@ -113,7 +117,9 @@ class FxGraph:
             if TensorSpec.of(example) == first.spec:
                 self._values[node] = first
                 return
-        result = self._new_value(node, example) if isinstance(example, Tensor) else Value(_NO_TENSOR)
+        result = (
+            self._new_value(node, example) if isinstance(example, Tensor) else Value(_NO_TENSOR)
+        )
         writes = writes and is_known and isinstance(first, Value)
         if writes:
             node.meta.setdefault(_EXAMPLE, example)
@@ -121,7 +127,9 @@ class FxGraph:
         has_nodes = any(True for _ in leaves((args, kwargs), fx.Node))
         is_simple = is_known and not has_nodes and operators.is_replayable(name, args, tensors)
         name = name if is_simple else ""
-        operation = Operation(function, name, args, kwargs, result, None, writes, is_alias and not writes)
+        operation = Operation(
+            function, name, args, kwargs, result, None, writes, is_alias and not writes
+        )
         self.nodes[operation] = node
         if not is_known:
             self._unknown.add(operation)

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from seer.core.errors import SeerError
 from seer.prediction.layouts import Cost, LayoutPlan, OperatorCosts, TensorUse, plan_layouts, total
 from seer.torch.layouts import operators
 from seer.torch.layouts.conversions import converter
 from seer.torch.layouts.forms import Form, data_operands, form_of
 from seer.torch.layouts.graph import Graph, Operation, TensorSpec, Value, mapped
+from seer.torch.layouts.norms import GroupNorm
 from seer.torch.layouts.trials import Side, Timer, Trial
 
 _HOST_US = 12.0
@@ -126,6 +128,11 @@ class Prices:
         self.timer = timer
 
     def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
+        if isinstance(form.function, GroupNorm):
+            try:
+                form.function.load()
+            except SeerError:  # PyTorch's norm runs, on PyTorch's layout.
+                return OperatorCosts(estimated(operation))
         default, last = self.timer.costs(operation_trial(operation, form))
         if last and abs(last.host_us - default.host_us) < _HOST_NOISE_SHARE * default.host_us:
             last = last._replace(host_us=default.host_us)
@@ -177,10 +184,15 @@ def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Pla
         for operation, form in forms.items()
         if form.is_timed
     }
-    forms = {key: form for key, form in forms.items() if key not in timed or timed[key].channels_last}
+    forms = {
+        key: form for key, form in forms.items() if key not in timed or timed[key].channels_last
+    }
     costs, writers = [], dict[Value, int]()
     last_specs: dict[Value, TensorSpec] = {}
-    readers, keepers = defaultdict[Value, list[int]](list), set[Value]()
+    readers = defaultdict[Value, list[int]](list)
+    # Whoever gets an output may keep it too.
+    kept_outputs = {value: [None] for value in graph.outputs if value.spec.requires_grad}
+    keepers = defaultdict[Value, list[int | None]](list, kept_outputs)  # type: ignore[arg-type]
     in_default = set(graph.outputs)
     for index, operation in enumerate(graph.operations):
         form, estimate = forms.get(operation), estimated(operation)
@@ -194,7 +206,7 @@ def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Pla
                 if spec and last:  # It has its channels on another axis than this operation needs.
                     last = total([last, conversion_costs(value.spec, spec)[0]])
             if _keeps_its_operands(operation):
-                keepers.add(value)
+                keepers[value].append(index if readers[value][-1:] == [index] else None)
         if form:
             writers |= dict.fromkeys(operation.results, index)
             last_specs |= {value: form.result(value) for value in operation.results}
@@ -204,12 +216,10 @@ def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Pla
         there, back = conversion_costs(value.spec, spec)
         writer = writers.get(value)
         is_view = writer is not None and graph.operations[writer].is_view
-        is_kept = value in keepers and value.spec.order != spec.order
+        keeping = (*keepers[value], *[writer] * value.is_kept_by_writer)
         uses = tuple(readers[value]), value in in_default
-        size = value.spec.bytes * is_kept
-        tensors.append(
-            TensorUse(writer, *uses, there, None if is_view else back, size, value.is_kept_by_writer)
-        )
+        size = value.spec.bytes * (value.spec.order != spec.order)
+        tensors.append(TensorUse(writer, *uses, there, None if is_view else back, size, keeping))
     kept_bytes = _kept_bytes(convolutions_of(graph.operations))
     figures = plan_layouts(costs, tensors, kept_bytes, _MODULE_CALL_US * graph.module_calls)
     chosen = [graph.operations[index] for index in sorted(figures.channels_last)]

@@ -122,7 +122,9 @@ class _Writer:
     def hold_gradient(self, value: Value) -> None:
         name, spec = self._originals[value]
         if spec and spec.requires_grad:
-            self.emit(f"{self._constant(functools.partial(with_gradient_in, spec.strides))}({name})")
+            self.emit(
+                f"{self._constant(functools.partial(with_gradient_in, spec.strides))}({name})"
+            )
 
     def function(self, result: str) -> Program:
         self.emit(f"return {result}")

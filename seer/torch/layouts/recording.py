@@ -30,7 +30,16 @@ from seer.core.torch_private import CALL, FORWARDING_MODULES, HOOK_DICTS, storag
 from seer.torch import failures
 from seer.torch.layouts import operators
 from seer.torch.layouts.arguments import Arguments, flatten
-from seer.torch.layouts.graph import Graph, Operation, TensorSpec, Value, changes_nothing, children, leaves, mapped
+from seer.torch.layouts.graph import (
+    Graph,
+    Operation,
+    TensorSpec,
+    Value,
+    changes_nothing,
+    children,
+    leaves,
+    mapped,
+)
 from seer.torch.layouts.state import (
     CONSTANT_TYPES,
     TENSOR_TYPES,
@@ -51,7 +60,12 @@ _PURE_FUNCTIONS = {
 }
 _PURE_CODE = {
     function.__code__
-    for function in (inspect.signature, nn.Module.__init__, abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__)
+    for function in (
+        inspect.signature,
+        nn.Module.__init__,
+        abc.ABCMeta.__instancecheck__,
+        abc.ABCMeta.__subclasscheck__,
+    )
 }
 """Functions that are taken on trust, with all that they call."""
 _PURE_METHODS = ("__instancecheck__", "__subclasscheck__", "__new__", "fromkeys")
@@ -355,7 +369,11 @@ def _is_forwarding(frame: FrameType) -> bool:
 
 def _is_pure(function: types.BuiltinFunctionType) -> bool:
     owner = function.__self__
-    return function in _PURE_FUNCTIONS or isinstance(owner, _PLAIN_DATA) or (isinstance(owner, type) and function.__name__ in _PURE_METHODS)
+    return (
+        function in _PURE_FUNCTIONS
+        or isinstance(owner, _PLAIN_DATA)
+        or (isinstance(owner, type) and function.__name__ in _PURE_METHODS)
+    )
 
 
 torch_private.never_compile(Recording.__call__.__code__)

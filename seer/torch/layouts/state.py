@@ -39,7 +39,7 @@ _MAX_OBJECTS, _MAX_ITEMS = 50_000, 1000
 """The limits for one walk and for one container. Beyond them, a guard would take too long."""
 _TOO_MUCH = "it can reach too much Python state"
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
-_SEERS_OWN = ("_seer", ENTRY_ATTRIBUTE, CALL_OVERRIDE)
+_SEERS_OWN = ("_seer", ENTRY_ATTRIBUTE, CALL_OVERRIDE, "__jit_ignored_attributes__")
 _STATELESS = (
     *(int, float, str, enum.Enum, slice, types.CodeType, types.BuiltinFunctionType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
@@ -243,7 +243,7 @@ class _Walk:
         members, names = vars(module), self._names.names
         self.snapshot.lengths.append((members, len(members)))
         named = members.keys() & names
-        for name in (named | (members.keys() - _MODULE_INTERNALS) if computed else named):
+        for name in named | (members.keys() - _MODULE_INTERNALS) if computed else named:
             if name not in _SEERS_OWN:
                 self.item(members, name, name in named)
         computed |= isinstance(module, _MODULE_LISTS)

@@ -3,7 +3,6 @@
 Convolutions run on the engines that seer would give them. Nothing of the user's is read or written.
 """
 
-
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from seer.core.errors import InputError, SeerError
 from seer.core.gpu_names import short_name
 from seer.core.torch_private import get_cudnn_benchmark
+from seer.core.version import __version__
 from seer.prediction.layouts import Cost, OperatorCosts
 from seer.torch import cuda, ownership, selector
 from seer.torch.calls import cudnn_flags
@@ -80,7 +80,10 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def _agree(samples: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    pairs = [(a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)) for a, b in zip(samples, expected, strict=True)]
+    pairs = [
+        (a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0))
+        for a, b in zip(samples, expected, strict=True)
+    ]
     errors = [((a - b).norm() - _TOLERANCE * b.norm()).cpu() for a, b in pairs]
     return not any(error > 0 for error in errors)
 
@@ -157,6 +160,7 @@ class Timer:
         """Where the times so far came from: `measured` or `saved`."""
         handle, options = engines.gpu(device).handle, engines.options
         settings = {
+            "seer": __version__,
             "cuDNN": handle.library.version,
             "PyTorch": torch.__version__,
             "autocast": autocast_dtype(cuda.device(device).type),

@@ -1,0 +1,294 @@
+"""When layouts are timed, what is chosen, and how that is saved. The GPU is faked."""
+
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import seer.torch
+from seer.core import torch_private
+from seer.prediction.layouts import Cost
+from seer.torch.layouts import compiled, entry, trials
+from tests.conftest import ROOT
+from tests.torch.layout_fakes import clock  # noqa: F401
+from tests.torch.regions import (  # noqa: F401
+    STEPS,
+    Pair,
+    assert_same,
+    case,
+    conv,
+    moved,
+    region_reasons,
+    run_both,
+    run_pass,
+    step,
+)
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+
+@pytest.fixture
+def device(fake):
+    return "cpu"
+
+
+@pytest.fixture
+def kernels():
+    return "python"
+
+
+def chain():
+    return nn.Sequential(conv(), nn.BatchNorm2d(8), conv(size=5), nn.Tanh(), conv())
+
+
+def chosen(**settings):
+    plain, optimized, x = case("cpu", chain(), **settings)
+    run_both(plain, optimized, x)
+    return optimized
+
+
+@pytest.mark.parametrize(
+    ("times", "convolutions", "conversions"),
+    [
+        ({}, 3, 2),
+        ({"batch_norm": (100, 250)}, 3, 2),
+        ({"batch_norm": (100, 400)}, 3, 4),
+        ({"8x8x5x5": (4000, 4500)}, 2, 4),
+        ({"conversion": (2500, 2500), "batch_norm": (100, 3000)}, 0, 0),
+    ],
+)
+def test_the_plan_counts_conversions_and_what_lies_between(clock, times, convolutions, conversions):  # noqa: F811
+    clock.us = times | {word: us for word, us in clock.us.items() if word not in times}
+    (row,) = seer.torch.summary(chosen()).regions
+    assert (row.channels_last, row.conversions, row.basis) == (
+        convolutions,
+        conversions,
+        "measured",
+    )
+    assert bool(row.reason) == (not convolutions)
+
+
+@pytest.mark.parametrize(("host_us", "is_taken"), [((100, 300), True), ((5000, 7000), False)])
+def test_host_time_is_added_only_while_the_device_hides_it(clock, host_us, is_taken):  # noqa: F811
+    clock.host_us = {"conv2d": host_us, "": (1, 1)}
+    assert bool(moved(chosen())) == is_taken
+
+
+def test_a_replay_calls_no_module_and_a_refusal_leaves_no_entry_inside(clock):  # noqa: F811
+    def frames(model):
+        names = []
+        sys.setprofile(
+            lambda frame, event, _: event == "call" and names.append(frame.f_code.co_qualname)
+        )
+        try:
+            model(x.detach().requires_grad_())
+        finally:
+            sys.setprofile(None)
+        return names
+
+    plain, optimized, x = case("cpu", nn.Sequential(Pair(), Pair()), picks=False)
+    run_both(plain, optimized, x)
+    assert "Pair.forward" not in frames(optimized)
+    clock.us = {"": (100, 100)}
+    run_both(plain, seer.torch.optimize(optimized, picks=False), x)
+    names = frames(optimized)
+    assert (names.count("Pair.forward"), names.count("Entry.__call__")) == (2, 1)
+
+
+def test_a_restart_times_nothing_even_with_a_damaged_line(fake, clock):  # noqa: F811
+    first = seer.torch.summary(chosen()).regions
+    path = fake.picks.with_suffix(".layouts.jsonl")
+    lines = path.read_text().splitlines()
+    assert [json.loads(line)["operator"] for line in lines] == clock.timed
+    assert len(set(clock.timed)) == len(clock.timed)
+    clock.timed.clear()
+    (row,) = seer.torch.summary(chosen(measure=0)).regions
+    assert (row.basis, row.time_us, clock.timed) == ("saved", first[0].time_us, [])
+    path.write_text("\n".join([*lines[1:], lines[0][:30]]))
+    assert moved(chosen()) == {"": 3} and len(clock.timed) == 1
+    assert moved(chosen(measure=0)) == {"": 3}
+
+
+def test_saved_times_hold_for_their_own_settings_only(fake, clock):  # noqa: F811
+    chosen()
+    count = len(clock.timed)
+    with torch.autocast("cpu", torch.bfloat16):
+        _, optimized, x = case("cpu", chain())
+        for _ in range(STEPS):
+            step(optimized, x)
+    assert len(clock.timed) >= 2 * count
+
+
+@pytest.mark.parametrize("settings", [{"measure": 0}, {"layouts": False}, {"dynamic": True}])
+def test_some_options_time_nothing(clock, settings):  # noqa: F811
+    optimized = chosen(**settings)
+    assert not clock.timed and not moved(optimized)
+    assert ("nothing may be timed" in region_reasons(optimized)) == ("measure" in settings)
+
+
+@pytest.mark.filterwarnings("ignore:seer. a CUDA graph")
+def test_nothing_is_timed_during_a_capture(fake, clock):  # noqa: F811
+    plain, optimized, x = case("cpu", chain())
+    run_both(plain, optimized, x, steps=2)
+    fake.capturing = True
+    run_both(plain, optimized, x)
+    assert not clock.timed
+    fake.capturing = False
+    run_both(plain, optimized, x, steps=1)
+    assert moved(optimized) == {"": 3}
+
+
+def test_without_memory_for_timing_the_layout_stays(fake):
+    fake.order["unused_bytes"] = 1000
+    assert "too little memory" in region_reasons(chosen())
+
+
+def test_a_kernel_that_is_wrong_in_channels_last_is_not_used(monkeypatch):
+    def wrong(x, *arguments, right=torch.batch_norm):
+        return right(x, *arguments) * (1 if x.is_contiguous() else 2)
+
+    monkeypatch.setattr(torch, "batch_norm", wrong)
+    assert seer.torch.summary(chosen()).regions[0].conversions == 4
+
+
+def test_a_failure_in_planning_is_a_warning(monkeypatch):
+    monkeypatch.setattr(trials, "measure", lambda run: 1 / 0)
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        assert "ZeroDivisionError" in region_reasons(chosen())
+
+
+def test_sizes_that_keep_changing_are_recorded_ever_more_rarely(monkeypatch):
+    monkeypatch.setattr(entry, "_RECORDINGS_PER_DOUBLING", 2)
+    _, optimized, _ = case("cpu", chain())
+    for width in range(4, 12):
+        for _ in range(2):
+            optimized(torch.ones(1, 8, 4, width))
+    assert len(seer.torch.summary(optimized).regions) == 2
+
+
+def test_an_error_of_the_model_reaches_the_user_and_ends_the_recording():
+    _, optimized, x = case("cpu", chain())
+    for _ in range(STEPS):
+        with pytest.raises(RuntimeError, match="channels"):
+            optimized(x[:, :3])
+    assert sys.getprofile() is None and not torch_private.is_intercepted()
+
+
+def test_attention_keeps_its_fast_path_while_a_call_is_recorded():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, layer = Pair(1), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+            self.encoder = nn.TransformerEncoder(layer, 1)
+
+        def forward(self, x):
+            padding = torch.arange(9).expand(2, 9) > 5
+            return self.encoder(self.stem(x).mT, src_key_padding_mask=padding)
+
+    plain, optimized, x = case("cpu", Encoder().eval(), (2, 8, 9))
+    with torch.no_grad():
+        for _ in range(STEPS):
+            assert_same([optimized(x)], [plain(x)])
+    assert moved(optimized) == {"stem": 2}
+
+
+def test_a_compiled_layer_is_not_compiled_again_by_a_recording():
+    torch.compiler.reset()
+    graphs = []
+    layer = torch.compile(nn.Tanh(), backend=lambda graph, _: graphs.append(graph) or graph)
+    _, optimized, x = case("cpu", nn.Sequential(Pair(), Pair()))
+    optimized.append(layer)
+    for _ in range(STEPS):
+        optimized(x)
+    assert len(graphs) == 1 and moved(optimized).keys() == {"0", "1"}
+
+
+def test_ddp_gets_gradients_with_its_buckets_strides(tmp_path, capfd):
+    plain, optimized, x = case("cpu", nn.Sequential(Pair(), Pair()))
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        models = [nn.parallel.DistributedDataParallel(model) for model in (optimized, plain)]
+        for _ in range(STEPS + 1):
+            for model in models:
+                model.zero_grad()
+                model(x).square().sum().backward()
+            assert_same(*([item.grad for item in model.parameters()] for model in models))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert moved(optimized) == {"": 4} and "strides" not in capfd.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_observers_for_quantization_see_every_call():
+    quantization = pytest.importorskip("torch.ao.quantization")
+    plain, optimized, x = case("cpu", chain().eval())
+    run_both(plain, optimized, x)
+    for model in (plain, optimized):
+        model.qconfig = quantization.default_qconfig
+        quantization.prepare(model, inplace=True)
+        for scale in range(1, STEPS + 1):
+            model(x * scale)
+    assert_same(*([model[2].activation_post_process.max_val] for model in (optimized, plain)))
+
+
+def test_measuring_takes_the_least_time_and_doubts_an_outlier(fake, monkeypatch):
+    monkeypatch.setattr(trials, "measure", MEASURE)
+
+    def measured(*times_us):
+        times = iter(times_us)
+        cost, is_steady = trials.measure(
+            lambda: setattr(fake.state, "now", fake.state.now + 1000 * next(times))
+        )
+        assert next(times, None) is None and isinstance(cost, Cost)
+        return cost.device_us, is_steady
+
+    assert measured(900, 210, 200, 500) == (200, True)
+    assert measured(900, 2000, 3000) == (2000, False)
+
+
+MEASURE = trials.measure
+
+
+def test_inductor_runs_1d_as_channels_last_2d_and_caches_by_seers_settings(tmp_path, monkeypatch):
+    from torch._inductor.utils import run_and_get_code
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    plain, x = nn.Sequential(conv(1), conv(1)), torch.randn(2, 8, 9)
+    for layouts in (True, False):
+        torch.compiler.reset()
+        optimized = seer.torch.optimize(copy.deepcopy(plain), layouts=layouts)
+        with torch.no_grad():
+            y, (code,) = run_and_get_code(torch.compile(optimized, fullgraph=True), x)
+            assert_same([y], [plain(x)])
+        assert ("stride=(1, 1)" in code) == layouts
+        rows = seer.torch.summary(optimized).rows
+        assert [(row.layer, row.problem.layout == "nhwc") for row in rows] == [
+            ("0", layouts),
+            ("1", layouts),
+        ]
+
+
+def test_a_users_graph_pass_still_runs_and_comes_back(run_pass, monkeypatch):  # noqa: F811
+    graphs = []
+    monkeypatch.setattr("torch._inductor.config.pre_grad_custom_pass", graphs.append)
+    plain, optimized, x = case("cpu", chain())
+    run_both(plain, torch.compile(optimized, backend=run_pass), x, steps=1)
+    assert len(graphs) == 1 and moved(optimized) == {"0": 3}
+    assert isinstance(torch_private.graph_pass(), compiled.LayoutPass)
+    seer.torch.restore(optimized)
+    assert torch_private.graph_pass() == graphs.append
+
+
+def test_the_compiler_is_not_imported_and_gets_the_pass_when_it_is():
+    code = (
+        "import sys, torch, seer.torch\n"
+        "model = seer.torch.optimize(torch.nn.Conv1d(1, 1, 1))\n"
+        "assert 'torch._dynamo' not in sys.modules\n"
+        "from torch._inductor import compile_fx, config\n"
+        "assert type(config.pre_grad_custom_pass).__name__ == 'LayoutPass'"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
