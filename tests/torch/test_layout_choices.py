@@ -94,6 +94,7 @@ def test_a_replay_calls_no_module_and_a_refusal_leaves_no_entry_inside(clock):  
     run_both(plain, optimized, x)
     assert "Pair.forward" not in frames(optimized)
     clock.us = {"": (100, 100)}
+    optimized.load_state_dict(plain.state_dict())
     run_both(plain, seer.torch.optimize(optimized, picks=False), x)
     names = frames(optimized)
     assert (names.count("Pair.forward"), names.count("Entry.__call__")) == (2, 1)
@@ -272,9 +273,9 @@ def test_inductor_runs_1d_as_channels_last_2d_and_caches_by_seers_settings(tmp_p
         ]
 
 
-def test_a_users_graph_pass_still_runs_and_comes_back(run_pass, monkeypatch):  # noqa: F811
-    graphs = []
-    monkeypatch.setattr("torch._inductor.config.pre_grad_custom_pass", graphs.append)
+def test_a_users_graph_pass_still_runs_and_comes_back(run_pass, request):  # noqa: F811
+    torch_private.set_graph_pass((graphs := []).append)
+    request.addfinalizer(lambda: torch_private.set_graph_pass(None))
     plain, optimized, x = case("cpu", chain())
     run_both(plain, torch.compile(optimized, backend=run_pass), x, steps=1)
     assert len(graphs) == 1 and moved(optimized) == {"0": 3}
