@@ -21,6 +21,8 @@ _HOST_WEIGHTS = (0.25, 1.0, 4.0)
 """What a microsecond on the host is worth on the device. Each weight gives one plan to compare."""
 _US_PER_DUPLICATE_BYTE = (0.0, 1e-5, math.inf)
 """Rising prices for keeping a tensor twice, of which the first that meets the limit holds."""
+_HOST_SLACK = 0.005
+"""Host times are only so exact, and channels-last also saves the launches of cuDNN's transposes."""
 _MARGIN_SHARE = 0.02
 """An operator counts as this much slower in channels-last, so that noise alone moves none."""
 
@@ -193,7 +195,7 @@ def plan_layouts(
         needed_us = max(2 * MIN_GAIN_US, MIN_GAIN_SHARE * moved_us)
         if default.device_us - planned.device_us < needed_us:
             refusal = "channels-last gains too little, with its conversions"
-        elif planned.wall_us > default.wall_us:
+        elif planned.wall_us > (1 + _HOST_SLACK) * default.wall_us:
             refusal = "it waits for the host, which channels-last would give more work"
         paid = sum(cost.device_us > 0 for cost, _ in conversions)
         plans.append(LayoutPlan(chosen, default, planned, paid, refusal))

@@ -8,7 +8,8 @@ weight itself. The extension remembers a layer's route by it.
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ history = History()
 listeners: list[Callable[[], object]] = []
 """These are called when what was said about the repeats of calls may no longer hold."""
 _lock = threading.RLock()
+_thread = threading.local()
 
 
 def start_over(signature: Signature | None = None) -> None:
@@ -35,6 +37,19 @@ def start_over(signature: Signature | None = None) -> None:
         elif not signature.shape.start_over():
             return
     _notify()
+
+
+@contextmanager
+def counting_sizes_as(has_recurred: bool) -> Iterator[None]:
+    """Have this thread's engines timed at once, or not yet, whatever calls came before.
+
+    `layouts` puts it off until it has chosen, so that only one layout's engines are timed.
+    """
+    before, _thread.has_recurred = getattr(_thread, "has_recurred", None), has_recurred
+    try:
+        yield
+    finally:
+        _thread.has_recurred = before
 
 
 def _notify() -> None:
@@ -175,7 +190,10 @@ def _refine(
     selector, call = tag.selector, signature.call
     route.forward_calls += 1
     is_last_chance = route.forward_calls == 1 and is_warming_up_a_graph()
-    is_due = is_last_chance or route.forward_calls >= selector.calls_before_refining(call)
+    calls = selector.calls_before_refining(call)
+    has_recurred = getattr(_thread, "has_recurred", None)
+    is_due = route.forward_calls >= calls if has_recurred is None else has_recurred
+    is_due = is_due or is_last_chance or calls == 1
     if not is_due or call.flags != cudnn_flags():
         return
     with _lock:

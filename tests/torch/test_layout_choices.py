@@ -1,9 +1,10 @@
 """When layouts are timed, what is chosen, and how that is saved. The GPU is faked."""
 
-import copy
+import importlib.util
 import json
-import subprocess
+import pickle
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,6 @@ import seer.torch
 from seer.core import torch_private
 from seer.prediction.layouts import Cost
 from seer.torch.layouts import compiled, entry, trials
-from tests.conftest import ROOT
 from tests.torch.layout_fakes import clock  # noqa: F401
 from tests.torch.regions import (  # noqa: F401
     STEPS,
@@ -238,6 +238,7 @@ def test_observers_for_quantization_see_every_call():
 
 def test_measuring_takes_the_least_time_and_doubts_an_outlier(fake, monkeypatch):
     monkeypatch.setattr(trials, "measure", MEASURE)
+    monkeypatch.setattr(trials, "time", SimpleNamespace(perf_counter=lambda: 0.0))
 
     def measured(*times_us):
         times = iter(times_us)
@@ -247,30 +248,28 @@ def test_measuring_takes_the_least_time_and_doubts_an_outlier(fake, monkeypatch)
         assert next(times, None) is None and isinstance(cost, Cost)
         return cost.device_us, is_steady
 
-    assert measured(900, 210, 200, 500) == (200, True)
-    assert measured(900, 2000, 3000) == (2000, False)
+    assert measured(210, 200, 500) == (200, True)
+    assert measured(2000, 3000) == (2000, False)
 
 
 MEASURE = trials.measure
 
 
-def test_inductor_runs_1d_as_channels_last_2d_and_caches_by_seers_settings(tmp_path, monkeypatch):
-    from torch._inductor.utils import run_and_get_code
+def test_the_compilers_cache_key_holds_seers_settings():
+    keys = []
 
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    plain, x = nn.Sequential(conv(1), conv(1)), torch.randn(2, 8, 9)
-    for layouts in (True, False):
+    def backend(graph, inputs):
+        current = torch_private.graph_pass()
+        keys.append((current.uuid(), pickle.dumps(current)))
+        return graph
+
+    importlib.import_module(torch_private.COMPILER_ENTRY)
+    for settings in ({}, {}, {"layouts": False}, {"measure": 0}):
         torch.compiler.reset()
-        optimized = seer.torch.optimize(copy.deepcopy(plain), layouts=layouts)
-        with torch.no_grad():
-            y, (code,) = run_and_get_code(torch.compile(optimized, fullgraph=True), x)
-            assert_same([y], [plain(x)])
-        assert ("stride=(1, 1)" in code) == layouts
-        rows = seer.torch.summary(optimized).rows
-        assert [(row.layer, row.problem.layout == "nhwc") for row in rows] == [
-            ("0", layouts),
-            ("1", layouts),
-        ]
+        _, optimized, x = case("cpu", chain(), **settings)
+        torch.compile(optimized, backend=backend)(x)
+    assert keys[0] == keys[1]
+    assert [len(set(column)) for column in zip(*keys, strict=True)] == [3, 3]
 
 
 def test_a_users_graph_pass_still_runs_and_comes_back(run_pass, request):  # noqa: F811
@@ -284,12 +283,20 @@ def test_a_users_graph_pass_still_runs_and_comes_back(run_pass, request):  # noq
     assert torch_private.graph_pass() == graphs.append
 
 
-def test_the_compiler_is_not_imported_and_gets_the_pass_when_it_is():
-    code = (
-        "import sys, torch, seer.torch\n"
-        "model = seer.torch.optimize(torch.nn.Conv1d(1, 1, 1))\n"
-        "assert 'torch._dynamo' not in sys.modules\n"
-        "from torch._inductor import compile_fx, config\n"
-        "assert type(config.pre_grad_custom_pass).__name__ == 'LayoutPass'"
-    )
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+def test_the_pass_is_set_only_when_the_compiler_is_imported(run_pass, monkeypatch):  # noqa: F811
+    torch_private.set_graph_pass(None)
+    monkeypatch.delitem(sys.modules, torch_private.COMPILER_ENTRY)
+    model = seer.torch.optimize(conv())
+    assert torch_private.graph_pass() is None
+    importlib.util.find_spec(torch_private.COMPILER_ENTRY)
+    assert isinstance(torch_private.graph_pass(), compiled.LayoutPass)
+    seer.torch.restore(model)
+    assert compiled._watcher not in sys.meta_path
+
+
+def test_engines_are_timed_by_the_third_step_and_only_in_the_chosen_layout(fake):
+    _, optimized, x = case("cpu", chain(), predictor=False, rewrites=False)
+    for _ in range(3):
+        step(optimized, x)
+    picks = [json.loads(line) for line in fake.picks.read_text().splitlines()]
+    assert len(picks) == 6 and {pick["layout"] for pick in picks} == {"nhwc"}

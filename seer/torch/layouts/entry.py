@@ -25,7 +25,7 @@ from seer.core.torch_private import (
     never_compile,
     running_node_number,
 )
-from seer.torch import cuda, failures, ownership
+from seer.torch import cuda, dispatch, failures, ownership
 from seer.torch.calls import cudnn_flags
 from seer.torch.layouts import trials
 from seer.torch.layouts.arguments import Arguments, flatten
@@ -87,6 +87,9 @@ class Entry:
                     continue
                 if region.graph:
                     self._decide(module, region)
+                    if region.program:
+                        with dispatch.counting_sizes_as(has_recurred=True):
+                            return region.program(arguments.tensors, state, arguments.lists)
                 if region.program:
                     return region.program(arguments.tensors, state, arguments.lists)
                 break
@@ -135,7 +138,8 @@ class Entry:
     def _record(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._recordings += 1
         recording = Recording()
-        result = recording.run(getattr(module, CALL), args, kwargs)
+        with dispatch.counting_sizes_as(has_recurred=False):
+            result = recording.run(getattr(module, CALL), args, kwargs)
         try:
             if (root := recording.root) and not _adopt(recording, root):
                 self._add(root, _refused(recording, root))

@@ -67,9 +67,10 @@ def _convolution(operation: Operation, form: Form) -> Form | None:
         return None
     sizes = (*w.sizes[:2], 1, w.sizes[2]) if len(w.sizes) == 3 else w.sizes
     has_gradient = w.requires_grad and y.requires_grad
-    # Without a gradient, autocast may keep its cast for the next call. And if the input's strides
-    # fit both layouts, only the weight's can ask for channels-last.
-    converts = (has_gradient and w.dtype != y.dtype) or 1 not in x.order or max(x.order) == 1
+    # A copy must not add to what the backward pass keeps, so there it only stands in for a cast.
+    is_free = w.dtype != y.dtype if y.requires_grad else max(w.sizes[2:]) > 1
+    # If the input's strides fit both layouts, only the weight's can ask for channels-last.
+    converts = is_free or 1 not in x.order or max(x.order) == 1
     prepare = weight_converter(sizes, has_gradient, y.dtype if converts else None)
     form = form._replace(prepare_weight=prepare)
     if len(x.sizes) > 3:

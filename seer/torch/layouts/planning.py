@@ -23,6 +23,8 @@ _MODULE_CALL_US = 2.0
 """The least that a replay saves for each call of a module, after its guard is paid for."""
 _HOST_NOISE_SHARE = 0.25
 """Measured host times that differ by less than this count as equal."""
+_EXAMINING_US = 100.0
+"""How much longer a convolution's first calls may take on the host, while seer examines them."""
 
 
 class Plan(NamedTuple):
@@ -134,8 +136,12 @@ class Prices:
             except SeerError:  # PyTorch's norm runs, on PyTorch's layout.
                 return OperatorCosts(estimated(operation))
         default, last = self.timer.costs(operation_trial(operation, form))
-        if last and abs(last.host_us - default.host_us) < _HOST_NOISE_SHARE * default.host_us:
-            last = last._replace(host_us=default.host_us)
+        noise_us = _HOST_NOISE_SHARE * default.host_us
+        if form.prepare_weight:
+            noise_us += _EXAMINING_US * (1 + operation.results[0].spec.requires_grad)
+        if last and abs(last.host_us - default.host_us) < noise_us:
+            host_us = min(default.host_us, last.host_us)
+            default, last = Cost(default.device_us, host_us), Cost(last.device_us, host_us)
         return OperatorCosts(default, last)
 
     def of_conversion(self, default: TensorSpec, last: TensorSpec) -> tuple[Cost, Cost | None]:

@@ -62,7 +62,6 @@ _PURE_CODE = {
     function.__code__
     for function in (
         inspect.signature,
-        nn.Module.__init__,
         abc.ABCMeta.__instancecheck__,
         abc.ABCMeta.__subclasscheck__,
     )
@@ -127,6 +126,7 @@ class Recording(TorchFunctionMode):
         self.operations: list[Operation] = []
         self.root: ModuleCall | None = None
         self._finder = StateFinder()
+        self._pure_code = {*_PURE_CODE, nn.Module.__init__.__code__}  # `torch.compile` replaces it.
         self._stack: list[ModuleCall] = []
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._tensor_ids: dict[Value, int] = {}
@@ -228,7 +228,7 @@ class Recording(TorchFunctionMode):
         name = operators.name_of(function)
         items = list(leaves((args, kwargs)))
         tensors = [item for item in items if isinstance(item, Tensor)]
-        if name in operators.QUERIES and not isinstance(result, Tensor):
+        if result is NotImplemented or (name in operators.QUERIES and not isinstance(result, Tensor)):
             # A guard must know of the tensor, so the query is kept as an operation without result.
             operands = mapped(self._value, tuple(tensors))
             return self.operations.append(Operation(function, name, operands, {}, None))
@@ -292,7 +292,7 @@ class Recording(TorchFunctionMode):
             self._run_without_mode(frame, "it calls compiled code")
         elif self._stack[-1].refusal:
             return
-        elif event == "call" and frame.f_code in _PURE_CODE:
+        elif event == "call" and frame.f_code in self._pure_code:
             self._unseen_frame = frame
         elif event == "call":
             names = names_in(frame.f_code)

@@ -1,6 +1,6 @@
 """Time one operator in both layouts, forward and backward, on random tensors of its sizes.
 
-Convolutions run on the engines that seer would give them. Nothing of the user's is read or written.
+Convolutions run on seer's predicted or saved picks. Nothing of the user's is read or written.
 """
 
 import time
@@ -17,7 +17,7 @@ from seer.core.gpu_names import short_name
 from seer.core.torch_private import get_cudnn_benchmark
 from seer.core.version import __version__
 from seer.prediction.layouts import Cost, OperatorCosts
-from seer.torch import cuda, ownership, selector
+from seer.torch import cuda, dispatch, ownership, selector
 from seer.torch.calls import cudnn_flags
 from seer.torch.layouts.arguments import autocast_dtype
 from seer.torch.layouts.conversions import restrided
@@ -26,11 +26,10 @@ from seer.torch.layouts.graph import TensorSpec, leaves, order_of
 from seer.torch.layouts.timings_file import Timing, TimingsFile
 from seer.torch.selector import EngineSelector
 
-_WARM_UP_RUNS, _TIMED_RUNS = 2, 3
-"""seer times a convolution's engines at its second call, if it must."""
+_TIMED_RUNS = 3
 _LONG_US = 1000
 """An operator that takes longer than this is timed twice only."""
-_MAX_BLOCK_US = 5000
+_FIRST_BLOCK_US, _MAX_BLOCK_US = 600.0, 5000.0
 _TOLERANCE = 0.1
 """It tells a kernel that is wrong in channels-last from one that only rounds differently."""
 _SAMPLES_PER_AXIS = 8
@@ -132,20 +131,21 @@ class _Runs:
 
 
 def measure(run: Callable[[], object]) -> tuple[Cost, bool]:
-    """Return the least time of some runs, and whether another run came close to it."""
-    for _ in range(_WARM_UP_RUNS - 1):
-        run()
-    host_us, device_us = [_MAX_BLOCK_US / 4], list[float]()
+    """Return the least time of some further runs, and whether another run came close to it."""
+    host_us, device_us, block_us = list[float](), list[float](), _FIRST_BLOCK_US
     while len(device_us) < _TIMED_RUNS - (min(device_us, default=0) > _LONG_US):
         # While the stream is blocked, the host can enqueue all the kernels, which leaves no gaps.
-        cuda.block_stream(min(_MAX_BLOCK_US, 1.5 * host_us[-1] + 50))
+        cuda.block_stream(block_us)
         start, start_s = cuda.record_event(), time.perf_counter()
         run()
+        end = cuda.record_event()
         host_us.append((time.perf_counter() - start_s) * 1e6)
-        (end := cuda.record_event()).synchronize()
-        device_us.append(start.elapsed_time(end) * 1e3)
+        end.synchronize()
+        if host_us[-1] < block_us or len(host_us) > 2:
+            device_us.append(start.elapsed_time(end) * 1e3)
+        block_us = min(_MAX_BLOCK_US, 1.5 * host_us[-1] + 50)
     least, second = sorted(device_us)[:2]
-    return Cost(round(least, 1), round(min(host_us[1:]), 1)), second <= 1.2 * least + 10
+    return Cost(round(least, 1), round(min(host_us), 1)), second <= 1.2 * least + 10
 
 
 class Timer:
@@ -192,7 +192,7 @@ class Timer:
     def _timed(self, trial: Trial) -> Timing:
         if self._engines.options.measure == 0 or cudnn_flags()[1] or cuda.is_capturing():
             raise NotTimedError("its operators have no saved times, and nothing may be timed")
-        if selector.budget.is_spent():
+        if self._layer is None and selector.budget.is_spent():  # A region is finished once begun.
             raise NotTimedError("the time for automatic timing was spent")
         specs = [*trial.default.operands, *trial.default.results]
         allowed = selector.TIMING_MEMORY_SHARE * cuda.unused_bytes(self._device)
@@ -237,6 +237,7 @@ class Timer:
                 cuda.on_device(self._device),
                 torch.autocast(device_type, dtype, enabled=bool(dtype), cache_enabled=False),
                 torch.autograd.set_multithreading_enabled(False),
+                dispatch.counting_sizes_as(has_recurred=False),
             ):
                 yield self
         finally:
