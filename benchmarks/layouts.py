@@ -1,9 +1,9 @@
 """Show which layouts seer chooses for real networks, why, and what they gain, in one process.
 
 For each network it prints the start-up steps, each region's decision, and the operators that were
-timed, by kind and then those that differ most. Then PyTorch's default, seer without layouts and seer
-take turns on the same model. Without layouts, engines that need timing are PyTorch's, and that line
-is no fair test of them. `benchmarks/workloads.py` gives the figures to quote.
+timed: by kind, and those that differ most. Then seer, seer without layouts and PyTorch's default
+take turns on the same model. The second has no timed engines or rewrites, so it is only a guide.
+`benchmarks/workloads.py` gives the figures to quote.
 
 It needs timm, torchvision, transformers, diffusers and MONAI.
 
@@ -67,7 +67,9 @@ def print_operators(plans: list[Plan], count: int) -> None:
     for plan in plans:
         for operation, costs in plan.costs.items():
             entry = *costs, operation in plan.forms and not plan.figures.refusal
-            kinds[operation.name + " (has no such kernel)" * (not costs.channels_last)].append(entry)
+            kinds[operation.name + " (has no such kernel)" * (not costs.channels_last)].append(
+                entry
+            )
             alike[describe(operation)].append(entry)
 
     def sums(entries: list[Any]) -> tuple[float, ...]:
@@ -106,8 +108,9 @@ def print_steps(step: Callable[[], None], sides: dict[str, Any], rounds: int) ->
         with side():
             device_ms, conv_ms = timing.device_ms(step, 1)
         print(
-            f"  {name:16} wall {statistics.median(walls[name]):.1f} ms (least {min(walls[name]):.1f}), "
-            f"device {device_ms:.1f}, convolutions {conv_ms:.1f}, peak {peaks[name]} MiB"
+            f"  {name:16} wall {statistics.median(walls[name]):.1f} ms "
+            f"(least {min(walls[name]):.1f}), device {device_ms:.1f}, "
+            f"convolutions {conv_ms:.1f}, peak {peaks[name]} MiB"
         )
 
 

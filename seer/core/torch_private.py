@@ -155,10 +155,11 @@ unsafe_view = _lookup("torch:ops.aten._unsafe_view.default", LAYOUTS)
 TORCH_FUNCTION_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
 """The Python modules whose functions hand their whole call to a torch function mode."""
 FORWARDING_MODULES = (*TORCH_FUNCTION_MODULES, "torch.overrides", "torch._jit_internal")
-CONSTANT_GETTERS = [
-    _lookup(f"torch._C:{name}", LAYOUTS) for name in ("_is_tracing", "_get_tracing_state")
+CONSTANT_FUNCTIONS = [
+    _lookup(f"torch._C:{name}", LAYOUTS)
+    for name in ("_is_tracing", "_get_tracing_state", "_log_api_usage_once")
 ]
-"""Functions whose result is always the same while `is_intercepted` is false."""
+"""Repeating a call of these changes nothing, as long as `is_intercepted` is false."""
 has_storage = _lookup("torch._C:_has_storage", LAYOUTS)
 """It is false for the batched gradients that `vmap` passes to a backward function."""
 assertion = _lookup("torch:_assert", LAYOUTS)
@@ -178,7 +179,7 @@ def is_intercepted(function_modes: int = 0) -> bool:
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Return a check that its arguments have the types, sizes, strides and flags that these have."""
+    """Return a check that its arguments have the same types, sizes, strides and flags."""
     guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guards.check  # type: ignore[no-any-return]
 

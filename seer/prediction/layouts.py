@@ -62,7 +62,7 @@ class TensorUse(NamedTuple):
     """It is None if the tensor cannot be converted back, as a view cannot."""
     bytes: int = 0
     keepers: tuple[int | None, ...] = ()
-    """The writer and readers that keep it for the backward pass. None keeps it in PyTorch's layout."""
+    """Who keeps it for the backward pass. None is anyone who keeps it in PyTorch's layout."""
 
 
 class LayoutPlan(NamedTuple):

@@ -19,7 +19,7 @@ from seer.torch.registration import registration
 from seer.torch.report import summarize
 
 _WARM_UP_STEPS = 4
-"""Engines and layouts are timed in the second or third step, and repeats leave Python after that."""
+"""All is timed by the third step, and repeats leave Python after that."""
 _ROUNDS = 5
 _ROUND_S = 0.1
 _MAX_STEPS = 50

@@ -69,4 +69,7 @@ def test_inductor_keeps_the_layout(rank, is_training):
         run_both(plain, torch.compile(optimized, fullgraph=True), x, steps=1)
     summary = seer.torch.summary(optimized)
     assert moved(optimized) == {"0": 2}
-    assert {(row.layer, row.problem.layout) for row in summary.rows} == {("0", "nhwc"), ("2", "nhwc")}
+    assert {(row.layer, row.problem.layout) for row in summary.rows} == {
+        ("0", "nhwc"),
+        ("2", "nhwc"),
+    }

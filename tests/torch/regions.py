@@ -271,7 +271,7 @@ def append(self, x):
     return x
 
 
-def count_in_a_default(self, x, counts=weakref.WeakKeyDictionary()):  # noqa: B006, B008
+def count_in_a_default(self, x, counts=weakref.WeakKeyDictionary()):  # noqa: B006
     counts[self] = counts.get(self, 0) + 1
     return x * counts[self]
 

@@ -5,12 +5,13 @@ is *replayed*: a generated function runs that sequence, with some operators in t
 *form*. Everything else, and everything outside, sees PyTorch's own strides.
 
 - `entry` stands before a module's call, which `arguments` reduces to a key.
-- `recording` watches one real call, with the lists in `operators`. `state` finds all that its Python
-  code can read or write, and `guard` checks before each replay that this has not changed.
+- `recording` watches one real call, with the lists in `operators`. `state` finds all that its
+  Python code can read or write, and `guard` checks before each replay that this has not changed.
 - `planning` finds the `forms` in the `graph`, has them timed (`trials`, `timings_file`), and asks
   `seer.prediction.layouts` which to take. `regions` holds the outcome.
 - `program` writes the function, with the `conversions` that it needs.
-- `compiled` is the same choice as a graph pass of `torch.compile`.
+- `norms` is a channels-last group and instance norm, which PyTorch lacks.
+- `compiled` makes the same choice as a graph pass of `torch.compile`, on `fx_graphs`.
 
 Add an operator to `operators`, and to `forms` if it can run channels-last.
 """

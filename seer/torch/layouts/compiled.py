@@ -80,7 +80,7 @@ def _planned(graph: fx.Graph) -> tuple[FxGraph, dict[Operation, Form]] | None:
     with (
         torch_private.without_dispatch_modes(),
         torch.autocast(cuda.device(0).type, enabled=False),
-        torch.enable_grad(),  # type: ignore[no-untyped-call]
+        torch.enable_grad(),
     ):
         row, plan = decided(row, parsed.graph, forms, tag.selector, _FusedPrices)
     tag.regions.append(row)
@@ -91,7 +91,7 @@ class LayoutPass:
     """It runs after any pass that the user has set."""
 
     def __init__(self, earlier: Any = None, uuid: object = None) -> None:
-        """Older versions of PyTorch put a pass into their cache keys by pickling it, with `uuid`."""
+        """`uuid` is there for older versions of PyTorch, whose cache keys hold a pickled pass."""
         self.earlier = earlier
         listed = earlier if isinstance(earlier, list | tuple) else [earlier]
         self._passes = [item for item in listed if item is not None]

@@ -65,8 +65,8 @@ def weight_converter(
 ) -> Callable[[Tensor], Tensor]:
     """Return what prepares a contiguous weight for a channels-last convolution, at each call.
 
-    With a `dtype`, the weight is cast and converted in one kernel. Without, the convolution converts
-    it, and keeps no copy for the backward pass.
+    With a `dtype`, the weight is cast and converted in one kernel. Without, the convolution
+    converts it, and keeps no copy for the backward pass.
     """
     layout = torch.channels_last if len(sizes) == 4 else torch.channels_last_3d
 

@@ -1,7 +1,7 @@
 """Read a graph of Dynamo's as operations and values, and write a plan back into it.
 
-That graph still has PyTorch's own functions, before autograd, so the forms of eager mode apply to it
-and the backward graph follows from them. Inductor then fuses most conversions into their neighbours.
+That graph still has PyTorch's own functions, so the forms of eager mode apply to it, and the
+backward graph follows from them. Inductor then fuses most conversions into their neighbours.
 """
 
 import operator
@@ -69,7 +69,7 @@ def _plain(item: Any) -> Any:
 
 
 class FxGraph:
-    """A graph of Dynamo's with fixed sizes. Any node that seer does not know sees PyTorch's strides."""
+    """A graph of Dynamo's with fixed sizes. A node that is not known sees PyTorch's strides."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.nodes: dict[Operation, fx.Node] = {}
@@ -104,7 +104,8 @@ class FxGraph:
     def _add(self, node: fx.Node) -> None:
         function, name, writes = _function_and_name(node)
         args, kwargs = mapped(self._current, _plain((node.args, node.kwargs)))
-        example, first = node.meta.get(_EXAMPLE), args[0] if args else None
+        example: Any = node.meta.get(_EXAMPLE)
+        first = args[0] if args else None
         call = Operation(function, name, args, kwargs, None)
         tensors = [item.meta[_EXAMPLE] for item in node.all_input_nodes if item in self._values]
         is_known = node.op == "output" or name in operators.QUERIES
@@ -113,10 +114,10 @@ class FxGraph:
             example = self._made[first].meta.get(_EXAMPLE, example)
             is_known = isinstance(example, Tensor) and tuple(example.shape) == first.spec.sizes
         is_alias = isinstance(example, Tensor) and storage_address(example) in self._storages
-        if is_known and is_alias and isinstance(first, Value) and changes_nothing(call):
-            if TensorSpec.of(example) == first.spec:
-                self._values[node] = first
-                return
+        is_first = is_alias and isinstance(first, Value) and TensorSpec.of(example) == first.spec
+        if is_known and is_first and changes_nothing(call):
+            self._values[node] = args[0]
+            return
         result = (
             self._new_value(node, example) if isinstance(example, Tensor) else Value(_NO_TENSOR)
         )
@@ -146,6 +147,7 @@ class FxGraph:
         tracer = fx.proxy.GraphAppendingTracer(self._graph)
         old = set(self._graph.nodes)
         layouts: dict[Value, TensorSpec] = {}
+        moved = {operation.results[0].storage for operation in forms}
         copies: dict[tuple[Value, Order | None], fx.Proxy] = {}
 
         def tensor(value: Value, wanted: TensorSpec | None) -> fx.Proxy:
@@ -166,7 +168,7 @@ class FxGraph:
                     new = self._made[result] = _traced(form, given, result).node
                     node.replace_all_uses_with(new)
                     self._graph.erase_node(node)
-                else:
+                elif form or any(value.storage in moved for value in operation.operands):
                     call = operation.args, operation.kwargs
                     node.args, node.kwargs = _with(call, lambda value: given[value].node)  # noqa: B023
             if operation.name in operators.SETTERS or (operation.writes and not operation.name):

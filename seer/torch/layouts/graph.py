@@ -137,7 +137,7 @@ def _is_plain_dataclass(cls: type) -> bool:
 
 def children(value: Any) -> Sequence[Any] | None:
     """Return the items of a container that `mapped` can rebuild, or None for anything else."""
-    cls = type(value)
+    cls: type = type(value)
     if cls in (tuple, list) or (issubclass(cls, tuple) and hasattr(cls, "_make")):
         return value  # type: ignore[no-any-return]
     if cls in (dict, OrderedDict):

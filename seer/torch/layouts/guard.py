@@ -56,7 +56,8 @@ class Guard:
 
     def tensors(self) -> list[Tensor]:
         """Return the lasting tensors that the call can reach."""
-        return [*map(getitem, *self._slots), *self._held]
+        found: list[Any] = list(map(getitem, *self._slots))
+        return found + self._held
 
     def checked_tensors(self, module: nn.Module) -> list[Tensor] | None:
         """Return `tensors`, or None if anything has changed."""

@@ -153,7 +153,7 @@ def _by_pytorch(
 ) -> list[Tensor | None]:
     """Return gradients that can be differentiated again, or batched."""
     is_differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         x, weight, bias = (None if item is None else item.float() for item in tensors)
         assert x is not None
         y = torch.group_norm(x.contiguous(), norm.groups, weight, bias, norm.epsilon).to(

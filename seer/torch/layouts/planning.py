@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 
 
 def _fixed_storages(graph: Graph) -> set[object]:
-    """Return the memory that must exist once, in PyTorch's layout, because writes show in aliases."""
+    """Return the memory that must stay in PyTorch's layout, because writes show in aliases."""
     outside = {value.storage for value in (*graph.inputs, *graph.constants)}
     viewed, fixed = set(), set()
     for operation in graph.operations:

@@ -56,7 +56,7 @@ _PURE_FUNCTIONS = {
     *(item for item in vars(math).values() if callable(item)),
     *(operator.index, operator.getitem, operator.add, operator.mul, functools.reduce),
     *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype),
-    *(torch.is_autocast_enabled, torch.get_autocast_dtype, *torch_private.CONSTANT_GETTERS),
+    *(torch.is_autocast_enabled, torch.get_autocast_dtype, *torch_private.CONSTANT_FUNCTIONS),
 }
 _PURE_CODE = {
     function.__code__
@@ -67,6 +67,8 @@ _PURE_CODE = {
     )
 }
 """Functions that are taken on trust, with all that they call."""
+_OF_IMPORT = ("_handle_fromlist", "parent")
+"""What an import statement calls for a module that is already loaded."""
 _PURE_METHODS = ("__instancecheck__", "__subclasscheck__", "__new__", "fromkeys")
 _PLAIN_DATA = (
     *(str, int, float, tuple, list, dict, set, frozenset, slice, range),
@@ -228,12 +230,14 @@ class Recording(TorchFunctionMode):
         name = operators.name_of(function)
         items = list(leaves((args, kwargs)))
         tensors = [item for item in items if isinstance(item, Tensor)]
-        if result is NotImplemented or (name in operators.QUERIES and not isinstance(result, Tensor)):
+        if result is NotImplemented or (
+            name in operators.QUERIES and not isinstance(result, Tensor)
+        ):
             # A guard must know of the tensor, so the query is kept as an operation without result.
             operands = mapped(self._value, tuple(tensors))
             return self.operations.append(Operation(function, name, operands, {}, None))
         first = args[0] if args else None
-        outputs = [first] if name in operators.SETTERS else result
+        outputs: Any = [first] if name in operators.SETTERS else result
         outputs = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
         if not (
             operators.is_replayable(name, args, tensors)
@@ -287,12 +291,16 @@ class Recording(TorchFunctionMode):
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
             self._unseen_frame, self._has_left_mode = frame, True
 
+    def _is_trusted(self, frame: FrameType) -> bool:
+        is_import = frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+        return frame.f_code in self._pure_code or (is_import and frame.f_code.co_name in _OF_IMPORT)
+
     def _note_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and torch_private.is_compiler_frame(frame):
             self._run_without_mode(frame, "it calls compiled code")
         elif self._stack[-1].refusal:
             return
-        elif event == "call" and frame.f_code in self._pure_code:
+        elif event == "call" and self._is_trusted(frame):
             self._unseen_frame = frame
         elif event == "call":
             names = names_in(frame.f_code)

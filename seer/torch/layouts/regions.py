@@ -7,12 +7,12 @@ from torch import nn
 from seer.core.errors import SeerError
 from seer.torch import cuda, dispatch, failures, ownership
 from seer.torch.calls import Sizes
-from seer.torch.layouts.graph import Graph, Operation
+from seer.torch.layouts import trials
 from seer.torch.layouts.forms import Form
+from seer.torch.layouts.graph import Graph, Operation
 from seer.torch.layouts.guard import Guard
 from seer.torch.layouts.planning import Plan, Prices, convolutions_of, make_plan, possible_forms
 from seer.torch.layouts.program import Program, write_program
-from seer.torch.layouts import trials
 from seer.torch.selector import EngineSelector
 
 
@@ -63,7 +63,7 @@ class Region:
         if self.plan and not self.row.reason:
             self.program = write_program(graph, self.plan.forms)
             for item in convolutions_of(list(self.plan.forms)):
-                _forget_routes(item.module and item.module(), item.args[0].spec.sizes)
+                _forget_routes(item.module() if item.module else None, item.args[0].spec.sizes)
             dispatch.start_over()
         return self.row.reason
 

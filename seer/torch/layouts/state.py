@@ -157,7 +157,7 @@ class _Walk:
 
     def visit(self, value: Any, is_named: bool = True) -> None:
         """`is_named` is False if only a computed name leads to the value."""
-        cls = type(value)
+        cls: type = type(value)
         if cls in CONSTANT_TYPES or id(value) in self._seen or issubclass(cls, _STATELESS):
             return
         self._seen.add(id(value))
@@ -177,6 +177,8 @@ class _Walk:
             self._function(value)
         elif cls in _WRAPPED:
             self._wrapper(value)
+        elif cls is types.MappingProxyType:
+            self.visit(*gc.get_referents(value))
         elif cls is contextvars.ContextVar:
             self._attribute(_Probe(functools.partial(value.get, None)), "value")
         elif cls is _CACHED_FUNCTION:
@@ -224,7 +226,7 @@ class _Walk:
                 self._attribute(_Probe(functools.partial(value.__eq__, set(value))), "value")
 
     def _object(self, value: Any, computed: bool) -> None:
-        cls = type(value)
+        cls: type = type(value)
         if issubclass(cls, _CONTAINERS):
             self._contents(value)
         if cls in _TRANSPARENT:
@@ -276,6 +278,14 @@ def is_pytorchs(function: Any) -> bool:
     return (getattr(owner, "__module__", None) or "").partition(".")[0] == "torch"
 
 
+def _importable(variables: dict[str, Any], names: Names) -> list[types.ModuleType]:
+    """Return the loaded modules that import statements with these names can refer to."""
+    parts = (variables.get("__package__") or "").split(".")
+    packages = [".".join(parts[:count]) for count in range(len(parts) + 1)]
+    paths = {f"{package}.{name}".strip(".") for package in packages for name in names.names}
+    return [sys.modules[path] for path in paths & sys.modules.keys()]
+
+
 class StateFinder:
     """Takes the snapshots of one recording."""
 
@@ -301,8 +311,8 @@ class StateFinder:
         if (key := (id(variables), names)) not in self._snapshots:
             walk = _Walk(names, self.state)
             walk.named_items(variables)
-            for name in names.names & sys.modules.keys() if names.imports else ():
-                walk.visit(sys.modules[name])
+            for module in _importable(variables, names) if names.imports else ():
+                walk.visit(module)
             self._keep(key, walk.snapshot)
         return self._snapshots[key]
 

@@ -120,7 +120,7 @@ class _Runs:
         ]
 
     def samples(self) -> list[Tensor] | None:
-        """Run once. Return some of each result's values, or None if its layout is not the side's."""
+        """Run once. Return some of each result's values, or None if one has another layout."""
         tensors = self()
         for tensor, spec in zip(tensors, self._side.results, strict=False):
             if (tensor.shape, tensor.dtype, TensorSpec.of(tensor).order) != (
@@ -172,9 +172,9 @@ class Timer:
         self._setup = ", ".join(
             [short_name(handle.gpu.name), *(f"{name} {item}" for name, item in settings.items())]
         )
-        self._file = None
+        self._file: TimingsFile | None = None
         try:
-            self._file = engines.pick_file and TimingsFile(engines.pick_file.path)
+            self._file = TimingsFile(engines.pick_file.path) if engines.pick_file else None
         except InputError as error:
             engines.warn_once("layouts", f"going on without saved layouts: {error}")
 
