@@ -122,6 +122,7 @@ WAYS = {
     r"python benchmarks/(agreement|first_picks|measuring|networks|rewrites)\.py": needs("a GPU"),
     r"python benchmarks/monitoring\.py": needs("a GPU and torchvision", names_files),
     r"python benchmarks/workloads\.py": needs("a GPU and the networks' libraries", names_files),
+    r"python benchmarks/layouts\.py": needs("a GPU and the networks' libraries", names_files),
     r"python benchmarks/comparing\.py": runs_briefly("data/h100/test"),
     r"python benchmarks/steps\.py": needs("torchvision's own networks"),
     r"python benchmarks/real_steps\.py": needs("a GPU and the networks' libraries", names_files),

@@ -42,6 +42,8 @@ def flatten(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     for item in pending:
         cls = type(item)
         if cls in TENSOR_TYPES and item.layout is torch.strided and not item.is_nested:
+            if vars(item):
+                return None
             if id(item) in tensors:
                 key.append((Tensor, list(tensors).index(id(item))))
             else:

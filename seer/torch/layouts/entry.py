@@ -60,7 +60,8 @@ class Entry:
         self._is_inner = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return attach, (self.module(),)
+        module = self.module()  # A shallow copy may have outlived it.
+        return (type(None), ()) if module is None else (attach, (module,))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Entry | None":
         copy = memo.get(id(self.module()))

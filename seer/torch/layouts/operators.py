@@ -106,7 +106,7 @@ def is_replayable(name: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> 
     if name in _FACTORIES:
         return not tensors
     if name == "getitem" and len(tensors) == 2 and tensors[1] is args[1]:
-        return tensors[1].dtype == torch.int64 and tensors[1].dim() > 0
+        return bool(tensors[1].dtype == torch.int64 and tensors[1].dim())
     if name in _SHAPED_BY_ARGUMENTS:
         return len(tensors) == 1
     if name in _ANY_TENSORS:

@@ -288,7 +288,7 @@ class Recording(TorchFunctionMode):
     def _run_without_mode(self, frame: FrameType, reason: str) -> None:
         self._refuse(reason)
         if torch_private.innermost_function_mode() is self:
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self.__exit__(None, None, None)
             self._unseen_frame, self._has_left_mode = frame, True
 
     def _is_trusted(self, frame: FrameType) -> bool:

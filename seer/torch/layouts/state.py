@@ -183,7 +183,7 @@ class _Walk:
             self._attribute(_Probe(functools.partial(value.get, None)), "value")
         elif cls is _CACHED_FUNCTION:
             self._cached_function(value)
-        elif _is_transparent(cls):
+        elif _is_transparent(cls):  # type: ignore[arg-type]
             self._object(value, is_named and self._names.computes_names)
         else:
             self.snapshot.refusal = f"it can reach a {cls.__name__}, whose state seer cannot read"

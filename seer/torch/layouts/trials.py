@@ -3,6 +3,7 @@
 Convolutions run on seer's predicted or saved picks. Nothing of the user's is read or written.
 """
 
+import functools
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -108,7 +109,9 @@ class _Runs:
         has_autocast = torch.is_autocast_enabled(self._device_type)
         torch.set_autocast_enabled(self._device_type, False)
         try:
-            gradients = torch.autograd.grad(results, self._leaves, self._gradients)
+            gradients = torch.autograd.grad(
+                results, self._leaves, self._gradients, allow_unused=True
+            )
         finally:
             torch.set_autocast_enabled(self._device_type, has_autocast)
         # A gradient in the wrong layout costs its readers about as much as a conversion.
@@ -117,6 +120,7 @@ class _Runs:
             if order_of(leaf.shape, gradient.stride()) == order_of(leaf.shape, leaf.stride())
             else restrided(gradient, leaf.stride())
             for leaf, gradient in zip(self._leaves, gradients, strict=True)
+            if gradient is not None
         ]
 
     def samples(self) -> list[Tensor] | None:
@@ -189,14 +193,17 @@ class Timer:
         last = timing.channels_last_us
         return OperatorCosts(Cost(*timing.default_us), last and Cost(*last))
 
+    @functools.cached_property
+    def _allowed_bytes(self) -> float:
+        return selector.TIMING_MEMORY_SHARE * cuda.unused_bytes(self._device)
+
     def _timed(self, trial: Trial) -> Timing:
         if self._engines.options.measure == 0 or cudnn_flags()[1] or cuda.is_capturing():
             raise NotTimedError("its operators have no saved times, and nothing may be timed")
         if self._layer is None and selector.budget.is_spent():  # A region is finished once begun.
             raise NotTimedError("the time for automatic timing was spent")
         specs = [*trial.default.operands, *trial.default.results]
-        allowed = selector.TIMING_MEMORY_SHARE * cuda.unused_bytes(self._device)
-        if _COPIES * sum(spec.bytes for spec in specs) > allowed:
+        if _COPIES * sum(spec.bytes for spec in specs) > self._allowed_bytes:
             raise NotTimedError("there was too little memory to time its operators")
         if self._layer is None:
             self._layer = nn.Module()
