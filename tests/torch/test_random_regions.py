@@ -109,14 +109,14 @@ def check(seed, monkeypatch, wrapped, steps):
     size = (2, 8, *[rng.choice([1, 5, 8])] * (rank - 1), rng.choice([3, 8]))
     plain, optimized, x = case("cpu", RandomNet(rng, rank, 12), size)
     has_backward = rng.random() < 0.7
+    reference, model = wrapped(plain), wrapped(optimized)
     try:
-        results_of(plain, x, has_backward)
+        results_of(reference, x, has_backward)
     except RuntimeError:  # It writes into a tensor that its backward needs.
         has_backward = False
     plain.load_state_dict(optimized.state_dict())
-    plain, model = wrapped(plain), wrapped(optimized)
     for _ in range(steps):
-        assert_same(results_of(model, x, has_backward), results_of(plain, x, has_backward), 1e-3)
+        assert_same(*(results_of(item, x, has_backward) for item in (model, reference)), 1e-3)
     return optimized
 
 

@@ -107,7 +107,7 @@ class Entry:
         if not self._misses and not self._recordings:
             for inner in module.modules():
                 if inner is not module and (entry := entry_of(inner)):
-                    entry._step_aside(inner)
+                    entry.step_aside(inner)
         if len(self._misses) >= _MAX_KEYS:
             self._misses.clear()
         self._misses[arguments.key] += 1
@@ -120,7 +120,7 @@ class Entry:
             and _may_time()
         )
 
-    def _step_aside(self, module: nn.Module) -> None:
+    def step_aside(self, module: nn.Module) -> None:
         """Take no more of the module's host time, unless it has a use for a region."""
         self._is_inner = True
         is_useful = any(item.guard for items in self.regions.values() for item in items)
@@ -134,7 +134,7 @@ class Entry:
             finally:
                 _lock.release()
             if self._is_inner:
-                self._step_aside(module)
+                self.step_aside(module)
 
     def _record(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._recordings += 1
@@ -143,12 +143,12 @@ class Entry:
             result = recording.run(getattr(module, CALL), args, kwargs)
         try:
             if (root := recording.root) and not _adopt(recording, root):
-                self._add(root, _refused(recording, root))
+                self.add_region(root, _refused(recording, root))
         except Exception as error:
             failures.report(error)
         return result
 
-    def _add(self, call: ModuleCall, region: Region) -> None:
+    def add_region(self, call: ModuleCall, region: Region) -> None:
         if call.arguments:
             key = call.arguments.key
             # A region without a guard always matches, so it comes last.
@@ -191,7 +191,7 @@ def _adopt(recording: Recording, call: ModuleCall) -> bool:
         if all(snapshot.holds() for snapshot in snapshots):
             guard = Guard(call.module, snapshots)
             if graph := recording.graph(call, guard.tensors()):
-                entry._add(call, Region(row, guard, graph))
+                entry.add_region(call, Region(row, guard, graph))
                 return True
     for inner in call.calls:
         _adopt(recording, inner)
