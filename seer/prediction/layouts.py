@@ -132,12 +132,10 @@ def _cheapest(
     host_weight: float,
     us_per_byte: float,
 ) -> frozenset[int]:
-    def price(cost: Cost | None) -> float:
-        return math.inf if cost is None else cost.device_us + host_weight * cost.host_us
+    def price(cost: Cost | None, margin: float = 0.0) -> float:
+        return cost.device_us * (1 + margin) + host_weight * cost.host_us if cost else math.inf
 
-    cut = _Cut(
-        price(item.default) - price(item.channels_last) * (1 + _MARGIN_SHARE) for item in operators
-    )
+    cut = _Cut(price(item.default) - price(item.channels_last, _MARGIN_SHARE) for item in operators)
     outside = cut.add_node(-math.inf)
     for tensor in tensors:
         writer = outside if tensor.writer is None else tensor.writer

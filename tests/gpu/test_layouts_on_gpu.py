@@ -8,6 +8,7 @@ import seer.torch
 from seer.torch.layouts import trials
 from seer.torch.selector import EngineSelector
 from tests.torch.conftest import extension_path, fresh_process, isolated_settings  # noqa: F401
+from tests.torch.layout_fakes import kernels  # noqa: F401
 from tests.torch.regions import *  # noqa: F403
 from tests.torch.regions import Pair, assert_same, case, conv, moved, run_both
 
@@ -18,12 +19,6 @@ MEASURE = trials.measure
 @pytest.fixture
 def device():
     return "cuda"
-
-
-@pytest.fixture
-def kernels():
-    """Building the extension would take longer than all these tests."""
-    return "python"
 
 
 @pytest.fixture(autouse=True)

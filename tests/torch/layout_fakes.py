@@ -14,6 +14,17 @@ from tests.conftest import ROOT
 
 
 @pytest.fixture
+def device(fake):
+    return "cpu"
+
+
+@pytest.fixture
+def kernels():
+    """Regions are above the dispatcher, and the extension takes long to build."""
+    return "python"
+
+
+@pytest.fixture
 def clock(device, monkeypatch):
     """Trials run for real, and are checked, but their times come from `us`.
 

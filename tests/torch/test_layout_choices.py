@@ -14,7 +14,7 @@ import seer.torch
 from seer.core import torch_private
 from seer.prediction.layouts import Cost
 from seer.torch.layouts import compiled, entry, trials
-from tests.torch.layout_fakes import clock  # noqa: F401
+from tests.torch.layout_fakes import clock, device, kernels  # noqa: F401
 from tests.torch.regions import (  # noqa: F401
     STEPS,
     Pair,
@@ -29,16 +29,6 @@ from tests.torch.regions import (  # noqa: F401
 )
 
 pytestmark = pytest.mark.usefixtures("clock")
-
-
-@pytest.fixture
-def device(fake):
-    return "cpu"
-
-
-@pytest.fixture
-def kernels():
-    return "python"
 
 
 def chain():

@@ -10,7 +10,7 @@ from torch.nn import functional
 import seer.torch
 from seer.prediction.layouts import Cost
 from seer.torch.layouts import trials
-from tests.torch.layout_fakes import clock  # noqa: F401
+from tests.torch.layout_fakes import clock, device, kernels  # noqa: F401
 from tests.torch.regions import assert_same, case, conv, run_pass  # noqa: F401
 
 EAGER_SEEDS, COMPILED_SEEDS = range(30), range(100, 104)
@@ -85,16 +85,6 @@ def results_of(model, x, has_backward):
     )
     outputs[-1].detach().add_(1)
     return [given, *outputs, *(item for item in found if item is not None), *model.buffers()]
-
-
-@pytest.fixture
-def device(fake):
-    return "cpu"
-
-
-@pytest.fixture
-def kernels():
-    return "python"
 
 
 def check(seed, monkeypatch, wrapped, steps):

@@ -1,13 +1,2 @@
-import pytest
-
+from tests.torch.layout_fakes import device, kernels  # noqa: F401
 from tests.torch.regions import *  # noqa: F403
-
-
-@pytest.fixture
-def device(fake):
-    return "cpu"
-
-
-@pytest.fixture
-def kernels():
-    return "python"
