@@ -7,6 +7,8 @@ A set-up is `default`, or some of these joined by `+`:
   compiled    `torch.compile`
   seer        `seer.torch.optimize`, which the following imply
   dynamic     with `dynamic=True`
+  no-layouts  with `layouts=False`
+  no-rewrites with `rewrites=False`
   hidden      with this GPU's models hidden, so that another's proposes
   unaided     with no model at all
   restarted   with the picks that the same set-up without `restarted`, listed earlier, has saved
@@ -50,6 +52,7 @@ from seer.prediction import registry
 from seer.torch.calls import tensor_layouts
 
 SEER_SWITCHES = {"seer", "dynamic", "hidden", "unaided", "restarted", "python"}
+SEER_SWITCHES |= {"no-layouts", "no-rewrites"}
 SWITCHES = {"last", "benchmark", "compiled", *SEER_SWITCHES}
 BASELINES = ("default", "benchmark", "last", "last+benchmark", "compiled")
 COLUMNS = (
@@ -111,6 +114,8 @@ class StepRunner:
             seer.torch.optimize(
                 self._step.model,
                 dynamic="dynamic" in switches,
+                layouts="no-layouts" not in switches,
+                rewrites="no-rewrites" not in switches,
                 picks=self._cache / "picks.jsonl",
                 predictor=_another_gpus_model()
                 if "hidden" in switches
@@ -164,12 +169,15 @@ def prepare(
     """Start the set-ups in parallel, and return the processes of the compiled set-ups.
 
     Inductor's autotuner takes the least of many timings, so sharing the GPU does not mislead it.
+    seer takes fewer, so keep `compiled+seer` apart from `benchmark`, which keeps the GPU busy.
     `cudnn.benchmark` times each engine once, so such a process leaves only its CUDA cache behind.
     """
     deadline = time.monotonic() + seconds
-    # seer may time engines and save the winners, which it must do on an idle GPU.
-    slow = {"compiled", "benchmark"}
-    waiting = [case for case in cases if slow & set(case.setup.split("+")) and not case.uses_seer]
+    waiting = [
+        case
+        for case in cases
+        if "compiled" in case.setup or ("benchmark" in case.setup and not case.uses_seer)
+    ]
     waiting.sort(key=lambda case: "compiled" not in case.setup)
     running: dict[Worker, Case] = {}
     compiled: dict[Case, Worker | WorkerError] = {

@@ -17,8 +17,8 @@ from seer.torch import extension
 
 Step = Callable[[], object]
 
-START_UP_STEPS = 3
-"""Start-up lasts this many steps, since seer times engines once a size has recurred."""
+START_UP_STEPS = 4
+"""Start-up lasts this many steps, since seer plans layouts and times engines once sizes recur."""
 
 _CORES = sorted(os.sched_getaffinity(0))
 _CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
