@@ -68,10 +68,9 @@ def gain(row: RewriteTiming) -> float | None:
 
 def searched_us(problem: Conv, with_bias: bool) -> float:
     """Time `cudnn.benchmark`'s choice. Each thread has a plan cache of its own in PyTorch."""
-    selector = EngineSelector(OptimizeOptions(picks=False))
     with cuda.on_device(0), cudnn_flags_for(problem, False), torch.no_grad():
-        builder = selector.builder(0, problem, deterministic=False)
-        testbed = TorchTestbed(problem, 0, replay=True, with_bias=with_bias)
+        builder = EngineSelector(OptimizeOptions(picks=False)).chooser(0).builder(problem)
+        testbed = TorchTestbed(builder, 0, replay=True, with_bias=with_bias)
         time_us, _ = Tuner(builder.handle, builder, testbed).time_alone(testbed.run_baseline, False)
         return round(time_us, 1)
 
@@ -82,7 +81,8 @@ def measure(always_searched: Sequence[Conv], problem: Conv) -> list[dict[str, An
     try:
         for row in rows:
             is_wanted = (problem in always_searched and not row.bias) or (gain(row) or 0) > WIN
-            if is_wanted and row.bias not in searched and (row.pytorch_us or 0) < MAX_SEARCHED_US:
+            is_quick = row.pytorch_us is not None and row.pytorch_us < MAX_SEARCHED_US
+            if is_wanted and is_quick and row.bias not in searched:
                 with ThreadPoolExecutor(1) as pool:
                     searched[row.bias] = pool.submit(searched_us, problem, row.bias).result()
     finally:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
@@ -25,11 +26,13 @@ from seer.cuda.gpus import GpuInfo
 from seer.cuda.graphs import CudaGraph, new_stream
 from seer.cuda.mutex import new_mutex
 from seer.plans.compiling import BackgroundCompiler
-from seer.prediction.errata import errata_for, pytorch_skips, reason_against
+from seer.prediction.errata import Errata, errata_for, overruns, pytorch_skips, reason_against
 from seer.prediction.features import UNIT_RATES, feature_matrix
 
 _SHORT_QUERY = 4
 """How many entries of the heuristic are asked for first. A query's time grows with that."""
+_WHOLE_LIST = 1 << 16
+_OVERRUNS = Errata(list(overruns()))
 
 # A caching allocator hands out the same addresses in every step.
 _variant_pack = functools.lru_cache(maxsize=4096)(engines.variant_pack)
@@ -150,11 +153,28 @@ class PlanBuilder:
         self._graph: OperationGraph | None = None
 
     @functools.cached_property
+    def _features(self) -> list[float]:
+        return list(feature_matrix([self.cudnn_problem], UNIT_RATES)[0].tolist())
+
+    @functools.cached_property
     def _barred(self) -> dict[str, str]:
         """The engines that the errata block for this problem, each with its reason."""
-        return self.handle.errata.barred(
-            feature_matrix([self.cudnn_problem], UNIT_RATES)[0].tolist()
-        )
+        return self.handle.errata.barred(self._features)
+
+    @functools.cached_property
+    def listed_engines(self) -> list[str]:
+        """All engines that PyTorch may try, in its order. That includes some which seer bars."""
+        return self.heuristic_engines(_WHOLE_LIST)
+
+    @functools.cached_property
+    def may_overrun(self) -> bool:
+        """Whether PyTorch's own call may run an engine that writes past its result.
+
+        That need not be the first of the list: PyTorch goes on to the next if one fails, and
+        `cudnn.benchmark` runs them all.
+        """
+        barred = _OVERRUNS.barred(self._features)
+        return bool(barred) and any(reason_against(barred, name) for name in self.listed_engines)
 
     def _operation_graph(self) -> OperationGraph:
         """Return the problem's operation graph. The caller must hold the handle's lock."""
@@ -197,6 +217,15 @@ class PlanBuilder:
         except CudnnError:
             return False
         return plan.workspace_bytes > self.constraints.workspace
+
+    def buildable(self, candidates: Iterable[str]) -> Iterator[Plan]:
+        """Yield the plan of each of these engines that can run the problem."""
+        for name in dict.fromkeys(candidates):
+            try:
+                plan = self.build(name)
+            except EngineRefusedError:
+                continue
+            yield plan
 
     def build(self, candidate: str) -> Plan:
         """Return an engine's plan, or raise EngineRefusedError."""

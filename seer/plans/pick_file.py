@@ -58,7 +58,7 @@ class SavedPick(msgspec.Struct, frozen=True):
     pytorch_us: _Microseconds
     """The time of the key's baseline."""
     gain_us: _Microseconds | None
-    """The gain with host time counted, or None if PyTorch's engine exceeds the workspace limit."""
+    """The gain with host time counted, or None if PyTorch's call must not run at all."""
     workspace_bytes: _Bytes | None
     compiled: bool
     """Whether cuDNN compiles the engine at run time."""

@@ -6,6 +6,7 @@ which is another convolution. A program is plain data, so this package imports n
 worth trying. `seer/torch/rewriting` runs and times it.
 
 - `views` and `programs` define what a program is made of, and the builder that writes one.
+- `sizes` derives the sizes of inner problems.
 - `catalog` lists the rewrites, and writes the programs that apply to a problem.
 - Each other module is one rewrite. It gets the problem as cuDNN runs it, so never 1D or transposed.
 

@@ -1,7 +1,8 @@
 """A 3D layer as a 2D one, with its frames in the batch and the filter's depth in the channels."""
 
 from seer.core.problem import Conv
-from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite, changed
+from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite
+from seer.rewrites.sizes import changed
 from seer.rewrites.views import View
 
 

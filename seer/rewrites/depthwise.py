@@ -7,7 +7,8 @@ channels-last copies. cuDNN's engines for NCHW need no rewrite.
 
 from seer.core.problem import Conv, element_bytes
 from seer.cuda.tensors import OPERANDS
-from seer.rewrites.programs import CUDNN, NATIVE, ProgramBuilder, Rewrite, changed
+from seer.rewrites.programs import CUDNN, NATIVE, ProgramBuilder, Rewrite
+from seer.rewrites.sizes import changed
 
 
 def _settings(conv: Conv) -> list[str]:

@@ -6,7 +6,8 @@ A NaN or an Inf reaches every position of its group's channels, in its own sampl
 from math import prod
 
 from seer.core.problem import Conv
-from seer.rewrites.programs import FFT, ProgramBuilder, Rewrite, changed, even_parts
+from seer.rewrites.programs import FFT, ProgramBuilder, Rewrite
+from seer.rewrites.sizes import changed, even_parts
 
 _MIN_TAPS = 64
 _PART_BYTES = 256 << 20

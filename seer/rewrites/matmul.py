@@ -10,14 +10,8 @@ The setting is the layout of the product.
 from math import prod
 
 from seer.core.problem import Conv
-from seer.rewrites.programs import (
-    Pairs,
-    ProgramBuilder,
-    Rewrite,
-    aligned,
-    changed,
-    windows_overlap,
-)
+from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite
+from seer.rewrites.sizes import aligned, changed, windows_overlap
 from seer.rewrites.views import View
 
 _FEW_CHANNELS, _MAX_COLUMN = 8, 1024

@@ -7,7 +7,8 @@ The setting is how many groups become one.
 """
 
 from seer.core.problem import Conv
-from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite, aligned, changed
+from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite
+from seer.rewrites.sizes import aligned, changed
 from seer.rewrites.views import View
 
 _WIDTHS = (16, 32, 64, 128, 512)

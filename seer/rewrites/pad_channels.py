@@ -1,7 +1,8 @@
 """Each group's input and output channels padded with zeros to what tensor cores want."""
 
 from seer.core.problem import Conv
-from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite, aligned, changed
+from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite
+from seer.rewrites.sizes import aligned, changed
 from seer.rewrites.views import View
 
 _NARROWEST_GROUP = 5

@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from seer.core.problem import Conv, as_cudnn_runs_it, element_bytes, from_sizes
+from seer.core.problem import Conv, as_cudnn_runs_it, element_bytes
 from seer.cuda.tensors import OPERANDS, conv_tensor_layouts
+from seer.rewrites.sizes import VECTOR_BYTES
 from seer.rewrites.views import View, coalesced
 
 CUDNN, CUDNN_WITH_BIAS, NATIVE, FFT = "cudnn", "cudnn with bias", "native", "fft"
 """What runs an inner problem: an engine, one that adds the bias, PyTorch's own kernel, or FFTs."""
-VECTOR_BYTES = 16
-"""What a GPU's thread can load at once. Tensor cores and cuDNN's plans want this alignment."""
 
 Pairs = Sequence[tuple[View, View]]
 """Views of an outer and an inner tensor that hold the same values, two by two."""
@@ -180,36 +179,3 @@ class Rewrite(NamedTuple):
     settings: Callable[[Conv], Iterable[Any]]
     """Returns the settings with which it applies to a problem, or `[None]` if it has none."""
     write: Callable[[ProgramBuilder, Any], None]
-
-
-def changed(conv: Conv, **fields: Any) -> Conv:
-    """Return a problem with other fields, among which may be `size` and `filter_size`."""
-    names = ("n", "c", "k", "stride", "pad", "dilation", "groups", "dtype", "layout", "pass_")
-    size = fields.pop("size", conv.input_size)
-    filter_size = fields.pop("filter_size", conv.filter_size)
-    return from_sizes(size, filter_size, **{name: getattr(conv, name) for name in names} | fields)
-
-
-def aligned(conv: Conv, count: int) -> int:
-    """Round a number of a problem's elements up to what tensor cores want."""
-    return count + -count % (VECTOR_BYTES // element_bytes(conv))
-
-
-def extents(conv: Conv) -> list[int]:
-    """Return the filter's size on each axis, with the dilation's gaps."""
-    return [e * (f - 1) + 1 for f, e in zip(conv.filter_size, conv.dilation, strict=True)]
-
-
-def windows_overlap(conv: Conv) -> bool:
-    """Return whether the filter's positions overlap, so that an input may feed several."""
-    axes = zip(extents(conv), conv.stride, conv.output_size, strict=True)
-    return any(extent > stride and outputs > 1 for extent, stride, outputs in axes)
-
-
-def even_parts(size: int, limit: int) -> tuple[int, list[int]]:
-    """Cover a range with the fewest equal parts of at most `limit`. Return their size and starts.
-
-    The last part overlaps the one before it, unless the size divides evenly.
-    """
-    part = -(-size // -(-size // max(1, limit)))
-    return part, [min(start, size - part) for start in range(0, size, part)]

@@ -9,7 +9,8 @@ from math import prod
 
 from seer.core.problem import Conv
 from seer.rewrites import space_to_depth
-from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite, changed
+from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite
+from seer.rewrites.sizes import changed
 from seer.rewrites.views import View
 
 _MAX_TAPS = 12

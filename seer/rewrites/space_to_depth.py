@@ -9,14 +9,8 @@ from itertools import product
 from math import prod
 
 from seer.core.problem import Conv
-from seer.rewrites.programs import (
-    Pairs,
-    ProgramBuilder,
-    Rewrite,
-    aligned,
-    changed,
-    windows_overlap,
-)
+from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite
+from seer.rewrites.sizes import aligned, changed, windows_overlap
 from seer.rewrites.views import View
 
 _FEW_COPIES, _ELEMENTS_PER_COPY = 3, 1 << 21

@@ -7,7 +7,8 @@ split by channels, so that no result is added up after it has been rounded.
 from math import prod
 
 from seer.core.problem import Conv, element_counts
-from seer.rewrites.programs import ProgramBuilder, Rewrite, changed, even_parts, extents
+from seer.rewrites.programs import ProgramBuilder, Rewrite
+from seer.rewrites.sizes import changed, even_parts, extents
 from seer.rewrites.views import View
 
 MAX_ELEMENTS = 2**31 - 1

@@ -1,7 +1,7 @@
 """Autotune a table of problems ahead of time, so that `optimize` finds them in the pick file."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +10,15 @@ from seer.core import torch_private
 from seer.core.errors import SeerError
 from seer.core.io.row import ProblemRow
 from seer.core.problem import Conv, with_resolved_dtype
-from seer.plans.builder import EngineRefusedError, PlanBuilder
+from seer.plans.builder import PlanBuilder
 from seer.plans.pick_file import PYTORCH, PickKey, SavedPick
 from seer.torch import autotuner, cuda
 from seer.torch.autotuner import TuningResult
 from seer.torch.calls import DTYPES, ConvCall, looks_channels_last, parameters_of, tensor_layouts
 from seer.torch.options import OptimizeOptions
 from seer.torch.rewriting import tuning as rewrite_tuning
-from seer.torch.selector import EngineSelector, saved_pick
+from seer.torch.selection.saved import usable_pick
+from seer.torch.selector import EngineSelector
 
 
 class UnsteadyTimingError(SeerError):
@@ -95,14 +96,13 @@ class AheadOfTimeTuner:
         selector, options = self._selector, self._selector.options
         try:
             with cuda.on_device(device), cudnn_flags_for(problem, self._deterministic):
-                builder = selector.builder(device, problem, self._deterministic)
-                with_bias = has_bias and selector.may_fuse_bias(device, problem)
-                keys = selector.pick_keys(device, builder, with_bias)
-                if saved := self._saved(keys[0]):
+                chooser = selector.chooser(device)
+                builder = chooser.builder(problem, self._deterministic)
+                keys = selector.picks.keys(builder, has_bias and chooser.may_fuse_bias(problem))
+                if saved := self._saved(keys[0], builder):
                     return saved
-                gpu = selector.gpu(device)
-                engine = self._saved(keys[-1]) or self._save(
-                    keys[-1], autotuner.tune(builder, device, gpu, options, extra_engines)
+                engine = self._saved(keys[-1], builder) or self._save(
+                    keys[-1], autotuner.tune(builder, device, chooser.gpu, options, extra_engines)
                 )
                 if not options.rewrites:
                     return engine
@@ -121,14 +121,13 @@ class AheadOfTimeTuner:
         if not short_list and not self.pick_file.get(key):  # An earlier pick must be replaced.
             return None
         if pick.candidate != PYTORCH:
-            with suppress(EngineRefusedError):
-                best = builder.build(pick.candidate)
+            best = next(builder.buildable([pick.candidate]), None)
         options = self._selector.options
         result = rewrite_tuning.tune(builder, device, gpu, options, best, short_list, key.bias)
         return self._save(key, result)
 
-    def _saved(self, key: PickKey) -> TunedPick | None:
-        pick = None if self._again else saved_pick(self.pick_file, key)
+    def _saved(self, key: PickKey, builder: PlanBuilder) -> TunedPick | None:
+        pick = None if self._again else usable_pick(self.pick_file, key, builder)
         return TunedPick(pick, "saved") if pick else None
 
     def _save(self, key: PickKey, result: TuningResult) -> TunedPick:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from seer.core.errors import SeerError
 from seer.core.problem import Conv, element_bytes
@@ -30,9 +31,9 @@ from seer.prediction.gains import MIN_GAIN_US
 from seer.torch import cuda, native, shortlist
 from seer.torch.calls import DTYPES, tensor_layouts
 from seer.torch.gpus import GpuContext
-from seer.torch.launcher import LAUNCH_US, launch_overhead_us
+from seer.torch.launcher import LAUNCH_US, Launcher, launch_overhead_us
 from seer.torch.options import OptimizeOptions
-from seer.torch.rewriting.launcher import launcher_for
+from seer.torch.rewriting.launcher import RewriteLauncher, launcher_for
 
 _CALL_OVERHEAD_US = 40
 """The part of a call's host time that is not spent on launching its kernels."""
@@ -52,11 +53,30 @@ class TuningResult(NamedTuple):
     """Whether an engine's workspace did not fit. The pick must not be saved then either."""
 
 
-class TorchTestbed:
-    """A problem's tensors on the current stream, with PyTorch's own call as the baseline."""
+def _guarded(elements: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Allocate a tensor, and the memory after it, which a faulty engine may write to."""
+    memory = cuda.empty((elements + GUARD_BYTES // dtype.itemsize,), (1,), dtype)
+    return memory[:elements], memory[elements:]
 
-    def __init__(self, problem: Conv, device: int, replay: bool, with_bias: bool = False) -> None:
+
+def _stand_in(builder: PlanBuilder, device: int) -> Launcher:
+    if not (plan := next(builder.buildable(builder.listed_engines), None)):
+        raise SeerError("cuDNN lists no engine that stays within the result and the limits")
+    return Launcher(plan, device, replay=False)
+
+
+class TorchTestbed:
+    """A problem's tensors on the current stream, with PyTorch's own call as the baseline.
+
+    Where that call may write past its result, the first safe engine of cuDNN's list stands in.
+    """
+
+    def __init__(
+        self, builder: PlanBuilder, device: int, replay: bool, with_bias: bool = False
+    ) -> None:
+        problem = builder.problem
         self._problem, self._device, self._replay = problem, device, replay
+        self.stand_in = _stand_in(builder, device) if builder.may_overrun else None
         # A generator of its own leaves the user's random sequence as it is.
         rng, scale = torch.Generator(cuda.device(device)).manual_seed(0), input_scale(problem)
         layouts, dtype = tensor_layouts(problem), DTYPES[problem.dtype]
@@ -65,22 +85,27 @@ class TorchTestbed:
             name: cuda.empty(*layouts[name], dtype).normal_(0, scale, generator=rng)
             for name in inputs
         }
-        count = layouts[result].elements
-        memory = cuda.empty((count + GUARD_BYTES // dtype.itemsize,), (1,), dtype)
-        self._tensors[result], self._guard = memory.as_strided(*layouts[result]), memory[count:]
+        memory, self._guard = _guarded(layouts[result].elements, dtype)
+        self._tensors[result] = memory.as_strided(*layouts[result])
+        self._guards: list[Tensor] | None = None
+        """During a comparison, the memory after the result and after each temporary."""
         self._bias = None
         if with_bias:
-            self._bias = cuda.empty((problem.k,), (1,), DTYPES[problem.dtype]).normal_(
-                generator=rng
-            )
+            self._bias = cuda.empty((problem.k,), (1,), dtype).normal_(generator=rng)
         self._expected = self._result = self._tensors[result]
 
     def run_baseline(self) -> None:
         self._expected = self._result  # This frees the last result before the next is allocated.
-        self._expected = native.run(self._problem, **self._tensors, bias=self._bias)
+        if self.stand_in:
+            self._expected = torch.empty_like(self._result)
+            self.stand_in(**self._tensors | {OPERANDS[self._problem.pass_][2]: self._expected})
+        else:
+            self._expected = native.run(self._problem, **self._tensors, bias=self._bias)
 
     def bind(self, plan: Plan | RewritePlan) -> Call:
         launcher = launcher_for(plan, self._device, replay=False)
+        if isinstance(launcher, RewriteLauncher):
+            launcher.allocate = self._temporary
         x, w, y = (self._tensors[name] for name in "xwy")
         fused, added = (self._bias, None) if launcher.adds_bias else (None, self._bias)
 
@@ -94,11 +119,20 @@ class TorchTestbed:
 
         return call
 
+    def _temporary(self, elements: int, dtype: torch.dtype) -> Tensor:
+        tensor, guard = _guarded(elements, dtype)
+        if self._guards is not None:
+            self._guards.append(guard.fill_(math.nan))
+        return tensor
+
     def compare(self, call: Call) -> tuple[Norms, Norms]:
         self._result.fill_(math.nan)
-        self._guard.fill_(math.nan)
-        call()
-        if not self._guard.isnan().all():
+        self._guards = guards = [self._guard.fill_(math.nan)]
+        try:
+            call()
+        finally:
+            self._guards = None
+        if not all(guard.isnan().all() for guard in guards):
             raise SeerError("it writes past its result")
         norms = [
             torch.linalg.vector_norm(tensor, order, dtype=torch.float32)
@@ -191,19 +225,20 @@ def run_tuner(
     problem = builder.problem
     if (spare_bytes := memory_bytes - _tensor_bytes(problem)) < 0:
         raise torch.OutOfMemoryError("the tensors for timing would take too much memory")
-    breaks_limit = (
+    is_barred = builder.may_overrun or (
         options.workspace is not None
         and native.uses_cudnn(problem, device)
         and any(map(builder.exceeds_limit, builder.heuristic_engines(1)))
     )
     with torch.no_grad(), torch.autocast(cuda.device(device).type, enabled=False):
-        testbed = TorchTestbed(problem, device, options.replay, with_bias)
-        tuner = Tuner(gpu.handle, builder, testbed, spare_bytes, baseline_may_win=not breaks_limit)
+        testbed = TorchTestbed(builder, device, options.replay, with_bias)
+        tuner = Tuner(gpu.handle, builder, testbed, spare_bytes, baseline_may_win=not is_barred)
+        tuner.add_engines([testbed.stand_in.plan.candidate] if testbed.stand_in else [])
         add(tuner, testbed)
         plan, time_us, pytorch_us, gain_us, is_steady, lacked_memory = tuner.outcome()
     pick = SavedPick(PYTORCH, pytorch_us, pytorch_us, 0.0, None, False)
     if plan:
-        gain = None if breaks_limit else gain_us
+        gain = None if is_barred else gain_us
         pick = SavedPick(
             plan.candidate, time_us, pytorch_us, gain, plan.workspace_bytes, plan.compiled
         )

@@ -77,6 +77,9 @@ def _signature(
         return signature
     call = describe_call(x, w, other, parameters, flags, passes)
     with _lock:
+        if history.is_full:
+            history.drop_signatures()
+            _notify()  # The extension holds on to the plans of the dropped signatures.
         signature = history.by_key.get(key) or history.add(key, call)
         start_over(signature)
     return signature

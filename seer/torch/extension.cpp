@@ -145,7 +145,10 @@ torch::jit::Stack call(const c10::OperatorHandle& function, torch::jit::Stack st
 // Return the parameter that autograd shows a weight to be cast or computed from, or else the weight.
 Tensor source_of(const Tensor& w) {
   if (!w.requires_grad()) return w;
-  auto node = w.grad_fn() ? w.grad_fn() : torch::autograd::impl::try_get_grad_accumulator(w);
+  // Asking for a view's `grad_fn` can throw once it has been written to, even without gradients.
+  const Tensor base = w.is_view() && w._base().requires_grad() ? Tensor(w._base()) : w;
+  auto node = base.grad_fn();
+  if (!node) return base;
   for (int i = 0; node && i < kMaxWeightOperators; ++i) {
     if (auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get())) {
       return leaf->variable;

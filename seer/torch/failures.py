@@ -17,6 +17,18 @@ def warn(message: str) -> None:
     warnings.warn(f"seer: {message}", SeerWarning, stacklevel=1)
 
 
+class Warner:
+    """A function that warns only of the first message on each topic."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, topic: str, message: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            warn(message)
+
+
 def _is_from_a_signal_handler(error: Exception) -> bool:
     """Return whether a signal handler raised the error, as that of a time limit can in any code."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]

@@ -112,9 +112,14 @@ class History:
         self._shapes: dict[Hashable, ShapeHistory] = {}
         self._forwards: dict[tuple[ShapeHistory, int], dict[int, _TagReference]] = {}
 
+    @property
+    def is_full(self) -> bool:
+        return len(self.by_key) >= MAX_SIGNATURES
+
+    def drop_signatures(self) -> None:
+        self.by_key, self.by_number, self._shapes = {}, {}, {}
+
     def add(self, key: Hashable, call: ConvCall) -> Signature:
-        if len(self.by_key) >= MAX_SIGNATURES:
-            self.by_key, self.by_number, self._shapes = {}, {}, {}
         shape_key = call.device, call.input_size, call.weight_size, call.parameters, call.dtype
         shape = self._shapes.setdefault(shape_key, ShapeHistory())
         signature = self.by_key[key] = Signature(call, shape)

@@ -137,7 +137,8 @@ def predict_shortlists(
 ) -> list[Shortlist]:
     """Shortlist, for each problem, the engines that beat the first one of cuDNN's heuristic.
 
-    If that engine exceeds a workspace limit that the user set, every engine within it is listed.
+    If that engine exceeds a workspace limit that the user set, or PyTorch's call may write past its
+    result, every engine within the limit is listed.
     """
     convs = [builder.cudnn_problem for builder in builders]
     default_names = [builder.heuristic_engines(1) for builder in builders]
@@ -154,7 +155,8 @@ def predict_shortlists(
             defaults[i] = next(iter([*named.estimates, *named.barred]), None)
     return [
         _replacing_default(ranking)
-        if has_user_limit and any(map(builder.exceeds_limit, names))
+        if (has_user_limit and any(map(builder.exceeds_limit, names)))
+        or (builder.may_overrun and not ranking.extrapolated)
         else _beating_default(default, ranking, replay)
         for builder, names, default, ranking in zip(
             builders, default_names, defaults, rankings, strict=True

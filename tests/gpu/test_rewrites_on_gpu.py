@@ -1,7 +1,5 @@
 """Rewrites on a real GPU that seer has a model for: `pytest -m gpu`."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import nn
@@ -11,22 +9,20 @@ from seer.cuda.tensors import OPERANDS
 from seer.rewrites import split
 from seer.rewrites.catalog import REWRITES, programs_for
 from seer.rewrites.programs import CUDNN_WITH_BIAS
-from seer.torch.options import OptimizeOptions
 from seer.torch.rewriting.launcher import launcher_for
-from seer.torch.selector import EngineSelector
 from tests.rewrites.cases import SMALL_LIMIT, exact_result, random_programs, whole_tensors
 from tests.torch.behaviour import kernels  # noqa: F401
 from tests.torch.checks import (
     TOLERANCES,
+    assert_a_captured_step_replays,
     assert_close,
-    capturable_step,
     plain_and_optimized,
     reasons,
     step,
 )
 from tests.torch.conftest import extension_path, fresh_process, isolated_settings  # noqa: F401
 from tests.torch.rewritten import *  # noqa: F403
-from tests.torch.rewritten import plan_of, rewrites_of, rewritten
+from tests.torch.rewritten import chooser_with, plan_of, rewrites_of, rewritten
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("fresh_process")]
 in_one_way = pytest.mark.parametrize("kernels", ["python"])
@@ -39,7 +35,7 @@ def device():
 
 def run(program, tensors):
     """Return a program's result on cuDNN's first engine, and the plan."""
-    plan = plan_of(program, EngineSelector(OptimizeOptions()))
+    plan = plan_of(program, chooser_with())
     bias = tensors["x"].new_zeros(program.problem.k) if program.method == CUDNN_WITH_BIAS else None
     launcher_for(plan, 0, replay=False)(*tensors.values(), bias)
     return tensors[OPERANDS[program.problem.pass_][2]], plan
@@ -95,20 +91,8 @@ def test_an_fft_keeps_a_nan_in_its_sample_and_within_its_workspace(device, size,
 
 @pytest.mark.parametrize("rewrite", ["space_to_depth", "fused_bias", "depthwise", "fft"])
 def test_a_rewrite_follows_the_current_stream_into_a_captured_graph(rewrite):
-    plain, optimized, x, picks = rewritten(rewrite, "cuda", measure=0)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    grad = torch.randn_like(plain(x))
-    whole = partial(capturable_step, x=x, grad=grad)
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(4):
-            whole(optimized)
-    with torch.cuda.graph(graph, stream=stream):
-        results = whole(optimized)
-    for _ in range(2):
-        x.normal_()
-        graph.replay()
-        assert_close(results, whole(plain))
+    plain, optimized, x, picks = rewritten(rewrite, "cuda")
+    assert_a_captured_step_replays(plain, optimized, x, warm_up=[optimized] * 4)
     assert rewrites_of(optimized) == picks and "PyTorch ran" not in reasons(optimized)
 
 

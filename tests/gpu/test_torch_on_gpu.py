@@ -4,7 +4,6 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,8 +17,8 @@ from tests.conftest import run_seer
 from tests.torch.behaviour import *  # noqa: F403
 from tests.torch.behaviour import layer_case
 from tests.torch.checks import (
+    assert_a_captured_step_replays,
     assert_close,
-    capturable_step,
     plain_and_optimized,
     reasons,
     seer_engines,
@@ -95,18 +94,7 @@ def test_a_new_thread_may_begin_with_a_known_shape():
 @pytest.mark.parametrize("warmed", [True, False])
 def test_a_captured_graph_replays(warmed, tmp_path):
     plain, optimized, x = grouped(measure=3, picks=tmp_path / "picks.jsonl")
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    grad = torch.randn_like(x)
-    whole = partial(capturable_step, x=x, grad=grad)
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        whole(optimized if warmed else plain)
-    with torch.cuda.graph(graph, stream=stream):
-        results = whole(optimized)
-    for _ in range(2):
-        x.normal_()
-        graph.replay()
-        assert_close(results, whole(plain))
+    assert_a_captured_step_replays(plain, optimized, x, warm_up=[optimized if warmed else plain])
     assert bool(seer_engines(optimized)) == warmed == (tmp_path / "picks.jsonl").exists()
     assert ("capture" in reasons(optimized)) != warmed
 
@@ -220,12 +208,16 @@ def test_an_engine_that_is_compiled_in_the_background_breaks_no_capture(tmp_path
     assert seer_engines(optimized)
 
 
-def test_an_odd_number_of_groups_of_four_leaves_other_tensors_alone():
-    layer = nn.Conv2d(92, 92, 11, groups=23).cuda().bfloat16()
+@pytest.mark.parametrize("settings", [{}, {"dynamic": True}, {"measure": 2}])
+@pytest.mark.parametrize(("batch", "filter_size"), [(1, 11), (32, 3)])
+def test_an_odd_number_of_groups_of_four_gets_a_safe_engine(batch, filter_size, settings):
+    layer = nn.Conv2d(92, 92, filter_size, padding=filter_size // 2, groups=23).cuda().bfloat16()
     layer = layer.to(memory_format=torch.channels_last)
-    plain, optimized = plain_and_optimized(layer, dynamic=True, picks=False)
-    x = torch.randn(1, 92, 38, 20, device="cuda", dtype=torch.bfloat16)
-    assert_close(step(optimized, x), step(plain, x))
+    plain, optimized = plain_and_optimized(layer, picks=False, rewrites=False, **settings)
+    x = torch.randn(batch, 92, 28, 28, device="cuda", dtype=torch.bfloat16)
+    expected = step(plain.float(), x.float())  # In bf16, this could write past its result.
+    for _ in range(3):
+        assert_close([item.float() for item in step(optimized, x)], expected, 3e-2)
     assert seer_engines(optimized)["wgrad"].split("_")[0] not in ("eng9", "eng10")
 
 

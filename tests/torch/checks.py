@@ -19,11 +19,27 @@ def step(model, x, **arguments):
     return [y, *torch.autograd.grad(y, inputs, grad)]
 
 
-def capturable_step(model, x, grad):
-    """Return a layer's output and the gradients of its input and weight, with no random numbers."""
-    given = x.detach().requires_grad_()
-    y = model(given)
-    return [y.detach(), *torch.autograd.grad(y, [given, model.weight], grad)]
+def assert_a_captured_step_replays(plain, optimized, x, warm_up):
+    """Run the layers of `warm_up` on a new stream, and capture the optimized one's step there."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        grad = torch.randn_like(plain(x))
+
+    def whole(layer):
+        given = x.detach().requires_grad_()
+        y = layer(given)
+        return [y.detach(), *torch.autograd.grad(y, [given, layer.weight], grad)]
+
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for layer in warm_up:
+            whole(layer)
+    with torch.cuda.graph(graph, stream=stream):
+        results = whole(optimized)
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert_close(results, whole(plain))
 
 
 def assert_close(results, expected, tolerance=None):

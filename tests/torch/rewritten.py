@@ -15,11 +15,13 @@ from seer.plans.pick_file import PickFile, SavedPick, default_path
 from seer.plans.rewrite_plans import RewritePlan, inner_builder
 from seer.rewrites import split
 from seer.rewrites.catalog import programs_for
-from seer.torch import cuda, selector
+from seer.torch import cuda
 from seer.torch.calls import DTYPES
 from seer.torch.options import OptimizeOptions
 from seer.torch.passes import CHANNELS_LAST
 from seer.torch.rewriting.tuning import buildable_plans
+from seer.torch.selection import choosing
+from seer.torch.selector import EngineSelector
 from tests.torch.checks import assert_close, plain_and_optimized, reasons, seer_engines, step
 
 LAYERS = {
@@ -65,22 +67,27 @@ def layer_and_input(problem, device):
     return layer.to(**form), x.to(**form)
 
 
+def chooser_with(**options):
+    with cuda.on_device(0):
+        return EngineSelector(OptimizeOptions(**options)).chooser(0)
+
+
 def plan_of(program, chooser, deterministic=False):
     """Return a program's plan on the first engine of cuDNN's list."""
     if not program.uses_engine:
         return RewritePlan(program)
     with cuda.on_device(0):
-        inner = inner_builder(chooser.builder(0, program.problem, deterministic), program)
-        return next(buildable_plans(program, inner, inner.heuristic_engines(8)))
+        inner = inner_builder(chooser.builder(program.problem, deterministic), program)
+        return next(buildable_plans(program, inner, inner.listed_engines))
 
 
-def save_picks(programs, deterministic=False, **options):
+def save_picks(programs, deterministic=False):
     """Save programs as the picks of their problems, and return the candidate of each pass."""
-    chooser, candidates = selector.EngineSelector(OptimizeOptions(**options)), {}
+    chooser, candidates = chooser_with(), {}
     for program in filter(None, programs):
         problem, plan = program.problem, plan_of(program, chooser, deterministic)
-        builder = chooser.builder(0, problem, deterministic)
-        key = chooser.pick_keys(0, builder, chooser.may_fuse_bias(0, problem))[0]
+        builder = chooser.builder(problem, deterministic)
+        key = chooser.picks.keys(builder, chooser.may_fuse_bias(problem))[0]
         PickFile(default_path()).add(key, SavedPick(plan.candidate, 1, 1e9, 1e9, 0, False))
         candidates[problem.pass_] = plan.candidate
     return candidates
@@ -93,12 +100,12 @@ def programs_by_pass(rewrite, problem):
     return list(zip_longest(*([it for name, it in f if name.startswith(rewrite)] for f in found)))
 
 
-def rewritten(rewrite, device, deterministic=False, **options):
-    """Return a plain layer, a copy that runs as a rewrite, an input, and the picks."""
+def rewritten(rewrite, device, deterministic=False):
+    """Return a plain layer, a copy that runs only saved rewrites, an input, and the picks."""
     problem = problem_of(LAYERS[rewrite][0])
-    picks = save_picks(programs_by_pass(rewrite, problem)[0], deterministic, **options)
+    picks = save_picks(programs_by_pass(rewrite, problem)[0], deterministic)
     layer, x = layer_and_input(problem, device)
-    return *plain_and_optimized(layer, **options), x, picks
+    return *plain_and_optimized(layer, measure=0), x, picks
 
 
 def rewrites_of(model):
@@ -109,7 +116,7 @@ def rewrites_of(model):
 def small_layers_count(monkeypatch):
     """Small layers are split, and have a choice of their own for a bias."""
     monkeypatch.setattr(split, "MAX_ELEMENTS", 10_000)
-    monkeypatch.setattr(selector, "_BYTES_PER_US_AND_SM", 1e-2)
+    monkeypatch.setattr(choosing, "_BYTES_PER_US_AND_SM", 1e-2)
     programs_for.cache_clear()
     yield
     programs_for.cache_clear()
@@ -167,6 +174,21 @@ def test_a_bias_that_is_not_aligned_is_left_to_pytorch(device):
     optimized.bias.data = torch.cat([plain.bias[:1], plain.bias]).data[1:]
     assert_close(step(optimized, x), step(plain, x))
     assert "not aligned" in reasons(optimized)
+
+
+def test_a_fused_bias_may_go_be_strided_or_have_another_dtype(device):
+    plain, optimized, x, picks = rewritten("fused_bias", device)
+    strided = torch.randn(32, device=device).half()[::2]
+    for bias in (plain.bias.data, None, strided, strided[:1].expand(16), strided.float(), strided):
+        plain.bias = optimized.bias = None if bias is None else nn.Parameter(bias)
+        if bias is not None and bias.dtype != x.dtype:
+            with pytest.raises(RuntimeError, match="should be the same"):
+                optimized(x)
+            continue
+        for _ in range(4):
+            assert_close(step(optimized, x), step(plain, x))
+    candidates = {row.candidate for row in seer.torch.summary(optimized).rows}
+    assert picks["fwd"] in candidates and "PyTorch ran" not in reasons(optimized)
 
 
 def test_the_switch_ignores_saved_rewrites(device):

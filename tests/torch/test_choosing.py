@@ -17,6 +17,7 @@ from seer.cuda.engines import RUNTIME_COMPILATION, OperationGraph
 from seer.torch import dispatch, gpus, history, native, operands, selector, shortlist
 from seer.torch.calls import parameters_of
 from seer.torch.options import OptimizeOptions
+from seer.torch.selection import choosing
 from tests.fakes.pytorch import STREAM
 from tests.torch.checks import assert_close, plain_and_optimized, reasons, seer_engines, step
 
@@ -64,7 +65,7 @@ def test_no_gain_is_taken_within_the_margin(fake, monkeypatch):
 
 
 def test_no_gain_is_taken_below_the_hosts_cost(fake, monkeypatch):
-    monkeypatch.setattr(selector, "MIN_GAIN_US", 1000)
+    monkeypatch.setattr(choosing, "MIN_GAIN_US", 1000)
     assert "host" in reasons(run())
     assert not fake.state.executed
 

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import seer.plans
 import seer.torch
-from seer.torch import cuda, launcher, ownership, selector
+from seer.plans.builder import PlanBuilder
+from seer.torch import cuda, launcher, ownership
 from seer.torch.cuda import cudnn_version
 from tests.torch.behaviour import ALL_PASSES, dynamic_for_good, kernels, layer_case  # noqa: F401
 from tests.torch.checks import assert_close, plain_and_optimized, reasons, seer_engines, step
@@ -29,7 +30,7 @@ FAILURE_POINTS = (
     "cuda.current_stream",
     "gpus.nearest_model",
     "shortlist.rank_engines",
-    "selector.PlanBuilder.build",
+    "selection.choosing.PlanBuilder.build",
     "selector.PickFile.get",
     "launcher.Plan.run",
 )
@@ -168,7 +169,7 @@ def test_any_function_may_fail_and_later_steps_are_right_too(fake, settings, fil
 
 
 @pytest.mark.parametrize(
-    "target", ["cuda.empty", "selector.PlanBuilder.build", "dispatch._signature"]
+    "target", ["cuda.empty", "selection.choosing.PlanBuilder.build", "dispatch._signature"]
 )
 def test_a_lack_of_memory_is_not_held_against_later_calls(monkeypatch, target):
     plain, optimized, x = layer_case("cpu")
@@ -209,9 +210,7 @@ class Alarm:
 
 
 @pytest.mark.parametrize("handler", [time_is_up, functools.partial(time_is_up, 1), Alarm()])
-@pytest.mark.parametrize(
-    ("owner", "name"), [(selector.PlanBuilder, "build"), (launcher.Plan, "run")]
-)
+@pytest.mark.parametrize(("owner", "name"), [(PlanBuilder, "build"), (launcher.Plan, "run")])
 def test_the_error_of_a_signal_handler_comes_through(monkeypatch, owner, name, handler):
     _, optimized, x = layer_case("cpu")
     monkeypatch.setattr(owner, name, lambda *_: signal.raise_signal(signal.SIGTERM))

@@ -147,6 +147,25 @@ def test_a_whole_model_saved_by_the_first_release_loads_and_runs_on_seers_engine
     assert {row.layer for row in rows if row.candidate != "pytorch"} == {"0", "2"}
 
 
+def test_a_whole_model_saved_before_layouts_and_rewrites_gets_their_defaults(fake):
+    """Like the file above, this one must never be rewritten."""
+    saved = torch.load(Path(__file__).with_name("saved_with_six_options.pt"), weights_only=False)
+    model = saved["model"]
+    assert_close([model(saved["input"])], [saved["output"]])
+    assert model[0]._seer.selector.options[:8] == (
+        0,
+        True,
+        64 << 20,
+        False,
+        True,
+        False,
+        True,
+        True,
+    )
+    step(model, torch.randn(4, 8, 20, 20))
+    assert set(seer_engines(model)) == {"fwd", "dgrad", "wgrad"}
+
+
 def test_compiling_on_a_cpu_gives_one_plain_graph():
     torch.compiler.reset()
     plain, optimized = plain_and_optimized(network().eval())

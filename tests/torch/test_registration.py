@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import seer.torch
-from seer.torch import dispatch, extension, gpus, history
+from seer.torch import dispatch, extension, gpus, history, selector
 from seer.torch import kernels as kernels_module
 from seer.torch import registration as registration_module
 from seer.torch.registration import registration
@@ -199,6 +199,33 @@ def test_a_deleted_models_plans_are_freed_and_its_weights_can_be_swapped():
     del optimized, route
     gc.collect(), gc.collect()
     assert launcher() is None
+
+
+def test_the_plans_of_forgotten_sizes_are_freed(monkeypatch):
+    monkeypatch.setattr(history, "MAX_SIGNATURES", 4)
+    monkeypatch.setattr(selector, "MAX_PROBLEMS", 4)
+    layer, launchers = seer.torch.optimize(nn.Conv1d(8, 8, 3), dynamic=True), weakref.WeakSet()
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # Nothing is provisional.
+    with torch.no_grad():
+        for size in range(1000, 1030):
+            for _ in range(3):
+                layer(torch.randn(2, 8, size))
+            launchers.update(route.launchers()[0] for route in layer._seer.routes.values())
+    gc.collect()
+    assert 0 < len(launchers) <= 8
+
+
+@pytest.mark.parametrize("part", [lambda w: w[:32], lambda w: w.chunk(2)[0]])
+def test_a_weight_may_be_a_view_that_is_changed_without_gradients(part):
+    class Sliced(nn.Conv2d):
+        def forward(self, x):
+            return nn.functional.conv2d(x, part(self.weight).clamp_(-0.02, 0.02))
+
+    plain, optimized, x = gaining_layers(Sliced)
+    with torch.no_grad():
+        for _ in range(4):
+            assert_close([optimized(x)], [plain(x)])
+    assert seer_engines(optimized)
 
 
 def test_the_kernels_go_with_the_last_model():

@@ -16,14 +16,13 @@ from seer.plans.pick_file import PickFile
 from seer.plans.rewrite_plans import build_plan
 from seer.prediction import rewrites
 from seer.rewrites.catalog import programs_for
-from seer.torch import autotuner, selector
-from seer.torch.options import OptimizeOptions
+from seer.torch import autotuner
 from seer.torch.rewriting import steps, survey, tuning
 from tests.conftest import ROOT
 from tests.torch.behaviour import kernels  # noqa: F401
 from tests.torch.checks import assert_close, plain_and_optimized, reasons, seer_engines, step
 from tests.torch.rewritten import *  # noqa: F403
-from tests.torch.rewritten import LAYERS, problem_of, rewrites_of, rewritten
+from tests.torch.rewritten import LAYERS, chooser_with, problem_of, rewrites_of, rewritten
 from tests.torch.test_registration import python_calls
 
 pytestmark = pytest.mark.usefixtures("fake")
@@ -119,13 +118,27 @@ def test_settings_that_time_no_rewrite(timed, settings):
 
 @in_one_way
 def test_a_rewrite_with_a_wrong_result_cannot_win(timed, monkeypatch):
-    def doubling(program, tensors, engine, run=steps.run):
-        run(program, tensors, engine)
+    def doubling(program, tensors, *rest, run=steps.run):
+        run(program, tensors, *rest)
         tensors[2].mul_(2)
 
     monkeypatch.setattr(steps, "run", doubling)
     optimized = infer()
     assert seer_engines(optimized) and not rewrites_of(optimized) and timed
+
+
+@in_one_way
+def test_an_engine_that_writes_past_a_temporary_is_caught(fake):
+    problem = problem_of(LAYERS["merge_groups"][0] | {"pass_": "wgrad"})
+    builder = chooser_with().builder(problem)
+    testbed = autotuner.TorchTestbed(builder, 0, replay=False)
+    call = testbed.bind(build_plan(builder, "merge_groups=4+eng0", with_bias=False))
+    testbed.run_baseline()
+    error, right = testbed.compare(call)
+    assert error.euclidean < 0.01 * right.euclidean
+    fake.order["overrun"] = "eng0"
+    with pytest.raises(seer.SeerError, match="writes past"):
+        testbed.compare(call)
 
 
 @in_one_way
@@ -155,9 +168,7 @@ def test_temporaries_count_as_workspace(fake):
     size = programs_for(problem)["merge_groups=8"].workspace_bytes
 
     def build(limit):
-        builder = selector.EngineSelector(OptimizeOptions(workspace=limit)).builder(
-            0, problem, False
-        )
+        builder = chooser_with(workspace=limit).builder(problem)
         return build_plan(builder, "merge_groups=8+eng0", with_bias=False)
 
     assert size == 32 * 32 * 9 * 2 and build(size + 1000).workspace_bytes == size + 1000
@@ -169,13 +180,11 @@ def test_temporaries_count_as_workspace(fake):
 @in_one_way
 def test_an_inner_engine_obeys_fp32_and_determinism(fake):
     del fake.order["listed"]  # Now engine 2 uses tensor cores, and 4 is not deterministic.
-    chooser = selector.EngineSelector(OptimizeOptions())
+    chooser = chooser_with()
 
     def build(dtype, deterministic, engine):
         problem = problem_of(LAYERS["matmul"][0] | {"dtype": dtype})
-        return build_plan(
-            chooser.builder(0, problem, deterministic), f"matmul=nhwc+{engine}", False
-        )
+        return build_plan(chooser.builder(problem, deterministic), f"matmul=nhwc+{engine}", False)
 
     assert build("tf32", False, "eng2") and build("fp32", False, "eng4")
     with pytest.raises(EngineRefusedError, match="tensor cores"):
@@ -210,7 +219,7 @@ def test_a_saved_rewrite_that_no_longer_exists_is_chosen_anew(fake, timed):
 @pytest.mark.parametrize("kernels", ["extension"])
 @pytest.mark.parametrize("rewrite", ["as_2d", "fused_bias"])
 def test_the_extension_runs_a_rewrite_without_python(fake, rewrite):
-    _, optimized, x, picks = rewritten(rewrite, "cpu", measure=0)
+    _, optimized, x, picks = rewritten(rewrite, "cpu")
     for _ in range(5):
         step(optimized, x)
     fake.state.executed = []

@@ -60,6 +60,8 @@ class RewriteLauncher:
         result = OPERANDS[plan.problem.pass_][2]
         self.result_index = "xwy".index(result)
         self.result_layout = tensor_layouts(plan.problem)[result]
+        self.allocate: steps.Allocate = steps.temporary
+        """It gives the temporaries of a call in Python."""
         self._oom_errors = 0
         self._engine, self.address = None, IN_PYTHON
         if plan.inner:
@@ -79,7 +81,7 @@ class RewriteLauncher:
             if self._engine and self.adds_bias:
                 self._engine(x, w, y, bias)
             else:
-                steps.run(self.plan.program, (x, w, y), self._engine)
+                steps.run(self.plan.program, (x, w, y), self._engine, self.allocate)
         except torch.OutOfMemoryError:
             self._oom_errors += 1
             raise

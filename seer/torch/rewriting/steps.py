@@ -15,6 +15,8 @@ from seer.torch.rewriting import fft
 
 Engine = Callable[[Tensor, Tensor, Tensor], None]
 """Runs the inner problem on tensors that start where its `x`, `w` and `y` do."""
+Allocate = Callable[[int, torch.dtype], Tensor]
+"""A function like `temporary`."""
 
 _WORDS = {4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
@@ -25,10 +27,16 @@ def _native_depthwise(conv: Conv, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
     return native.gradient(conv.pass_, y, x, w, parameters_of(conv)).contiguous()
 
 
-def run(program: Program, tensors: Sequence[Tensor], engine: Engine | None) -> None:
+def temporary(elements: int, dtype: torch.dtype) -> Tensor:
+    return cuda.empty((elements,), (1,), dtype)
+
+
+def run(
+    program: Program, tensors: Sequence[Tensor], engine: Engine | None, allocate: Allocate
+) -> None:
     """Compute a pass on its packed `x`, `w` and `y`, which must be aligned to 16 bytes."""
     dtype = tensors[0].dtype
-    buffers = [*tensors, *(cuda.empty((size,), (1,), dtype) for size in program.temporaries)]
+    buffers = [*tensors, *(allocate(size, dtype) for size in program.temporaries)]
 
     def tensor(view: View, word_bytes: int = 0) -> Tensor:
         buffer = buffers[view.buffer]

@@ -21,6 +21,7 @@ from seer.torch import autotuner, cuda
 from seer.torch.ahead_of_time import cudnn_flags_for
 from seer.torch.options import OptimizeOptions
 from seer.torch.rewriting import tuning
+from seer.torch.selection.choosing import EngineChooser
 from seer.torch.selector import EngineSelector
 
 START_METHOD = "spawn"
@@ -48,15 +49,15 @@ class RewriteTiming(NamedTuple):
 
 
 def _timings(
-    selector: EngineSelector, builder: PlanBuilder, device: int, with_bias: bool
+    chooser: EngineChooser, builder: PlanBuilder, with_bias: bool
 ) -> Iterator[RewriteTiming]:
     """Yield a row for each program, on its fastest engine. With a bias, only the fused one runs."""
-    problem, gpu = builder.problem, selector.gpu(device)
+    problem, gpu, device = builder.problem, chooser.gpu, chooser.device
     if not gpu.model:
         raise SeerError(f"rewrites need a model to propose their engines: {gpu.why_no_model}")
-    testbed = autotuner.TorchTestbed(problem, device, replay=True, with_bias=with_bias)
+    testbed = autotuner.TorchTestbed(builder, device, replay=True, with_bias=with_bias)
     tuner = Tuner(gpu.handle, builder, testbed)
-    autotuner.add_engines(tuner, builder, gpu, selector.options)
+    autotuner.add_engines(tuner, builder, gpu, chooser.options)
     best, engine_us, pytorch_us, *_ = tuner.outcome()
     bias_us = with_bias * rewrites.bias_us(problem, gpu.model.peak_rates)
     plain_us = max(1, engine_us - bias_us) if best else None, max(1, pytorch_us - bias_us)
@@ -105,11 +106,13 @@ def _fastest(
 
 def time_rewrites(device: int, problem: Conv) -> list[RewriteTiming]:
     """Return the rows of a problem, which must be as PyTorch runs it."""
-    selector = EngineSelector(OptimizeOptions(picks=False))
     with cuda.on_device(device), cudnn_flags_for(problem, False), torch.no_grad():
-        builder = selector.builder(device, problem, deterministic=False)
-        biases = [False, True][: 1 + selector.may_fuse_bias(device, problem)]
-        return [row for bias in biases for row in _timings(selector, builder, device, bias)]
+        chooser = EngineSelector(OptimizeOptions(picks=False)).chooser(device)
+        if (builder := chooser.builder(problem)).may_overrun:
+            reason = "PyTorch's call may write past its result"
+            return [RewriteTiming(False, None, Status.SKIPPED, reason)]
+        biases = [False, True][: 1 + chooser.may_fuse_bias(problem)]
+        return [row for bias in biases for row in _timings(chooser, builder, bias)]
 
 
 def _attempt(function: Callable[[Conv], Any], problem: Conv) -> Any:

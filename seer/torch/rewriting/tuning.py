@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 
 from seer.core.problem import Conv, tensor_bytes
-from seer.plans.builder import EngineRefusedError, Plan, PlanBuilder, PlanConstraints
+from seer.plans.builder import Plan, PlanBuilder, PlanConstraints
 from seer.plans.rewrite_plans import RewritePlan, fused_engines, inner_builder
 from seer.plans.tuning import CallTime, Tuner
 from seer.prediction import registry, rewrites
@@ -77,12 +77,7 @@ def buildable_plans(
     program: Program, inner: PlanBuilder, engines: Iterable[str]
 ) -> Iterator[RewritePlan]:
     """Yield a program's plan on each of these engines that can run its inner problem."""
-    for name in dict.fromkeys(engines):
-        try:
-            plan = inner.build(name)
-        except EngineRefusedError:
-            continue
-        yield RewritePlan(program, plan)
+    return (RewritePlan(program, plan) for plan in inner.buildable(engines))
 
 
 def plans_to_time(
