@@ -154,9 +154,10 @@ def test_a_workspace_limit_bounds_the_memory():
     layer, x = nn.Conv2d(64, 64, 3, padding=1).cuda(), torch.randn(32, 64, 56, 56, device="cuda")
     peaks = []
     for model in plain_and_optimized(layer, workspace=0):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
         with torch.no_grad():
+            model(x)  # The first call may time rewrites, on tensors of its own.
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
             model(x)
         peaks.append((torch.cuda.max_memory_allocated() - before) / x.nbytes)
     assert peaks[1] < 1.1 < peaks[0]
@@ -184,6 +185,7 @@ def test_tune_measures_what_optimize_then_finds(tmp_path):
     plain, optimized, x = grouped(predictor=False)
     assert_close(step(optimized, x), step(plain, x))
     assert seer.torch.summary(optimized).hits == 3
+    step(optimized, x)  # An engine that is compiled at run time takes over at the second call.
     assert seer_engines(optimized)
     for row in seer.torch.summary(optimized).rows:
         pick = tuned[row.problem.pass_]

@@ -32,7 +32,10 @@ def temporary(elements: int, dtype: torch.dtype) -> Tensor:
 
 
 def run(
-    program: Program, tensors: Sequence[Tensor], engine: Engine | None, allocate: Allocate
+    program: Program,
+    tensors: Sequence[Tensor],
+    engine: Engine | None,
+    allocate: Allocate = temporary,
 ) -> None:
     """Compute a pass on its packed `x`, `w` and `y`, which must be aligned to 16 bytes."""
     dtype = tensors[0].dtype
