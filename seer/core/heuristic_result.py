@@ -15,3 +15,5 @@ class HeuristicResult(NamedTuple):
     """The heuristic's first few engine configs, followed by the first one of each other engine."""
     runs: list[str] | None
     """The engine variants that support the problem, or None if that was not queried."""
+    listed_workspaces: list[int] | None = None
+    """In a survey without a GPU, the workspace size in bytes of each listed config."""

@@ -9,10 +9,9 @@ import json
 from typing import Any
 
 from seer.core.problem import Conv
-from seer.cuda import engines
 from seer.cuda.backend import BACKEND_DESCRIPTOR, Descriptor, DescriptorType
 from seer.cuda.cudnn import library
-from seer.cuda.engines import MODE_A, EngineConfig, ExecutionPlan, OperationGraph
+from seer.cuda.engines import MODE_A, OperationGraph
 
 # Early versions of cuDNN 9 lack these values, so they are not among those of `backend`.
 _DEVICEPROP_DESCRIPTOR: Any = 38
@@ -54,6 +53,28 @@ H100 = {
 }
 """The H100 in cuDNN's own JSON. No key may be missing, and a version ignores those it lacks."""
 
+_DIFFERENCES = (
+    *("deviceName", "multiProcessorCount", "smClockRateKHz", "l2CacheSize"),
+    *("maxThreadsPerSM", "maxCtasPerSM", "maxSharedMemoryPerBlockOptin"),
+)
+_GPUS = {
+    (7, 5): ("Tesla T4", 40, 1_590_000, 4 << 20, 1024, 16, 64 << 10),
+    (8, 0): ("NVIDIA A100-SXM4-80GB", 108, 1_410_000, 40 << 20, 2048, 32, 163 << 10),
+    (8, 6): ("NVIDIA GeForce RTX 3090", 82, 1_695_000, 6 << 20, 1536, 16, 99 << 10),
+    (8, 9): ("NVIDIA GeForce RTX 4090", 128, 2_520_000, 72 << 20, 1536, 24, 99 << 10),
+    (9, 0): tuple(H100[key] for key in _DIFFERENCES),
+    (10, 0): ("NVIDIA B200", 148, 1_965_000, 253 << 19, 2048, 32, 227 << 10),
+    (10, 3): ("NVIDIA B300 SXM6 AC", 148, 2_032_000, 253 << 19, 2048, 32, 227 << 10),
+    (12, 0): ("NVIDIA GeForce RTX 5090", 170, 2_407_000, 96 << 20, 1536, 24, 99 << 10),
+}
+ARCHITECTURES: dict[tuple[int, ...], dict[str, Any]] = {
+    (major, minor): H100
+    | dict(zip(_DIFFERENCES, values, strict=True))
+    | {"deviceVer": 100 * major + 10 * minor, "reservedSharedMemoryPerBlock": (major >= 8) << 10}
+    for (major, minor), values in _GPUS.items()
+}
+"""One GPU of each compute capability. cuDNN's heuristic lists the same engines for the others."""
+
 
 def describe_device(properties: dict[str, Any]) -> Descriptor:
     """Return the descriptor of a GPU, from properties such as `H100`."""
@@ -66,58 +87,29 @@ def describe_device(properties: dict[str, Any]) -> Descriptor:
 
 
 class DevicelessGraph(OperationGraph):
-    """An operation graph that configures and plans named engines.
-
-    `listed` takes the place of its heuristic.
+    """An operation graph for a described GPU. A plan's workspace can be larger on the real one.
 
     Call `cudnn.preload_dependencies` first: without cuBLASLt, cuDNN may abort the process.
     """
 
     def __init__(self, conv: Conv, device: Descriptor) -> None:
-        self._dtype, self._device = conv.dtype, device
-        self._notes, self._engines = {}, {}
-        self._graph = Descriptor.finalized(
-            DescriptorType.OPERATIONGRAPH, OPERATIONGRAPH_OPS=engines._operations(conv, False)
-        )
+        self._device = device
+        super().__init__(conv, None)
 
     def listed(self) -> list[int]:
         """Return the number of each engine in the list of heuristic mode A, best first."""
-        query = self._for_device(
-            DescriptorType.ENGINEHEUR,
-            ENGINEHEUR_OPERATION_GRAPH=self._graph,
-            ENGINEHEUR_MODE=MODE_A,
-        )
-        count, numbers = query.count("ENGINEHEUR_RESULTS"), []
-        configs = [Descriptor(DescriptorType.ENGINECFG) for _ in range(count)]
-        for config in query.fill("ENGINEHEUR_RESULTS", configs) if count else ():
-            (engine,) = config.fill("ENGINECFG_ENGINE", [Descriptor(DescriptorType.ENGINE)])
-            numbers += engine.numbers("ENGINE_GLOBAL_INDEX")
-        return numbers
+        return [config.engine.number for config in self.heuristic(MODE_A)]
 
-    def engine(self, number: int) -> Descriptor:
-        if number not in self._engines:
-            self._engines[number] = self._for_device(
-                DescriptorType.ENGINE,
-                ENGINE_OPERATION_GRAPH=self._graph,
-                ENGINE_GLOBAL_INDEX=number,
-            )
-        return self._engines[number]
-
-    def plan(self, config: EngineConfig) -> ExecutionPlan:
-        """Build a plan, whose workspace can be smaller than it would be on the device."""
-        plan = self._for_device(
-            DescriptorType.EXECUTION_PLAN, EXECUTION_PLAN_ENGINE_CONFIG=config.descriptor
-        )
-        return ExecutionPlan(plan, plan.numbers("EXECUTION_PLAN_WORKSPACE_SIZE")[0], self)
-
-    def _for_device(self, kind: DescriptorType, **attributes: Any) -> Descriptor:
+    def _descriptor(self, kind: DescriptorType, **attributes: Any) -> Descriptor:
         """Return a finalized descriptor that names the device, where others have a handle."""
         descriptor = Descriptor(kind)
         for name, value in attributes.items():
-            descriptor.set(name, [value])
-        device = ctypes.byref(ctypes.c_void_p(self._device.pointer))
-        library().cudnnBackendSetAttribute(
-            descriptor.pointer, _ATTR_DEVICEPROP[kind], BACKEND_DESCRIPTOR.number, 1, device
-        )
+            if not name.endswith("_HANDLE"):
+                descriptor.set(name, [value])
+        if kind in _ATTR_DEVICEPROP:
+            device = ctypes.byref(ctypes.c_void_p(self._device.pointer))
+            library().cudnnBackendSetAttribute(
+                descriptor.pointer, _ATTR_DEVICEPROP[kind], BACKEND_DESCRIPTOR.number, 1, device
+            )
         library().cudnnBackendFinalize(descriptor.pointer)
         return descriptor

@@ -125,20 +125,24 @@ class OperationGraph:
     The problem must have gone through `as_cudnn_runs_it`. cuDNN infers the groups from the sizes.
     """
 
-    def __init__(self, conv: Conv, handle: c_void_p, with_bias: bool = False) -> None:
+    def __init__(self, conv: Conv, handle: c_void_p | None, with_bias: bool = False) -> None:
         self._dtype = conv.dtype
         self._handle = handle
         self._notes: dict[int, tuple[str, ...]] = {}
         self._engines: dict[int, Descriptor] = {}
-        self._graph = Descriptor.finalized(
+        self._graph = self._descriptor(
             DescriptorType.OPERATIONGRAPH,
             OPERATIONGRAPH_OPS=_operations(conv, with_bias),
             OPERATIONGRAPH_HANDLE=handle,
         )
 
+    def _descriptor(self, kind: DescriptorType, **attributes: Any) -> Descriptor:
+        """Return a finalized descriptor of a kind that depends on the GPU."""
+        return Descriptor.finalized(kind, **attributes)
+
     def heuristic(self, mode: int, limit: int | None = None) -> Iterator[EngineConfig]:
         """Yield the distinct, full-precision configs among a heuristic mode's first `limit`."""
-        query = Descriptor.finalized(
+        query = self._descriptor(
             DescriptorType.ENGINEHEUR, ENGINEHEUR_OPERATION_GRAPH=self._graph, ENGINEHEUR_MODE=mode
         )
         count = limit or query.count("ENGINEHEUR_RESULTS")
@@ -173,7 +177,7 @@ class OperationGraph:
     def engine(self, number: int) -> Descriptor:
         """Return an engine's descriptor. Raise CudnnError if no knob setting fits the problem."""
         if number not in self._engines:
-            self._engines[number] = Descriptor.finalized(
+            self._engines[number] = self._descriptor(
                 DescriptorType.ENGINE,
                 ENGINE_OPERATION_GRAPH=self._graph,
                 ENGINE_GLOBAL_INDEX=number,
@@ -208,7 +212,7 @@ class OperationGraph:
 
     def plan(self, config: EngineConfig) -> "ExecutionPlan":
         """Build an execution plan, which compiles the engine if it is a runtime-compiled one."""
-        descriptor = Descriptor.finalized(
+        descriptor = self._descriptor(
             DescriptorType.EXECUTION_PLAN,
             EXECUTION_PLAN_HANDLE=self._handle,
             EXECUTION_PLAN_ENGINE_CONFIG=config.descriptor,

@@ -34,6 +34,9 @@ def write_heuristic_results(
     ]
     types = COLUMNS["answers"]
     frame = pd.DataFrame(rows, columns=list(types), dtype=object).astype(types)
+    if results and results[0].listed_workspaces is not None:
+        sizes = (map(_rounded_up, result.listed_workspaces or ()) for result in results)
+        frame["listed_workspaces"] = [" ".join(map(str, row)) for row in sizes]
     # Similar rows compress better when they are adjacent.
     frame = frame.sort_values(["pass", "dtype", "layout", "t", "r", "s", "groups", "c", "k", "w"])
     write_shard(folder, {"answers": frame}, [provenance], compression_level=SMALLEST_FILES)
