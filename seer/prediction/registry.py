@@ -23,6 +23,8 @@ REFERENCE_GPU = "H100"
 METADATA_FILE = "model.json"
 
 _SHIPPED = Path(__file__).parent.parent / "models"
+ESTIMATES = _SHIPPED / "estimates"
+"""The folder of what is known about the GPUs that were never measured."""
 
 
 def folder_of(model: str | os.PathLike[str]) -> Path:

@@ -11,10 +11,8 @@ from typing import NamedTuple, Self
 from seer.core.candidates import BEST, FFT_ENGINES, WINOGRAD_ENGINES, engine_of
 from seer.core.problem import Conv, element_bytes, element_counts
 from seer.prediction.features import PeakRates
-from seer.prediction.specs import GpuSpec
+from seer.prediction.specs import GpuSpec, shipped_specs
 
-_L2_MIB = {(6, 0): 4, (7, 0): 6, (7, 5): 6, (8, 0): 40, (8, 6): 6, (8, 9): 96, (9, 0): 60}
-"""The largest L2 cache of any GPU, by compute capability."""
 LARGEST_L2_BYTES = 128 << 20
 _HEADROOM = 2.5
 """A GPU's published rates are less than this many times the best that were measured on it."""
@@ -37,7 +35,9 @@ class Roofline(NamedTuple):
 
     @classmethod
     def of_spec(cls, spec: GpuSpec) -> Self:
-        l2_bytes = _L2_MIB.get(spec.capability, 0) << 20 or LARGEST_L2_BYTES
+        """Bound a GPU by its published rates, and by the largest L2 cache of its architecture."""
+        alike = [spec, *(other for other in shipped_specs() if other.capability == spec.capability)]
+        l2_bytes = int(max(other.l2_mib or 0 for other in alike) * 2**20) or LARGEST_L2_BYTES
         return cls(spec.flops_per_us(), spec.bytes_per_us, l2_bytes)
 
     @classmethod
