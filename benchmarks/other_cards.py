@@ -1,166 +1,289 @@
-"""Measure the error on NeuSight's GPUs given 0, 100 and 300 of their timings, beside XGBoost.
+"""Fit the scaling to GPUs that were never measured, and score it on what each fit left out.
 
-Each GPU is left out in turn: the constants of prediction/from_specs.py are fitted to the others.
-Whatever is fitted sees shapes of the training split, and is scored on those of the other splits.
+PUBLIC has the folders `timm`, with the tables that benchmarks/timm_steps.py reads, and `neusight`,
+with a100.csv.gz, v100.csv.gz and p100.csv.gz (github.com/sitar-lab/NeuSight, MIT). TRACES is from
+benchmarks/timm_steps.py. It takes some minutes, and needs neither a GPU nor timm.
+
+No fit sees the frozen held-out families of networks, nor NeuSight's layers of the test split.
 
 example:
-  python benchmarks/other_cards.py a100.csv.gz v100.csv.gz p100.csv.gz
+  python benchmarks/other_cards.py public traces --write
 """
 
 import argparse
+import functools
+import json
+import math
 import sys
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import xgboost
+import timm_steps
+from fit_scaling import Example, Problem, layer_calls, step_calls
+from timm_steps import Timing
 
 from seer.cli import options
+from seer.core.io.files import write_text
 from seer.core.io.output import write_rows
-from seer.generation.splits import split_of
-from seer.prediction import from_specs, transfer
-from seer.prediction.features import COLUMN, feature_matrix
+from seer.core.problem import Conv
+from seer.core.resources import project_file
+from seer.generation.splits import HELD_OUT_FAMILIES, split_of
+from seer.network import wall_time
+from seer.network.step_ops import StepOp
+from seer.network.step_predictor import StepPredictor
+from seer.prediction import scaling
+from seer.prediction.from_specs import from_spec
 from seer.prediction.geometry import FloatArray
-from seer.prediction.model import Model, StoredModel, read_model
+from seer.prediction.model import Model, read_model
+from seer.prediction.ranking import Constraints, rank_problems
 from seer.prediction.registry import REFERENCE_GPU, find_model, find_spec
-from seer.prediction.specs import GpuSpec
-from seer.prediction.transfer import Scale, TimeComponents
-from seer.training.calibration.from_timings import fit_transfer
-from seer.training.calibration.timings import ConvTiming, ConvTimings, read_timings
+from seer.prediction.scaling import Constants
+from seer.prediction.specs import GpuSpec, shipped_specs
+from seer.training.calibration.timings import read_timings
+from seer.training.dataset import load_dataset
+from seer.training.evaluate import with_predictions
 
-ROWS, SEEDS = (100, 300), 5
-EFFICIENCIES, OVERHEADS_US = np.arange(1, 2, 0.05), np.arange(0, 800, 10)
-BOOSTING = {"eta": 0.05, "max_depth": 5, "subsample": 0.7, "colsample_bynode": 0.3, "nthread": 1}
+FOLDS = 4
+LAYER_IMPORTANCE = 0.02
+"""What one of NeuSight's layers counts in a fit, beside a whole step."""
+FITTED_LAYERS_ONE_IN = 4
 BASE = read_model(find_model(REFERENCE_GPU))
-MODEL = Model(*BASE)
+NO_ERRORS = {"convolution": 0, "same_gpu": (0, 0), "other_gpu": (0, 0)}
+COLUMNS = ("what is left out", "count", "mean error", "median error", "in the interval")
+
+Row = tuple[object, ...]
 
 
-class TimedGpu(NamedTuple):
-    """One GPU's timings, with the H100 model's decomposed predictions for the same problems."""
-
-    spec: GpuSpec
-    timings: ConvTimings
-    components: TimeComponents
-    times: FloatArray
-    is_train: np.ndarray
-    """Whether a row's shape is of the training split."""
-
-    def spec_for_efficiency(self, efficiency: float) -> GpuSpec:
-        """Return a specification under which the shipped efficiency amounts to this one."""
-        rate = self.spec.fp32_tflops * efficiency / from_specs.EFFICIENCY
-        return self.spec._replace(fp32_tflops=rate)
-
-    def estimated(self, efficiency: float) -> FloatArray:
-        return Scale(
-            **spec_model(self.spec_for_efficiency(efficiency)).metadata["transfer"]["scale"]
-        ).times(self.components)
-
-
-def spec_model(spec: GpuSpec) -> StoredModel:
-    return from_specs.from_spec(BASE, spec)
-
-
-def read_gpu(path: str) -> TimedGpu:
-    timings = read_timings([path], None, options.warn)
-    spec = find_spec(timings.device_name or "")
+def spec_of(gpu: str) -> GpuSpec:
+    spec = find_spec(gpu, shipped_specs())
     assert spec
-    features = feature_matrix([row.conv for row in timings.rows], MODEL.peak_rates)
-    results = transfer.with_best(MODEL.engines, features, MODEL.algorithms.estimates(features))
-    peaks, tensor_core = (
-        spec_model(spec).metadata["transfer"]["peaks"],
-        MODEL.kernel_model.catalog.tensor_core,
+    return spec
+
+
+def score_row(title: str, predicted: Iterable[Sequence[float]], measured: Any) -> Row:
+    """Score predictions, which are each a time and the ends of its interval."""
+    time_us, low_us, high_us = np.array(list(predicted)).T
+    errors, inside = abs(time_us / measured - 1), (low_us <= measured) & (measured <= high_us)
+    return (
+        title,
+        len(errors),
+        *(f"{x:.1%}" for x in (errors.mean(), np.median(errors), inside.mean())),
     )
-    components = transfer.decompose(peaks, tensor_core, features, [group[-1:] for group in results])
-    is_train = np.array([split_of(row.conv) == "train" for row in timings.rows])
-    return TimedGpu(
-        spec, timings, components, np.array([row.time_us for row in timings.rows]), is_train
+
+
+class Layers(NamedTuple):
+    """NeuSight's timings of one GPU."""
+
+    gpu: GpuSpec
+    convs: list[Conv]
+    time_us: FloatArray
+    overhead_us: FloatArray
+    """The host's part of each time, which grows with the row's number."""
+    splits: np.ndarray
+
+    @classmethod
+    def read(cls, path: Path) -> "Layers":
+        timings = read_timings([str(path)], None, options.warn)
+        convs, time_us = [x.conv for x in timings.rows], np.array([x.time_us for x in timings.rows])
+        # The quickest calls in each stretch of rows are nearly all overhead.
+        stretches = np.array_split(np.arange(len(convs)), 20)
+        lowest = [time_us[rows].min() for rows in stretches]
+        line = np.polyfit([rows.mean() for rows in stretches], lowest, 1)
+        overhead_us = np.polyval(line, np.arange(len(convs))).clip(0)
+        splits = np.array(list(map(split_of, convs)))
+        return cls(spec_of(timings.device_name or ""), convs, time_us, overhead_us, splits)
+
+    def rows_of(self, split: str) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
+
+    def example(self) -> Example:
+        rows = self.rows_of("train")[::FITTED_LAYERS_ONE_IN]
+        calls = layer_calls([self.convs[i] for i in rows], [1] * len(rows))
+        return Example(self.gpu, calls, self.time_us[rows], self.overhead_us[rows])
+
+    def predicted(self, constants: Constants, split: str) -> FloatArray:
+        """Return the first row of `seer predict` for each layer, as a time and its interval."""
+        model, convs = Model(*from_spec(BASE, self.gpu, constants)), self.convs
+        taken = [convs[i] for i in self.rows_of(split)]
+        rankings = rank_problems(model, Constraints(), taken, [()] * len(taken))
+        return np.array([ranking.allowed()[0][:3] for ranking in rankings])
+
+
+class PredictedStep(NamedTuple):
+    timing: Timing
+    step_us: float
+    interval: Callable[[float], tuple[float, float]]
+    """The interval under a shared error."""
+
+    def needed_error(self) -> float:
+        """Return the least shared error under which the interval holds the measured time."""
+        low_us, high_us = self.interval(0)
+        own = math.log(high_us / low_us) / 2
+        return math.sqrt(max(0, math.log(self.timing.time_us / self.step_us) ** 2 - own**2))
+
+
+def predict_steps(
+    timings: Sequence[Timing], traces: dict[Any, list[StepOp]], constants: Constants
+) -> Iterator[PredictedStep]:
+    """Predict wall times as `seer network` does."""
+
+    @functools.cache
+    def predictor(gpu: str) -> StepPredictor:
+        return StepPredictor(gpu, Model(*from_spec(BASE, spec_of(gpu), constants)), constants)
+
+    for timing in timings:
+        ops, of_gpu = traces[timing.step], predictor(timing.gpu)
+        estimates, host_us = of_gpu.estimate(ops), wall_time.host_times_us(ops, of_gpu)
+        device_us = [op.calls * item.time_us for op, item in zip(ops, estimates, strict=True)]
+        interval = functools.partial(wall_time.wall_range_us, ops, host_us, estimates)
+        yield PredictedStep(timing, wall_time.wall_us(ops, host_us, device_us), interval)
+
+
+def shared_errors(steps: Sequence[PredictedStep]) -> list[float]:
+    """Return the errors that put nine in ten steps in their intervals, in inference and training."""
+    needed = (
+        [step.needed_error() for step in steps if step.timing.step.train == train]
+        for train in (False, True)
+    )
+    return [round(float(np.quantile(errors or [0], 0.9)), 3) for errors in needed]
+
+
+def step_row(title: str, steps: Sequence[PredictedStep], errors: Callable[[Timing], Any]) -> Row:
+    predicted = [(x.step_us, *x.interval(errors(x.timing)[x.timing.step.train])) for x in steps]
+    return score_row(title, predicted, np.array([step.timing.time_us for step in steps]))
+
+
+def pairs_row(title: str, steps: Sequence[PredictedStep]) -> Row:
+    """Count the pairs of GPUs whose throughputs for one network are predicted in the right order."""
+    alike = defaultdict(list)
+    for (step, _, _, time_us), step_us, _ in steps:
+        alike[step._replace(batch=0)].append((time_us / step.batch, step_us / step.batch))
+    right = [(a[0] < b[0]) == (a[1] < b[1]) for x in alike.values() for a, b in combinations(x, 2)]
+    return (
+        f"{title}: pairs of GPUs in the wrong order",
+        len(right),
+        f"{1 - np.mean(right):.1%}",
+        "",
+        "",
     )
 
 
-def fit_constants(gpus: Sequence[TimedGpu]) -> tuple[float, list[float]]:
-    """Fit the efficiency and the interval. Only its upper end includes host overhead."""
-
-    def errors(gpu: TimedGpu, efficiency: float) -> FloatArray:
-        """Return the log errors, under the host overhead that minimizes them."""
-        tried = np.log(gpu.times / (gpu.estimated(efficiency) + OVERHEADS_US[:, None]))
-        return min(tried[:, gpu.is_train], key=lambda group: np.abs(group).mean())  # type: ignore[no-any-return]
-
-    def pooled(efficiency: float) -> FloatArray:
-        return np.concatenate([errors(gpu, efficiency) for gpu in gpus])
-
-    efficiency = min(EFFICIENCIES.tolist(), key=lambda value: np.abs(pooled(value)).mean())
-    ratios = np.concatenate([(c.times / c.estimated(efficiency))[c.is_train] for c in gpus])
-    low, high = np.exp(np.quantile(pooled(efficiency), 0.05)), np.quantile(ratios, 0.95)
-    return efficiency, [float(low), float(high)]
+def fold_of(timing: Timing) -> int:
+    return zlib.crc32(timing.step.family.encode()) % FOLDS
 
 
-def scores(stored: StoredModel, rows: Sequence[ConvTiming]) -> tuple[float, float]:
-    """Return the mean relative error, and the fraction of times inside the interval."""
-    model, times = Model(*stored), np.array([row.time_us for row in rows])
-    results = model.algorithms.estimates(
-        feature_matrix([row.conv for row in rows], model.peak_rates)
-    )
-    time, low, high = np.array([min(group)[:3] for group in results]).T
-    return np.abs(time / times - 1).mean(), ((low <= times) & (times <= high)).mean()
+def h200_row(constants: Constants) -> Row:
+    dataset = load_dataset([project_file("data/h200/test")])
+    rows = dataset.rows[dataset.rows["level"] == "engine"]
+    rows = with_predictions(Model(*from_spec(BASE, spec_of("H200"), constants)), dataset, rows)
+    rows = rows[rows["timed"] & rows["seer_time_us"].notna()]
+    predicted = rows[["seer_time_us", "seer_low_us", "seer_high_us"]].to_numpy(float)
+    return score_row("the H200: its engines", predicted, rows["time_us"].to_numpy(float))
 
 
-def xgboost_error(gpu: TimedGpu, rows: np.ndarray, with_position: bool = False) -> float:
-    """Return the error of XGBoost on seer's features, with no other GPU's help."""
-    inputs = gpu.components.tree_inputs[:, : len(COLUMN)]
-    inputs = np.column_stack([inputs, np.arange(len(inputs))]) if with_position else inputs
-    target = np.log(gpu.times)
-    settings = BOOSTING | {"base_score": target[rows].mean()}
-    booster = xgboost.train(settings, xgboost.DMatrix(inputs[rows], target[rows]), 400)
-    predicted = booster.predict(xgboost.DMatrix(inputs[~gpu.is_train]))
-    return float(np.abs(np.exp(predicted - target[~gpu.is_train]) - 1).mean())
+class Study:
+    """The public timings, and the fits that leave some of them out."""
+
+    def __init__(self, public: Path, traces: Path) -> None:
+        traced = [
+            x for x in timm_steps.read_timings(public / "timm") if x.step.path(traces).exists()
+        ]
+        self.traces = {
+            step: timm_steps.read_trace(step, traces) for step in {x.step for x in traced}
+        }
+        self.frozen = [x for x in traced if x.step.family in HELD_OUT_FAMILIES]
+        self.timings = [x for x in traced if x.step.family not in HELD_OUT_FAMILIES]
+        self.layers = list(map(Layers.read, sorted((public / "neusight").glob("*.csv*"))))
+        if not self.timings or not self.layers:
+            sys.exit(f"{public} lacks timm's or NeuSight's tables, or {traces} has no trace")
+        calls = {step: step_calls(self.traces[step]) for step in {x.step for x in self.timings}}
+        examples = [Example(spec_of(x.gpu), calls[x.step], x.time_us) for x in self.timings]
+        self._problem = Problem([*examples, *(layers.example() for layers in self.layers)])
+        self.gpus = sorted({timing.gpu for timing in self.timings})
+
+    def fit(self, without_gpu: str = "", without_fold: int = -1) -> dict[str, Any]:
+        taken = [x.gpu != without_gpu and fold_of(x) != without_fold for x in self.timings]
+        of_layers = [LAYER_IMPORTANCE * (x.gpu.gpu != without_gpu) for x in self.layers]
+        weights = self._problem.fit(np.array([*taken, *of_layers]))
+        return {"gpus": self.gpus, "errors": NO_ERRORS, "weights": weights}
+
+    def left_out(self, gpu: str = "", fold: int = -1) -> list[PredictedStep]:
+        """Predict one GPU's steps or one fold's families, by a fit that did not see them."""
+        timings = [x for x in self.timings if x.gpu == gpu or fold_of(x) == fold]
+        return list(predict_steps(timings, self.traces, self.fit(gpu, fold)))
+
+    def layer_rows(self) -> tuple[list[Row], float]:
+        """Score each GPU's layers by a fit without them, and return the error for the interval."""
+        fits, needed, rows = [self.fit(layers.gpu.gpu) for layers in self.layers], [], []
+        for layers, constants in zip(self.layers, fits, strict=True):
+            taken = layers.rows_of("validation")
+            device_us = (layers.time_us - layers.overhead_us)[taken]
+            ratios = device_us / layers.predicted(constants, "validation")[:, 0]
+            needed.append(abs(np.log(ratios[device_us > layers.overhead_us[taken]])))
+        for i, (layers, constants) in enumerate(zip(self.layers, fits, strict=True)):
+            error = np.quantile(np.concatenate(needed[:i] + needed[i + 1 :]), 0.9)
+            constants["errors"] = NO_ERRORS | {"convolution": error}
+            predicted, taken = layers.predicted(constants, "test"), layers.rows_of("test")
+            title, time_us = f"NeuSight's {layers.gpu.gpu}", layers.time_us[taken]
+            with_host = predicted + layers.overhead_us[taken, None]
+            rows.append(score_row(f"{title}: as published", predicted, time_us))
+            rows.append(score_row(f"{title}: with its host's overhead added", with_host, time_us))
+        return rows, round(float(np.quantile(np.concatenate(needed), 0.9)), 3)
 
 
-def score_rows(gpu: TimedGpu, others: Sequence[TimedGpu]) -> Iterator[tuple[object, ...]]:
-    efficiency, interval = fit_constants(others)
-    spec, rows, pool = (
-        gpu.spec_for_efficiency(efficiency),
-        gpu.timings.rows,
-        gpu.is_train.nonzero()[0],
-    )
-    held_out = [rows[i] for i in (~gpu.is_train).nonzero()[0]]
-    estimate = spec_model(spec)
-    estimate.metadata["transfer"] |= {"wide_interval": interval, "best_only": True}
-    yield 0, *scores(estimate, held_out), None, None
-    for count in (*ROWS, len(pool)):
-        results = []
-        for seed in range(SEEDS if count in ROWS else 1):
-            sample = np.random.default_rng(seed).permutation(pool)[:count]
-            timings = gpu.timings._replace(rows=[rows[i] for i in sample])
-            stored = fit_transfer(BASE, spec.gpu, spec, timings, options.warn).model
-            results.append((*scores(stored, held_out), xgboost_error(gpu, sample)))
-        yield (
-            count,
-            *np.mean(results, axis=0),
-            None if count in ROWS else xgboost_error(gpu, pool, True),
-        )
+def step_rows(
+    title: str, steps: Sequence[PredictedStep], group: Callable[[Timing], object]
+) -> Iterator[Row]:
+    """Score steps in all and by table. Each group's interval comes from the other groups."""
+    errors = {
+        key: shared_errors([step for step in steps if group(step.timing) != key])
+        for key in {group(step.timing) for step in steps}
+    }
+    yield step_row(title, steps, lambda timing: errors[group(timing)])
+    for table in sorted({step.timing.table for step in steps}):
+        of_table = [step for step in steps if step.timing.table == table]
+        yield step_row(f"  {table}", of_table, lambda timing: errors[group(timing)])
+    yield pairs_row(title, steps)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="+", help="NeuSight's, one for each GPU")
-    gpus = list(map(read_gpu, parser.parse_args().tables))
-    efficiency, (low, high) = fit_constants(gpus)
-    print(f"of all GPUs: efficiency {efficiency:.2f}, interval {low:.2f} to {high:.2f}", flush=True)
-    table = [
-        (gpu.spec.gpu, (~gpu.is_train).sum().item(), count, *(x and f"{x:.1%}" for x in shares))
-        for gpu in gpus
-        for count, *shares in score_rows(gpu, [other for other in gpus if other is not gpu])
-    ]
-    columns = (
-        "gpu",
-        "held_out",
-        "rows",
-        "seer",
-        "in_interval",
-        "xgboost",
-        "xgboost_with_row_number",
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    write_rows(columns, table, "table", sys.stdout)
+    parser.add_argument("public", type=Path, metavar="PUBLIC")
+    parser.add_argument("traces", type=Path, metavar="TRACES")
+    parser.add_argument("--write", action="store_true", help="replace the shipped constants")
+    args = parser.parse_args()
+    study = Study(args.public, args.traces)
+    by_family = [step for fold in range(FOLDS) for step in study.left_out(fold=fold)]
+    by_gpu = [step for gpu in study.gpus for step in study.left_out(gpu)]
+    layer_rows, layer_error = study.layer_rows()
+    same_gpu, other_gpu = shared_errors(by_family), shared_errors(by_gpu)
+    errors = {"convolution": layer_error, "same_gpu": same_gpu, "other_gpu": other_gpu}
+    constants = study.fit() | {"errors": errors}
+    if args.write:
+        credit = {
+            "fitted_to": [
+                "github.com/huggingface/pytorch-image-models",
+                "github.com/sitar-lab/NeuSight",
+            ]
+        }
+        lines = [f"{json.dumps(name)}: {json.dumps(x)}" for name, x in constants["weights"].items()]
+        head = json.dumps(credit | constants | {"weights": {}}).removesuffix("}}")
+        write_text(scaling.CONSTANTS, head + "\n" + ",\n".join(lines) + "\n}}\n")
+    rows = [
+        *step_rows("families", by_family, fold_of),
+        *step_rows("a GPU", by_gpu, lambda x: x.gpu),
+    ]
+    if frozen := list(predict_steps(study.frozen, study.traces, constants)):
+        rows += [step_row("the frozen families", frozen, lambda _: same_gpu)]
+    print(f"{len({x.step.family for x in study.timings})} fitted families, errors {errors}")
+    write_rows(COLUMNS, [*rows, h200_row(constants), *layer_rows], "table", sys.stdout)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@ from seer.network.operators.calls import call_from_text, operands_text
 from seer.network.operators.lowering import DeviceOp
 from seer.network.step_ops import StepOp
 
-WORKLOADS = re.compile(r"resnet50|regnety_040|nfnet_l0|mobilenetv4_conv_medium|convnext_small|dpn92")
+WORKLOADS = re.compile(
+    r"resnet50|regnety_040|nfnet_l0|mobilenetv4_conv_medium|convnext_small|dpn92"
+)
 """The networks that benchmarks/real_steps.py scores. They are neither fitted nor scored here."""
 _RELATIVES = {
     "resnet": "(wide_|se|gc|eca_|sk)?resnet.*|senet",
@@ -129,7 +131,13 @@ def write_trace(step: Step, folder: Path) -> None:
     numbers = {op: i for i, op in enumerate(dict.fromkeys(item.device_op for item in ops))}
     stored = {
         "distinct": [
-            (op.call.name, operands_text(op.call), op.cold_share, op.conv and to_row(op.conv), *rest)
+            (
+                op.call.name,
+                operands_text(op.call),
+                op.cold_share,
+                op.conv and to_row(op.conv),
+                *rest,
+            )
             for op in numbers
             for rest in [op[3:]]
         ],

@@ -243,7 +243,8 @@ def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits
         return round(wall_time.wall_us(ops, host_us, times_us), 2)
 
     device_us, enqueue_us = sum_of("time_us"), round(sum(host_us), 2)
-    low_us, high_us = wall_time.wall_range_us(ops, host_us, estimates)
+    shared_error = predictor.shared_error(any(op.backward for op in ops))
+    low_us, high_us = wall_time.wall_range_us(ops, host_us, estimates, shared_error)
     high_us = max(high_us, device_us + _slow_engine(ops, estimates)[1])
     memory = None if trace.traced.recording else memory_of(trace, estimates)
     limit = usable_bytes(predictor)
@@ -252,7 +253,7 @@ def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits
         network=trace.name,
         gpu=predictor.gpu,
         basis=predictor.model.basis,
-        operators_from=predictor.operator_model.gpu,
+        operators_from=predictor.operators_from,
         batch=trace.batch,
         device_us=device_us,
         conv_us=sum_of("time_us", "kind", "convolution"),

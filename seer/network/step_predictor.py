@@ -11,26 +11,32 @@ import numpy as np
 
 from seer.core.errors import InputError
 from seer.core.problem import Conv
-from seer.network.operators import default_engines, heuristic, store, times
+from seer.network.operators import corrections, default_engines, heuristic, store, times
+from seer.network.operators.corrections import Corrections
 from seer.network.operators.default_engines import DefaultEngine, cudnn_problem
 from seer.network.operators.features import COLUMN, feature_matrix
 from seer.network.operators.heuristic import HeuristicModel
 from seer.network.operators.kinds import scored_kind
 from seer.network.operators.lowering import CONVOLUTION, FUSED, OPTIMIZER_TRAFFIC, DeviceOp
+from seer.network.operators.scaling import as_kernels
 from seer.network.operators.times import OperatorTimeModel
 from seer.network.step_ops import StepOp
 from seer.prediction import registry
 from seer.prediction.features import PeakRates
+from seer.prediction.from_specs import reference_spec, uncertainty
 from seer.prediction.geometry import FloatArray
 from seer.prediction.lookup import choose_model
+from seer.prediction.model import Model
 from seer.prediction.rewrites import native_floor_us
+from seer.prediction.scaling import Constants, Scaling, shipped_constants
+from seer.prediction.specs import GpuSpec
 
 ModelFolder = str | os.PathLike[str] | None
 
 FUSED_BANDWIDTH_SHARE = 0.85
 """The share of the measured bandwidth that a generated kernel reaches.
 
-benchmarks/compiled.py fits it to the step times that timm's authors have published.
+It comes from the compiled step times that timm's authors have published for an RTX 4090.
 """
 _ROOFLINE_ERROR = 1.0
 """The relative error of an operator that has only a roofline."""
@@ -38,6 +44,8 @@ _STREAMING_ERROR = 0.2
 """The same for an optimizer or a generated kernel, which do little but move their bytes."""
 _TRANSFER_ERROR = 0.2
 """The further error of a time that is scaled from another GPU."""
+_SCALED_ERROR = 0.1
+"""The same under fitted constants, without the part that all of a step's operations share."""
 _DEFAULT_ERROR = 0.1
 """The error of a kind of operator that had no validation rows."""
 _INTERVAL_DEVIATIONS = 3.3
@@ -62,7 +70,14 @@ class OpEstimate(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def _load_cached(path: Path, _mtime_ns: int) -> Any:
-    return store.load(path, OperatorTimeModel if path.name == times.FILE else HeuristicModel)
+    parts = {times.FILE: OperatorTimeModel, heuristic.FILE: HeuristicModel}
+    return store.load(path, parts.get(path.name, Corrections))
+
+
+def check_operator_models(folder: Path) -> None:
+    """Raise InputError if a part of the operator model in a GPU's folder is damaged."""
+    for name in (times.FILE, heuristic.FILE, corrections.FILE):
+        _load_first([folder / store.FOLDER], name)
 
 
 def _load_first(folders: Sequence[Path], name: str) -> Any:
@@ -71,9 +86,20 @@ def _load_first(folders: Sequence[Path], name: str) -> Any:
     return _load_cached(paths[0], paths[0].stat().st_mtime_ns) if paths else None
 
 
-def _peak_rates(gpu: str) -> PeakRates | None:
-    spec = registry.find_spec(gpu)
-    return PeakRates(1, spec.flops_per_us(), spec.bytes_per_us, 0) if spec else None
+def _is_same_chip(a: GpuSpec, b: GpuSpec) -> bool:
+    return a.capability == b.capability and a.flops_per_us() == b.flops_per_us()
+
+
+def _with_other_memory(
+    times_us: FloatArray, launch_us: FloatArray, matrix: np.ndarray, gpus: Sequence[GpuSpec]
+) -> FloatArray:
+    """Carry times to the same chip with other memory: what the roofline explains follows it."""
+    before, after = (
+        np.maximum(*times.roofline_parts(matrix, PeakRates(1, x.flops_per_us(), x.bytes_per_us, 0)))
+        for x in gpus
+    )
+    explained_us = np.minimum(before, times_us - launch_us)
+    return times_us + explained_us * (after / np.maximum(before, 1e-9) - 1)  # type: ignore[no-any-return]
 
 
 def _search_path(gpu: str, model: ModelFolder) -> list[Path]:
@@ -93,62 +119,78 @@ class StepPredictor:
     """The convolution, heuristic and operator models of one GPU, with a cache of their results."""
 
     def __init__(
-        self, gpu: str | None, model: ModelFolder = None, deterministic: bool = False
+        self, gpu: str | None, model: ModelFolder | Model = None, deterministic: bool = False, constants: Constants | None = None
     ) -> None:
+        """Load a GPU's models. `constants` replaces the shipped ones of the scaling."""
         self.deterministic = deterministic
-        self.model = choose_model(gpu, model, "engine")
+        folder = None if isinstance(model, Model) else model
+        self.model = model if isinstance(model, Model) else choose_model(gpu, folder, "engine")
         self.gpu = self.model.gpu
-        self.spec = registry.find_spec(self.gpu)
-        folders = _search_path(self.gpu, model)
+        self.spec = spec = registry.find_spec(self.gpu) or registry.find_spec(
+            self.model.device_name
+        )
+        folders = _search_path(self.gpu, folder)
         operator_model: OperatorTimeModel | None = _load_first(folders, times.FILE)
         if operator_model is None:
             raise InputError(f"there is no operator model in {folders[-1]}")
         self.operator_model = operator_model
         self._is_measured = operator_model.gpu == self.gpu
         self._heuristic = _load_first(folders, heuristic.FILE)
-        self._knows_defaults = default_engines.heuristic_applies(self.model, self._heuristic)
-        self._transfer_rates = (
-            None if self._is_measured else (_peak_rates(operator_model.gpu), _peak_rates(self.gpu))
-        )
-        """The peak rates of the GPU whose operators were measured, and of this one."""
+        self.knows_defaults = default_engines.heuristic_applies(self.model, self._heuristic)
+        found: Corrections | None = _load_first(folders, corrections.FILE)
+        self._corrections = found if found and found.base_gpu == operator_model.gpu else None
+        self._source = source = None if self._is_measured else reference_spec(operator_model.gpu)
+        """The GPU whose operators were measured, if that is another one."""
+        self._scaling, self.uncertainty = None, None
+        if source and spec and (self.model.basis == "spec" or not _is_same_chip(source, spec)):
+            constants = constants or shipped_constants()
+            self._scaling = Scaling.between(source, spec, constants)
+            self.uncertainty = uncertainty(source, spec, constants)
         self._defaults: dict[Conv, DefaultEngine] = {}
         self._estimates: dict[DeviceOp, OpEstimate] = {}
+
+    @property
+    def operators_from(self) -> str:
+        """The GPU on which the operators were measured, or at least calibrated."""
+        return self.gpu if self._corrections else self.operator_model.gpu
+
+    def shared_error(self, train: bool) -> float:
+        """Return the log of the factor by which a whole step may be off because it is scaled."""
+        if not self.uncertainty or (self._corrections and self.model.basis != "spec"):
+            return 0
+        return self.uncertainty.training if train else self.uncertainty.inference
 
     def caveats(self) -> list[str]:
         """Return the warnings that hold for every prediction on this GPU."""
         warnings = []
-        if self._transfer_rates:
-            how = "scaled by the GPUs' peak rates" if all(self._transfer_rates) else "unchanged"
+        if self.uncertainty and self.model.basis == "spec":
+            warnings.append(
+                f"the {self.gpu} was never measured, so its times rest on its specifications and on "
+                f"{self.uncertainty.evidence}; `seer calibrate` on that GPU measures it"
+            )
+        elif self.operators_from != self.gpu:
+            how = "scaled by the GPUs' peak rates" if self._source and self.spec else "unchanged"
             warnings.append(
                 f"no operator was measured on the {self.gpu}, so all but cuDNN's convolutions have "
                 f"the times of the {self.operator_model.gpu}, {how}; `seer operators` measures them"
             )
-        if not self._knows_defaults:
+        if self._scaling and self.spec and (rates := self.spec.assumed_rates):
+            warnings.append(
+                f"the {self.gpu} has no known rate for {' or '.join(rates)}, so that of similar "
+                "GPUs is assumed; `seer gpus --add` takes the right one"
+            )
+        if not self.knows_defaults:
             warnings.append(
                 f"the engines that cuDNN picks on the {self.gpu} are unknown, so each convolution "
-                "has the time of its fastest candidate, and PyTorch may be slower"
+                "has the time of its fastest candidate, as with cudnn.benchmark. Without that, "
+                "PyTorch may be slower"
             )
         return warnings
 
-    def _scaled_to_gpu(
-        self, times_us: FloatArray, launch_us: FloatArray, matrix: np.ndarray
-    ) -> FloatArray:
-        """Scale times from the measured GPU to this one.
-
-        Launch time stays, the part that the roofline explains scales with the roofline, and the
-        rest scales with the fp32 rate.
-        """
-        old, new = self._transfer_rates or (None, None)
-        if not old or not new:
-            return times_us
-        before, after = (np.maximum(*times.roofline_parts(matrix, rates)) for rates in (old, new))
-        launch_us = np.minimum(times_us, launch_us)
-        explained_us = np.minimum(before, times_us - launch_us)
-        other_flops = (times_us - launch_us - explained_us) * old.flops_per_us["fp32"]
-        ratio = after / np.maximum(before, 1e-9)
-        return launch_us + explained_us * ratio + other_flops / new.flops_per_us["fp32"]
-
-    def _estimate_operators(self, ops: Sequence[DeviceOp]) -> None:
+    def measured_gpu_times(
+        self, ops: Sequence[DeviceOp]
+    ) -> tuple[np.ndarray, FloatArray, FloatArray]:
+        """Return operators' features, and their times and launch times on the measured GPU."""
         model = self.operator_model
         matrix, names = feature_matrix(ops), [op.call.name for op in ops]
         modelled = np.array(list(map(model.covers, names)), dtype=bool)
@@ -158,16 +200,41 @@ class StepPredictor:
         times_us[modelled] = model.times_us(list(filter(model.covers, names)), matrix[modelled])
         floors_us = [native_floor_us(op.conv, model.rates) if op.conv else 0 for op in ops]
         times_us = np.maximum(times_us, floors_us)
-        times_us = self._scaled_to_gpu(times_us, launch_us, matrix)
-        times_us /= np.array([FUSED_BANDWIDTH_SHARE if name == FUSED else 1 for name in names])
+        return matrix, times_us, np.minimum(times_us, launch_us)
+
+    def uncorrected_times(
+        self, ops: Sequence[DeviceOp]
+    ) -> tuple[np.ndarray, FloatArray, FloatArray]:
+        """Return the same for this GPU, before any calibration."""
+        (matrix, times_us, launch_us), names = (
+            self.measured_gpu_times(ops),
+            [x.call.name for x in ops],
+        )
+        if self._scaling:
+            kernels = as_kernels(names, matrix, times_us - launch_us)
+            times_us = launch_us + self._scaling.parts_us(kernels).sum(axis=1)
+        elif self._source and self.spec:
+            times_us = _with_other_memory(times_us, launch_us, matrix, (self._source, self.spec))
+        shares = np.array([FUSED_BANDWIDTH_SHARE if name == FUSED else 1 for name in names])
+        return matrix, times_us / shares, launch_us / shares
+
+    def _estimate_operators(self, ops: Sequence[DeviceOp]) -> None:
+        if not ops:
+            return
+        model, fitted = self.operator_model, self._corrections
+        matrix, times_us, launch_us = self.uncorrected_times(ops)
+        if fitted:
+            times_us = fitted.times_us([op.call.name for op in ops], times_us, launch_us)
         if self.model.roofline:
             times_us = np.maximum(times_us, times.floors_us(matrix, self.model.roofline))
-        for op, time_us, is_modelled in zip(ops, times_us.tolist(), modelled.tolist(), strict=True):
-            kind = scored_kind(op.call.name)
+        further_error = _SCALED_ERROR if self._scaling or fitted else _TRANSFER_ERROR
+        for op, time_us in zip(ops, times_us.tolist(), strict=True):
+            kind, is_modelled = scored_kind(op.call.name), model.covers(op.call.name)
             is_streaming = op.call.name in (FUSED, *OPTIMIZER_TRAFFIC)
             error = _STREAMING_ERROR if is_streaming else _ROOFLINE_ERROR
             error = model.errors.get(kind, _DEFAULT_ERROR) if is_modelled else error
-            error = error if self._is_measured else math.hypot(error, _TRANSFER_ERROR)
+            error = error if self._is_measured else math.hypot(error, further_error)
+            error = fitted.errors.get(kind, error) if fitted and is_modelled else error
             self._estimates[op] = OpEstimate(time_us, error, is_modelled)
 
     def _estimate_cudnn_passes(self, ops: Sequence[DeviceOp]) -> None:
@@ -181,8 +248,10 @@ class StepPredictor:
         factors = self.operator_model.in_step_factors(ops, defaults).tolist()
         for op, conv, default, factor in zip(ops, convs, defaults, factors, strict=True):
             isolated = default.estimate
-            factor = factor if self._knows_defaults or self._is_measured else 1
+            factor = factor if self.knows_defaults or self._is_measured else 1
             error = (isolated.high_us - isolated.low_us) / isolated.time_us / _INTERVAL_DEVIATIONS
+            if self.model.basis == "spec" and not self.knows_defaults:
+                error = math.hypot(_DEFAULT_ERROR, _SCALED_ERROR)  # The rest is `shared_error`.
             floor_us = self.model.floor_us(cudnn_problem(conv, self.model), isolated)
             time_us = max(isolated.time_us * factor, floor_us)
             self._estimates[op] = OpEstimate(time_us, error, True, default)

@@ -14,7 +14,7 @@ SYSTEMATIC_ERROR = 0.03
 
 _QUEUE_LENGTH = 1024
 """The host stalls when it is this many launches ahead of the GPU."""
-_GAP_US = 2.7
+GAP_US = 2.7
 """The GPU's idle time for each operation: the median in data/h100, where the host was far ahead."""
 _HOST_RANGE = (0.8, 1.4)
 """The factors on the predicted host time between which 90% of the steps in data/h100 lie."""
@@ -29,7 +29,7 @@ def host_times_us(ops: Sequence[StepOp], predictor: StepPredictor) -> list[float
 
 def wall_us(ops: Sequence[StepOp], host_us: Sequence[float], device_us: Sequence[float]) -> float:
     """Return the time from one step's end to the next one's, given the times of all their calls."""
-    device_us = [time + op.calls * _GAP_US for op, time in zip(ops, device_us, strict=True)]
+    device_us = [time + op.calls * GAP_US for op, time in zip(ops, device_us, strict=True)]
     host = device = 0.0
     ends = [0.0] * _QUEUE_LENGTH
     for _ in range(2):
@@ -42,14 +42,21 @@ def wall_us(ops: Sequence[StepOp], host_us: Sequence[float], device_us: Sequence
 
 
 def wall_range_us(
-    ops: Sequence[StepOp], host_us: Sequence[float], estimates: Sequence[OpEstimate]
+    ops: Sequence[StepOp],
+    host_us: Sequence[float],
+    estimates: Sequence[OpEstimate],
+    shared_error: float = 0,
 ) -> tuple[float, float]:
-    """Return an interval for the wall time. Equal operations share their error."""
+    """Return an interval for the wall time. Equal operations share their error.
+
+    `shared_error` is the log of a further factor by which all device times may be off together.
+    """
     device_us = [op.calls * item.time_us for op, item in zip(ops, estimates, strict=True)]
     errors_us: dict[object, float] = defaultdict(float)
     for op, time_us, estimate in zip(ops, device_us, estimates, strict=True):
         errors_us[op.conv or op.device_op.call.name] += time_us * estimate.relative_error
     spread = 1 + SYSTEMATIC_ERROR + Z_90 * math.hypot(*errors_us.values()) / sum(device_us)
+    spread = math.exp(math.hypot(math.log(spread), shared_error))
     low_us, high_us = (
         wall_us(ops, [time * host for time in host_us], [time * device for time in device_us])
         for host, device in zip(_HOST_RANGE, (1 / spread, spread), strict=True)

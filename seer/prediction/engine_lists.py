@@ -34,7 +34,6 @@ class ListedEngine(NamedTuple):
     name: str
     workspace_bytes: int
     max_workspace_bytes: int
-    notes: tuple[str, ...]
 
 
 def file_name(capability: tuple[int, ...], cudnn_version: str) -> str:
@@ -68,6 +67,10 @@ class EngineLists:
         """Return whether cuDNN listed an engine for any problem, with whatever knobs."""
         return f"{pass_} {engine_of(name)}" in self._notes
 
+    def notes(self, pass_: str, name: str) -> tuple[str, ...]:
+        """Return cuDNN's notes on an engine that it listed."""
+        return self._notes[f"{pass_} {engine_of(name)}"]
+
     def is_likely_supported(self, features: NDArray[np.float32], name: str) -> bool:
         """Return whether a problem is within the range for which cuDNN listed an engine's variant."""
         pass_ = PASSES[int(features[COLUMN["pass"]])]
@@ -81,22 +84,19 @@ class EngineLists:
         passes = features[:, COLUMN["pass"]].astype(int).tolist()
         leaves = self._forest.sums(features, range(len(features)), passes)
         lists = []
-        for row, pass_, leaf in zip(features, passes, leaves, strict=True):
-            listed = self._list(round(leaf), PASSES[pass_], float(row[COLUMN["bytes"]]))
+        for row, leaf in zip(features, leaves, strict=True):
+            listed = self._list(round(leaf), float(row[COLUMN["bytes"]]))
             likely = [engine for engine in listed if self.is_likely_supported(row, engine.name)]
             lists.append((likely or listed)[:LIST_LENGTH])
         return lists
 
-    def _list(self, leaf: int, pass_: str, tensor_bytes: float) -> list[ListedEngine]:
+    def _list(self, leaf: int, tensor_bytes: float) -> list[ListedEngine]:
         rows = slice(self._ends[leaf] - self._lengths[leaf], self._ends[leaf])
         levels = self._levels[:, rows].T.astype(float)
         shares = (levels > 0) * 2 ** ((levels - WORKSPACE_OF_TENSORS) / WORKSPACE_STEPS)
         sizes = np.ceil(tensor_bytes * shares).astype(np.int64).tolist()
         names = (self._names[entry] for entry in self._entries[rows].tolist())
-        return [
-            ListedEngine(name, likely, most, self._notes[f"{pass_} {engine_of(name)}"])
-            for name, (likely, most) in zip(names, sizes, strict=True)
-        ]
+        return [ListedEngine(name, *size) for name, size in zip(names, sizes, strict=True)]
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,35 +1,64 @@
-"""Estimate a GPU that nobody has measured, by scaling a trained model by published peak rates."""
+"""Estimate a GPU that nobody has measured, by scaling a trained model by its specifications."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from seer.core.problem import DTYPES
+from seer.prediction import scaling
 from seer.prediction.model import StoredModel
-from seer.prediction.registry import FORMAT, find_spec
+from seer.prediction.registry import FORMAT, SCALED_FORMAT, find_spec
+from seer.prediction.scaling import Constants, Scaling, shipped_constants
 from seer.prediction.specs import GpuSpec, shipped_specs
 from seer.prediction.transfer import Scale
 
-EFFICIENCY = 1.2
-"""GPUs before Hopper reach this many times Hopper's fraction of their peak FLOP rate."""
 WIDE_INTERVAL = (0.62, 3.49)
-"""The 5th and 95th percentile of measured time over estimated time.
+"""The interval of a model from timings, on problems unlike them. It allows for a host's overhead,
+as NeuSight's timings (github.com/sitar-lab/NeuSight) have it."""
 
-Both constants are fitted to NeuSight's timings of the A100, V100 and P100
-(github.com/sitar-lab/NeuSight), by benchmarks/other_cards.py.
-"""
-
-_HOPPER = (9, 0)
-_REST_POWER = 1 / 3
-"""Time that is neither arithmetic nor traffic scales by this power of the two factors' product."""
+_SAME_ARCHITECTURE_ERROR = 0.12
+_UNCHECKED_ERROR = 0.2
+"""A further error where a rate is unknown, or no public timing is of such an architecture."""
+_POWER_DOUBT = 0.5
+"""The error of what the power limit is assumed to cost, as a share of that cost."""
 
 
-def _scale_between(source: GpuSpec, target: GpuSpec) -> Scale:
-    """Return the factors that turn the source GPU's times into the target's."""
-    efficiency = EFFICIENCY ** ((target.capability < _HOPPER) - (source.capability < _HOPPER))
-    source_flops, target_flops = source.flops_per_us(), target.flops_per_us()
-    compute = {name: source_flops[name] / target_flops[name] / efficiency for name in DTYPES}
-    memory = source.bandwidth_gb_s / target.bandwidth_gb_s
-    return Scale(compute, memory, 1, (compute["fp32"] * memory) ** _REST_POWER)
+class Uncertainty(NamedTuple):
+    """What an estimate rests on, and the half-widths that this adds to logarithmic intervals."""
+
+    evidence: str
+    convolution: float
+    inference: float
+    training: float
+
+
+def uncertainty(source: GpuSpec, target: GpuSpec, constants: Constants) -> Uncertainty:
+    """Return how far a time may be off because it is scaled from one GPU to another."""
+    errors, further = constants["errors"], [_UNCHECKED_ERROR] * bool(target.assumed_rates)
+    timed = [spec for spec in shipped_specs() if spec.gpu in constants["gpus"]]
+    if target.capability == source.capability:
+        like, evidence = [source], f"the {source.gpu}, whose architecture it has"
+        layer, *steps = [_SAME_ARCHITECTURE_ERROR] * 3
+    elif target in timed:
+        like, evidence = [target], "public timings of whole networks on it"
+        layer, *steps = errors["convolution"], *errors["same_gpu"]
+    elif scaling.GDDR in scaling.groups_of(target.capability):
+        like, evidence = timed, "public timings of whole networks on GeForce cards"
+        layer, *steps = errors["convolution"], *errors["other_gpu"]
+        further += [_UNCHECKED_ERROR] * all(x.capability != target.capability for x in timed)
+    else:
+        like, evidence = [source], f"the {source.gpu}, of another architecture"
+        layer, *steps = errors["convolution"], *errors["other_gpu"]
+        further.append(_UNCHECKED_ERROR)
+    share = scaling.sustained_share(target, "fp16")
+    costs = (abs(math.log(share / scaling.sustained_share(spec, "fp16"))) for spec in like)
+    further.append(_POWER_DOUBT * min(costs, default=0))
+    return Uncertainty(evidence, *(math.hypot(error, *further) for error in (layer, *steps)))
+
+
+def reference_spec(name: str) -> GpuSpec | None:
+    """Return a measured GPU's specifications. A user's entry for it must not move other GPUs."""
+    return find_spec(name, shipped_specs()) or find_spec(name)
 
 
 def _peaks(metadata: Mapping[str, Any], spec: GpuSpec | None) -> dict[str, Any]:
@@ -39,13 +68,15 @@ def _peaks(metadata: Mapping[str, Any], spec: GpuSpec | None) -> dict[str, Any]:
     return {"flops_per_us": spec.flops_per_us(), "bytes_per_us": spec.bytes_per_us}
 
 
-def from_spec(base: StoredModel, target: GpuSpec | None) -> StoredModel:
-    """Return the base model with a transfer to the target GPU.
+def from_spec(
+    base: StoredModel, target: GpuSpec | None, constants: Constants | None = None
+) -> StoredModel:
+    """Return the base model with a transfer to the target GPU, by default with shipped constants.
 
-    If either GPU's rates are unknown, the times stay as they are.
+    If either GPU's rates are unknown, the times stay as they are. A GPU of the base's architecture
+    keeps its engines.
     """
-    name = base.metadata["device_name"]
-    source = find_spec(name, shipped_specs()) or find_spec(name)
+    source = reference_spec(base.metadata["device_name"])
     metadata = {
         **base.metadata,
         "format": FORMAT,
@@ -63,14 +94,9 @@ def from_spec(base: StoredModel, target: GpuSpec | None) -> StoredModel:
             "capability": target.capability,
             "memory_bytes": int(target.memory_gib * 2**30),
         }
-    scale = (
-        _scale_between(source, target)
-        if source and target
-        else Scale(dict.fromkeys(DTYPES, 1), 1, 1, 1)
-    )
     metadata["transfer"] = {
         "peaks": _peaks(base.metadata, source),
-        "scale": scale._asdict(),
+        "scale": Scale(dict.fromkeys(DTYPES, 1), 1, 1, 1)._asdict(),
         "dtypes": DTYPES if tuple(metadata["capability"]) >= (8, 0) else ("fp32", "fp16"),
         "wide_interval": WIDE_INTERVAL,
         "best_only": False,
@@ -79,4 +105,13 @@ def from_spec(base: StoredModel, target: GpuSpec | None) -> StoredModel:
         "seen": [],
         "interval": (0, 0),
     }
+    if source and target:
+        constants = constants or shipped_constants()
+        error = uncertainty(source, target, constants).convolution
+        metadata["format"] = SCALED_FORMAT
+        metadata["transfer"] |= {
+            "scaling": Scaling.between(source, target, constants).to_json(),
+            "wide_interval": (math.exp(-error), math.exp(error)),
+            "engines": source.capability == target.capability,
+        }
     return StoredModel(metadata, base.arrays)

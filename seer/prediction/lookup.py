@@ -10,8 +10,8 @@ from seer.core.errors import InputError, SeerError, quoted
 from seer.cuda.gpus import driver_cuda_major, visible_gpus
 from seer.prediction import registry, user_models
 from seer.prediction.from_specs import from_spec
-from seer.prediction.model import Model, Target, load_model, read_model
-from seer.prediction.nearest import nearest_folder
+from seer.prediction.model import Model, StoredModel, Target, load_model, read_model
+from seer.prediction.nearest import nearest_folder, proposing_for, with_listed_engines
 from seer.prediction.registry import METADATA_FILE, find_spec, is_model_of, known_gpus
 from seer.prediction.specs import GpuSpec
 
@@ -52,24 +52,31 @@ def choose_engine_model(
     """
     local = visible_gpus() if gpu is None and folder is None else []
     if local and (version := cudnn_version or _installed_cudnn()):
-        return nearest_model(Target(local[0].name, local[0].capability, version))
-    model = choose_model(gpu, folder, "engine", cudnn_version)
+        target = Target(local[0].name, local[0].capability, version)
+        nearest, spec = nearest_model(target), find_spec(target.gpu)
+        if not spec or nearest.capability[0] == target.capability[0]:
+            return nearest
+        estimated = with_listed_engines(choose_model(spec.gpu, None), version)
+        return estimated.for_target(target) if estimated.engines else nearest
+    chosen = choose_model(gpu, folder, "engine", cudnn_version)
+    model = with_listed_engines(chosen, cudnn_version)
     if not model.engines:
         return model
     if not cudnn_version and may_start_cuda:
         installed = _installed_cudnn()
         differs = installed not in (None, model.cudnn_version)
         if differs and _is_installed(model.gpu, model.device_name):
-            cudnn_version = installed
+            cudnn_version, model = installed, with_listed_engines(chosen, installed)
     if cudnn_version in (None, model.cudnn_version):
         return model
     target = Target(model.gpu, model.capability, str(cudnn_version))
-    return nearest_model(target) if folder is None else model.for_target(target)
+    is_measured = folder is None and model.basis != "spec"
+    return nearest_model(target) if is_measured else model.for_target(target)
 
 
 def nearest_model(target: Target) -> Model:
     """Return the model with engines that was measured on a target, or the nearest, to propose."""
-    return _load_cached(_nearest_folder(target, user_models.stamp())).for_target(target)
+    return proposing_for(_load_cached(_nearest_folder(target, user_models.stamp())), target)
 
 
 @functools.lru_cache(maxsize=16)
@@ -133,9 +140,14 @@ def _preferred_model(
     raise registry.unknown_gpu(gpu)
 
 
+@functools.cache
+def _reference() -> StoredModel:
+    return read_model(registry.find_model(registry.REFERENCE_GPU))
+
+
 @functools.lru_cache(maxsize=8)
 def _model_from_spec(spec: GpuSpec) -> Model:
-    return Model(*from_spec(read_model(registry.find_model(registry.REFERENCE_GPU)), spec))
+    return Model(*from_spec(_reference(), spec))
 
 
 def _installed_cudnn() -> str | None:

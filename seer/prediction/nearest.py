@@ -2,8 +2,10 @@
 
 Most engines keep their names from one version of cuDNN 9 to the next, and many exist on several
 GPUs. Their times do not carry over, so such a model's ranking is only a list of engines to time.
+On another architecture, that list is made of the engines which a survey found there.
 """
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,11 @@ from typing import Any
 from seer.core.errors import InputError
 from seer.core.gpu_names import chip_of
 from seer.prediction import registry
+from seer.prediction.engine_lists import nearest_lists
 from seer.prediction.errata import version_number
-from seer.prediction.model import Target, reporting_model_damage
+from seer.prediction.estimates import no_transfer
+from seer.prediction.listed_engines import ListedEngines
+from seer.prediction.model import Model, Target, reporting_model_damage
 
 
 def nearest_folder(target: Target) -> Path:
@@ -40,6 +45,41 @@ def nearest_folder(target: Target) -> Path:
     if not models:
         raise InputError("there is no model that ranks engines")
     return min(models, key=distance)
+
+
+def proposing_for(model: Model, target: Target) -> Model:
+    """Return a measured model as it proposes engines for a target, whose GPU will time them."""
+    model = model.for_target(target)
+    if not model.engines or model.capability[0] == target.capability[0]:
+        return model
+    lists = nearest_lists(target.capability, target.cudnn_version)
+    own = nearest_lists(model.capability, model.cudnn_version)
+    if not lists or not own:
+        return model
+
+    def is_omitted(pass_: str, name: str) -> bool:
+        """Return whether a survey hides an engine even on the measured GPU, as it does FFTs."""
+        return not own.has_engine(pass_, name)
+
+    model, tensor_core = copy.copy(model), model.kernel_model.catalog.tensor_core
+    model.engines = ListedEngines(
+        lists, model.require_engines(), tensor_core, no_transfer, is_omitted
+    )
+    return model
+
+
+def with_listed_engines(model: Model, cudnn_version: str | None) -> Model:
+    """Return a transferred model without engines with those of a survey, if there is one."""
+    transfer = model.transfer
+    if model.engines or not transfer or not transfer.source_engines:
+        return model
+    base = model.trained_on.get("base", {})
+    if not (lists := nearest_lists(model.capability, cudnn_version or base.get("cudnn_version"))):
+        return model
+    model, tensor_core = copy.copy(model), model.kernel_model.catalog.tensor_core
+    model.engines = ListedEngines(lists, transfer.source_engines, tensor_core, transfer.apply)
+    model.cudnn_version, model.basis = lists.cudnn_version, "spec"
+    return model
 
 
 def _with_engines(models: Mapping[Path, dict[str, Any]]) -> dict[Path, dict[str, Any]]:

@@ -18,6 +18,8 @@ TRAINED_FORMAT = 2
 """The format of a trained model, and the oldest that any release has written."""
 SWEEP_FORMAT = 4
 """The format of a model of a user's own kernels, which `seer.sweep` reads."""
+SCALED_FORMAT = 5
+"""The format of a model whose transfer starts from a scaling by specifications."""
 REFERENCE_GPU = "H100"
 """The GPU whose model the others start from."""
 METADATA_FILE = "model.json"
@@ -48,8 +50,8 @@ def read_metadata(folder: Path) -> dict[str, Any]:
         or metadata["format"] < 1
     ):
         raise InputError(f"{path} is damaged: it has no format version")
-    if metadata["format"] > SWEEP_FORMAT:
-        raise newer_format(path, "model", metadata["format"], SWEEP_FORMAT)
+    if metadata["format"] > SCALED_FORMAT:
+        raise newer_format(path, "model", metadata["format"], SCALED_FORMAT)
     if metadata["format"] < TRAINED_FORMAT:
         raise InputError(
             f"{path} has model format {metadata['format']}, which seer no longer reads: run "

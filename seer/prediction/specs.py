@@ -71,11 +71,19 @@ class GpuSpec(NamedTuple):
         rates = _RATES if self.capability >= (8, 0) else _RATES[:1]
         return [name.removesuffix("_tflops") for name in rates if not getattr(self, name)]
 
+    @property
+    def tensor_core_dtypes(self) -> tuple[str, ...]:
+        if self.capability >= (8, 0):
+            return "tf32", "fp16", "bf16"
+        return ("fp16", "bf16") if self.fp16_tflops else ()
+
     def similar(self, *figures: str) -> list["GpuSpec"]:
         """Return the shipped GPUs that have these figures and are the most like this one."""
 
         def distance(other: GpuSpec) -> tuple[int, ...]:
-            major, minor = (abs(a - b) for a, b in zip(self.capability, other.capability, strict=True))
+            major, minor = (
+                abs(a - b) for a, b in zip(self.capability, other.capability, strict=True)
+            )
             return major, minor, _is_geforce(self) != _is_geforce(other)
 
         known = [spec for spec in shipped_specs() if all(getattr(spec, name) for name in figures)]

@@ -1,8 +1,8 @@
 """Transfer a trained model's times from its source GPU to a target GPU.
 
-Each time is decomposed into arithmetic and memory traffic at the source GPU's peak rates, launch
-latency, and the rest. Each component is scaled by its own factor. If there are timings of the
-target GPU, gradient-boosted trees correct the residual.
+Each time is decomposed into arithmetic, memory traffic, launch latency and the rest. Where both
+GPUs' specifications are known, `scaling` carries these over. If there are timings of the target
+GPU, each component then gets a factor, and gradient-boosted trees correct the residual.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from seer.core.candidates import ALGORITHMS, BEST, level_of, parse_engine
 from seer.core.problem import DTYPES
-from seer.prediction.engines import EngineModel
+from seer.prediction.engines import EVERY_VARIANT, EngineModel
 from seer.prediction.estimates import Estimate
 from seer.prediction.features import COLUMN
 from seer.prediction.forest import FOREST_ARRAYS, Forest
 from seer.prediction.geometry import FloatArray
 from seer.prediction.regions import Region
+from seer.prediction.scaling import Kernels, Scaling, convolution_traits
 
 ARRAY_PREFIX = "transfer_"
 EXTRA_TREE_INPUTS = 13
@@ -57,7 +58,7 @@ class Scale(NamedTuple):
 
 
 class TimeComponents(NamedTuple):
-    """The source GPU's predicted times for some (problem, candidate) pairs, decomposed."""
+    """The predicted times of some (problem, candidate) pairs, decomposed, before any factor."""
 
     parts: FloatArray
     """A row per call: the time of arithmetic, of memory traffic, of launching, and the rest."""
@@ -88,6 +89,14 @@ def with_best(
     ]
 
 
+def fastest_engines(engines: EngineModel, features: NDArray[np.float32]) -> list[list[Estimate]]:
+    """Return each problem's fastest engine, or none if no engine's workspace fits."""
+    return [
+        sorted(group or engines.propose(features[[row]], EVERY_VARIANT)[0])[:1]
+        for row, group in enumerate(engines.propose(features, _SHORTLIST_SIZE))
+    ]
+
+
 def kind_of(candidate: str) -> str:
     """Return `best` for that pseudo-candidate, and the level of any other."""
     return BEST if candidate == BEST else level_of(candidate)
@@ -100,26 +109,43 @@ def _candidate_id(estimate: Estimate) -> int:
     return 1000 if estimate.candidate == BEST else parse_engine(estimate.candidate).number
 
 
+def as_kernels(
+    features: NDArray[Any], time_us: FloatArray, uses_tensor_cores: NDArray[np.bool_]
+) -> Kernels:
+    """Describe calls for `scaling`, with a row of features for each. Their caches are warm."""
+    size, flops, precision = (
+        features[:, COLUMN[name]].astype(float) for name in ("bytes", "flops", "precision")
+    )
+    rate_dtypes = (precision * uses_tensor_cores).astype(np.intp)
+    work_us = time_us - np.minimum(_LAUNCH_US, time_us / 2)
+    return Kernels(work_us, size, 0 * size, flops, rate_dtypes, convolution_traits(features))
+
+
 def decompose(
-    peaks: Mapping[str, Any],
+    stored: Mapping[str, Any],
     tensor_core: NDArray[np.bool_],
     features: NDArray[np.float32],
     estimates: Sequence[list[Estimate]],
 ) -> TimeComponents:
-    """Decompose each estimate's time. `tensor_core` marks the variants that use tensor cores."""
+    """Decompose each estimate's time, and scale the components if the `stored` transfer does.
+
+    `tensor_core` marks the variants that use tensor cores.
+    """
     flat = [estimate for group in estimates for estimate in group]
     rows = np.repeat(np.arange(len(estimates)), [len(group) for group in estimates])
     row_features = features[rows].astype(float)
     time, low, high = np.array([estimate[:3] for estimate in flat]).reshape(-1, 3).T
     uses_tensor_cores = tensor_core[[estimate.variant_index for estimate in flat]]
-    rate_dtypes = (row_features[:, COLUMN["precision"]] * uses_tensor_cores).astype(np.intp)
-    rates = np.take([peaks["flops_per_us"][name] for name in DTYPES], rate_dtypes)
-    work = row_features[:, COLUMN["flops"]] / rates
-    traffic = row_features[:, COLUMN["bytes"]] / peaks["bytes_per_us"]
-    start = np.minimum(_LAUNCH_US, time / 2)
-    # FFT and Winograd do less arithmetic than a direct convolution, and caches beat DRAM.
-    share = np.minimum((time - start) / (work + traffic), 1)
-    rest = np.maximum(time - start - work - traffic, 0)
+    kernels = as_kernels(row_features, time, uses_tensor_cores)
+    if "scaling" in stored:
+        traffic, work, rest = Scaling.from_json(stored["scaling"]).parts_us(kernels).T
+    else:
+        rates = [stored["peaks"]["flops_per_us"][name] for name in DTYPES]
+        work = kernels.flops / np.take(rates, kernels.rate_dtypes)
+        traffic = kernels.bytes / stored["peaks"]["bytes_per_us"]
+        rest = np.maximum(kernels.time_us - work - traffic, 0)
+        # FFT and Winograd do less arithmetic than a direct convolution, and caches beat DRAM.
+        work, traffic = np.minimum(kernels.time_us / (work + traffic), 1) * (work, traffic)
 
     algorithm_us = np.full((len(estimates), _MAX_ALGORITHMS), np.nan)
     for row, estimate in zip(rows, flat, strict=True):
@@ -131,8 +157,8 @@ def decompose(
         np.nan_to_num(np.log(algorithm_us[rows] / time[:, None]), nan=_ABSENT),
     )
     return TimeComponents(
-        parts=np.column_stack([work * share, traffic * share, start, rest]),
-        rate_dtypes=rate_dtypes,
+        parts=np.column_stack([work, traffic, time - kernels.time_us, rest]),
+        rate_dtypes=kernels.rate_dtypes,
         log_widths=np.log(high / low),
         tree_inputs=np.column_stack([row_features, *extra_inputs]).astype(np.float32),
     )
@@ -155,12 +181,14 @@ class Transfer:
         """
         self.best_only = bool(metadata["best_only"])
         self.has_engines = bool(metadata["engines"])
-        self._engines, self._tensor_core = engines, tensor_core
-        self._peaks, self._scale = metadata["peaks"], Scale(**metadata["scale"])
+        self.source_engines, self._tensor_core = engines, tensor_core
+        self._stored, self._scale = metadata, Scale(**metadata["scale"])
+        self._is_scaled = bool("scaling" in metadata and Scaling.from_json(metadata["scaling"]))
+        peaks = metadata["peaks"]
         self.dtypes = tuple(metadata["dtypes"])
         self._wide_interval = low, high = tuple(map(float, metadata["wide_interval"]))
-        numbers = [*self._scale[1:4], low, high, self._peaks["bytes_per_us"]]
-        for by_dtype in self._scale.compute, self._peaks["flops_per_us"]:
+        numbers = [*self._scale[1:4], low, high, peaks["bytes_per_us"]]
+        for by_dtype in self._scale.compute, peaks["flops_per_us"]:
             numbers += [by_dtype[name] for name in DTYPES]
         if not all(0 < number < 1e12 for number in (*numbers, self._scale.overhead_us + 1)):
             raise ValueError("its factors are not positive numbers")
@@ -182,8 +210,14 @@ class Transfer:
         """Transfer algorithms' estimates or, if the timings named no candidates, only `best`."""
         if not self.best_only:
             return self.apply(features, estimates)
-        transferred = self.apply(features, with_best(self._engines, features, estimates))
+        transferred = self.apply(features, with_best(self.source_engines, features, estimates))
         return [group[-1:] for group in transferred]
+
+    def fastest(self, features: NDArray[np.float32]) -> list[list[Estimate]]:
+        """Estimate each problem's fastest engine, under the name that it has on the source GPU."""
+        if not self.source_engines:
+            return [[] for _ in features]
+        return self.apply(features, fastest_engines(self.source_engines, features))
 
     def apply(
         self, features: NDArray[np.float32], estimates: list[list[Estimate]]
@@ -205,13 +239,16 @@ class Transfer:
             ],
             dtype=bool,
         )
-        components = decompose(self._peaks, self._tensor_core, features, estimates)
+        components = decompose(self._stored, self._tensor_core, features, estimates)
         times = self._scale.times(components)
         if self._forest and (rows := familiar.nonzero()[0].tolist()):
             sums = self._forest.sums(components.tree_inputs, rows, [0] * len(rows))
             times[rows] *= np.exp(np.clip(sums, -_MAX_LOGARITHM, _MAX_LOGARITHM))
         narrow = np.exp(np.outer(components.spreads(self._scale), self._interval))
         wide = np.exp(np.outer(components.log_widths, (-0.25, 0.25))) * self._wide_interval
+        if self._is_scaled:  # The source's error and the scaling's are independent.
+            own = components.log_widths[:, None] / 2
+            wide = np.exp(np.hypot(own, np.log(self._wide_interval)) * (-1, 1))
         ends = times[:, None] * np.where(familiar[:, None], narrow, wide)
         results = zip(times.tolist(), ends.tolist(), familiar.tolist(), strict=True)
         return [

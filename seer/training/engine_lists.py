@@ -107,10 +107,18 @@ def _fit(tables: Sequence[Any], provenance: dict[str, Any]) -> dict[str, NDArray
     trees, leaves, variants = [], list[list[tuple[str, int, int]]](), defaultdict(list)
     for number, pass_ in enumerate(PASSES):
         if not len(taken := np.flatnonzero(features[:, COLUMN["pass"]] == number)):
-            raise InputError(f"the survey of {provenance['gpu']} has no problem of the pass {pass_}")
-        of_pass, matrix = [lists[i] for i in taken], features[taken][:, [COLUMN[n] for n in _FEATURES]]
+            raise InputError(
+                f"the survey of {provenance['gpu']} has no problem of the pass {pass_}"
+            )
+        of_pass, matrix = (
+            [lists[i] for i in taken],
+            features[taken][:, [COLUMN[n] for n in _FEATURES]],
+        )
         tree = sklearn_tree.DecisionTreeRegressor(
-            min_samples_leaf=_MIN_LEAF, max_depth=40, min_impurity_decrease=1 / len(taken), random_state=0
+            min_samples_leaf=_MIN_LEAF,
+            max_depth=40,
+            min_impurity_decrease=1 / len(taken),
+            random_state=0,
         ).fit(matrix, _targets(of_pass))
         reached, outputs = tree.apply(matrix), np.zeros(tree.tree_.node_count)
         for node in np.unique(reached):

@@ -9,6 +9,7 @@ from seer.network.operators.heuristic import EngineProbability, HeuristicModel
 from seer.prediction.estimates import Estimate, RankedEstimates
 from seer.prediction.model import Model
 from seer.prediction.ranking import Constraints, estimate_candidates
+from seer.prediction.screening import screen
 
 _PLAUSIBLE = 0.15
 """An engine with at least this probability may be warned of."""
@@ -72,6 +73,21 @@ def rank_candidates(
     return [it._replace(estimates=list(filter(query.met_by, it.estimates))) for it in rankings]
 
 
+def _fastest_candidates(model: Model, problems: Sequence[Conv]) -> list[RankedEstimates]:
+    """Rank each problem's candidates or, where a transfer has no timings, its fastest engine."""
+    if model.engines or not model.transfer or not problems:
+        return rank_candidates(model, problems)
+    scaled = screen(
+        model, [cudnn_problem(conv, model) for conv in problems], model.transfer.fastest
+    )
+    if model.basis == "spec":
+        return scaled
+    return [
+        timed if any(not estimate.unfamiliar for estimate in timed.estimates) else other
+        for timed, other in zip(rank_candidates(model, problems), scaled, strict=True)
+    ]
+
+
 def predict_defaults(
     model: Model,
     heuristic: HeuristicModel | None,
@@ -95,7 +111,7 @@ def predict_defaults(
                 slowest = max(contenders, key=lambda item: item.time_us, default=None)
                 defaults[problem] = DefaultEngine(*expected, ranking.extrapolated, slowest)
     unknown = [problem for problem in problems if problem not in defaults]
-    rankings = rank_candidates(model, unknown, deterministic)
+    rankings = _fastest_candidates(model, unknown, deterministic)
     for problem, ranking in zip(unknown, rankings, strict=True):
         if not (estimates := ranking.estimates or list(ranking.barred)):
             raise InputError(

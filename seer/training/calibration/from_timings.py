@@ -24,7 +24,7 @@ from seer.prediction import transfer
 from seer.prediction.estimates import Estimate
 from seer.prediction.features import COLUMN, feature_matrix
 from seer.prediction.forest import Forest, pack
-from seer.prediction.from_specs import from_spec
+from seer.prediction.from_specs import WIDE_INTERVAL, from_spec
 from seer.prediction.geometry import FloatArray
 from seer.prediction.model import Model, StoredModel
 from seer.prediction.registry import find_spec
@@ -115,12 +115,12 @@ def _estimate_batches(
 
 
 def _base_predictions(
-    base: Model, peaks: dict[str, Any], rows: Sequence[ConvTiming]
+    base: Model, stored: dict[str, Any], rows: Sequence[ConvTiming]
 ) -> _BasePredictions:
     kept, parts = [], []
     for features, estimates, known in _estimate_batches(base, rows):
         components = transfer.decompose(
-            peaks, base.kernel_model.catalog.tensor_core, features, estimates
+            stored, base.kernel_model.catalog.tensor_core, features, estimates
         )
         parts.append(select_rows(components, [index for index, _ in known]))
         kept += [row for _, row in known]
@@ -167,14 +167,14 @@ def _usable_predictions(
     base: StoredModel, spec_model: StoredModel, timings: ConvTimings, warn: Callable[[str], None]
 ) -> _BasePredictions:
     """Predict the timings with the base, warning of the rows that cannot be used as they are."""
-    model, peaks = Model(*base), spec_model.metadata["transfer"]["peaks"]
+    model, stored = Model(*base), spec_model.metadata["transfer"]
     has_tf32 = "tf32" in spec_model.metadata["transfer"]["dtypes"]
     rows = [row._replace(conv=with_resolved_dtype(row.conv, has_tf32)) for row in timings.rows]
     if lacking := {row.conv.dtype for row in rows} - set(spec_model.metadata["transfer"]["dtypes"]):
         raise InputError(
             f"the {spec_model.metadata['gpu']} has no {min(lacking)}, and some rows are in it"
         )
-    predictions = _base_predictions(model, peaks, rows)
+    predictions = _base_predictions(model, stored, rows)
     if count := _count_engines(rows):
         same = tuple(spec_model.metadata["capability"]) == tuple(base.metadata["capability"])
         same &= timings.cudnn_version in (None, model.cudnn_version)
@@ -184,7 +184,7 @@ def _usable_predictions(
                 "so only each problem's best time is used; `seer calibrate` on the GPU learns them"
             )
             rows = _without_engines(rows)
-            predictions = _base_predictions(model, peaks, rows)
+            predictions = _base_predictions(model, stored, rows)
         elif timings.cudnn_version is None:
             warn(f"by their engines' names, the timings are taken as cuDNN {model.cudnn_version}'s")
     if lost := len(rows) - len(predictions.rows):
@@ -271,7 +271,7 @@ def fit_transfer(
     }
     metadata["algorithms"] = metadata["algorithms"] | measured
     metadata["transfer"] |= {"scale": fit.scale._asdict(), "engines": "engine" in kinds}
-    metadata["transfer"]["best_only"] = kinds == {BEST}
+    metadata["transfer"] |= {"best_only": kinds == {BEST}, "wide_interval": WIDE_INTERVAL}
     trees = {}
     if fit.interval:
         metadata["transfer"] |= {"interval": fit.interval, **familiar}

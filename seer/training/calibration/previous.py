@@ -57,7 +57,8 @@ def _active_model(gpu: str, new: Metadata) -> ActiveModel | None:
         return ActiveModel(f"the model in {folder}", stored, engines)
     if not models and (spec := registry.find_spec(gpu)):
         stored = from_spec(read_model(registry.find_model(registry.REFERENCE_GPU)), spec)
-        return ActiveModel(f"the estimate from the {spec.gpu}'s specifications", stored, None)
+        engines = stored if has_engines_of(stored.metadata, new) else None
+        return ActiveModel(f"the estimate from the {spec.gpu}'s specifications", stored, engines)
     return None
 
 

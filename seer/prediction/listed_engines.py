@@ -1,0 +1,150 @@
+"""Estimate the engines of an architecture that was surveyed, but on which nothing was timed.
+
+The names are those of `engine_lists`, in cuDNN's order. The first gets the time of the measured
+GPU's fastest engine. One that this GPU runs too, and runs clearly slower, is moved back by that.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seer.core.candidates import parse_engine
+from seer.core.problem import PASSES
+from seer.prediction.engine_lists import LIST_LENGTH, EngineLists, ListedEngine
+from seer.prediction.engines import SHORTLIST_SIZE, EngineModel
+from seer.prediction.estimates import Estimate, TimeTransfer
+from seer.prediction.features import COLUMN
+from seer.prediction.transfer import fastest_engines
+
+_RANK_POWER = 0.1
+"""A time grows by this power of the engine's place in cuDNN's list."""
+_OLDER_TENSOR_CORES = 1.6
+"""The H100 reaches about 60% of its peak with the instructions of earlier GPUs."""
+_FURTHER_ENGINES = 3
+"""This many of the measured GPU's picks join the list, after cuDNN's first."""
+_SLOW_ENGINE = 1.5
+"""A factor on the interval's upper end, since the fastest engine may not be in the list."""
+_WORKSPACE_MARGIN, _WORKSPACE_SLACK = 2, 1 << 20
+
+
+class ListedEngines(EngineModel):
+    """The `engine` level of a surveyed architecture. It shares only the public methods."""
+
+    def __init__(
+        self,
+        lists: EngineLists,
+        measured: EngineModel,
+        tensor_core: NDArray[np.bool_],
+        transfer: TimeTransfer,
+        may_exist: Callable[[str, str], bool] = lambda pass_, name: False,
+    ) -> None:
+        """`may_exist` admits further engines of the measured GPU, by their pass and name."""
+        self._lists, self._measured, self._tensor_core = lists, measured, tensor_core
+        self._transfer, self._may_exist = transfer, may_exist
+
+    def propose(
+        self,
+        features: NDArray[np.float32],
+        top_k: int = SHORTLIST_SIZE,
+        deterministic: bool = False,
+    ) -> list[list[Estimate]]:
+        """Estimate the head of cuDNN's list, and the measured GPU's picks that exist here too."""
+        lists = self._lists.predict(features)
+        places = []
+        picks = self._measured.propose(features, top_k, deterministic)
+        for row, listed, picked in zip(features, lists, picks, strict=True):
+            pass_ = PASSES[int(row[COLUMN["pass"]])]
+            further = [
+                name
+                for name in (estimate.candidate for estimate in sorted(picked))
+                if self._lists.is_likely_supported(row, name) or self._may_exist(pass_, name)
+            ]
+            places.append(
+                {name: 2 + i for i, name in enumerate(further[:_FURTHER_ENGINES])}
+                | {engine.name: 1 + i for i, engine in enumerate(listed)}
+            )
+        return self._estimate(features, lists, places)
+
+    def named(
+        self, features: NDArray[np.float32], names: Sequence[Sequence[str]]
+    ) -> list[list[Estimate]]:
+        """Estimate those of each problem's named engines that the architecture has."""
+        results = self.propose(features)
+        places = [
+            {
+                name: LIST_LENGTH + 1
+                for name in wanted
+                if self._lists.has_engine(PASSES[int(row[COLUMN["pass"]])], name)
+                and all(name != estimate.candidate for estimate in proposed)
+            }
+            for row, wanted, proposed in zip(features, names, results, strict=True)
+        ]
+        others = self._estimate(features, self._lists.predict(features), places)
+        return [
+            [estimate for estimate in (*proposed, *rest) if estimate.candidate in wanted]
+            for proposed, rest, wanted in zip(results, others, names, strict=True)
+        ]
+
+    def _estimate(
+        self,
+        features: NDArray[np.float32],
+        lists: Sequence[Sequence[ListedEngine]],
+        places: Sequence[dict[str, int]],
+    ) -> list[list[Estimate]]:
+        """Estimate each problem's engines, which `places` gives with their places in the list."""
+        timed = self._measured.named(features, list(map(list, places)))
+        estimates = []
+        for row, listed, names, best, same in zip(
+            features, lists, places, fastest_engines(self._measured, features), timed, strict=True
+        ):
+            by_name = {estimate.candidate: estimate for estimate in same}
+            estimates.append(
+                [
+                    self._on_measured_gpu(row, name, listed, fastest, by_name.get(name))
+                    for fastest in best
+                    for name in names
+                ]
+            )
+        return [
+            [_slower(estimate, names[estimate.candidate] ** _RANK_POWER) for estimate in group]
+            for group, names in zip(self._transfer(features, estimates), places, strict=True)
+        ]
+
+    def _on_measured_gpu(
+        self,
+        features: NDArray[np.float32],
+        name: str,
+        listed: Sequence[ListedEngine],
+        fastest: Estimate,
+        timed: Estimate | None,
+    ) -> Estimate:
+        """Return an engine's estimate, with the time that it would have on the measured GPU."""
+        like = timed or fastest
+        allowance = _OLDER_TENSOR_CORES if self._tensor_core[like.variant_index] else 1
+        estimate = _slower(like, max(fastest.time_us / like.time_us, 1 / allowance))
+        estimate = estimate._replace(
+            high_us=estimate.high_us * _SLOW_ENGINE,
+            candidate=name,
+            split_k=parse_engine(name).split_k,
+            unfamiliar=True,
+            untimed=True,
+        )
+        pass_ = PASSES[int(features[COLUMN["pass"]])]
+        if self._lists.has_engine(pass_, name):
+            notes = self._lists.notes(pass_, name)
+            estimate = estimate._replace(
+                deterministic="nondeterministic" not in notes,
+                compiled="runtime_compilation" in notes,
+            )
+        same = [engine for engine in listed if engine.name == name]
+        if timed and not same:
+            return estimate
+        _, likely, most = (same or listed)[0]
+        margin = _WORKSPACE_MARGIN * most + _WORKSPACE_SLACK * (most > 0) - likely
+        return estimate._replace(workspace_bytes=likely, workspace_margin=margin)
+
+
+def _slower(estimate: Estimate, factor: float) -> Estimate:
+    time_us, low_us, high_us = (time * factor for time in estimate[:3])
+    return estimate._replace(time_us=time_us, low_us=low_us, high_us=high_us)
