@@ -47,7 +47,7 @@ class Calls(NamedTuple):
 
 
 def layer_calls(convs: Sequence[Conv], counts: Sequence[float]) -> Calls:
-    """Describe convolutions by their fastest engines, as `cudnn.benchmark` finds them."""
+    """Describe convolutions of one dtype by their fastest candidates, as `cudnn.benchmark` finds them."""
     model = REFERENCE.model
     features = feature_matrix([cudnn_problem(conv, model) for conv in convs], model.peak_rates)
     fastest = [
@@ -57,6 +57,8 @@ def layer_calls(convs: Sequence[Conv], counts: Sequence[float]) -> Calls:
             model.require_engines(), features[start : start + 256]
         )
     ]
+    if convs[0].dtype == "fp32":
+        fastest = list(map(min, fastest, map(min, model.algorithms.estimates(features))))
     time_us = np.array([estimate.time_us for estimate in fastest])
     tensor_core = np.array([model.variant_of(estimate).tensor_core for estimate in fastest])
     kernels = transfer.as_kernels(features, time_us, tensor_core)

@@ -32,6 +32,9 @@ WORKLOADS = re.compile(
     r"resnet50|regnety_040|nfnet_l0|mobilenetv4_conv_medium|convnext_small|dpn92"
 )
 """The networks that benchmarks/real_steps.py scores. They are neither fitted nor scored here."""
+_REPARAMETERIZED = re.compile(r"repvgg|repvit|shvit|ghostnetv3|levit|tiny_vit")
+"""Under PyTorch 2.9, these were timed with their branches and batch norms merged, as the tables'
+counts of parameters and multiplications show. They are then other networks than timm builds."""
 _RELATIVES = {
     "resnet": "(wide_|se|gc|eca_|sk)?resnet.*|senet",
     "resnext": "(se|gc|eca_|sk|bat_|csp)?resnext.*",
@@ -93,7 +96,8 @@ def read_timings(folder: Path) -> Iterator[Timing]:
             for row in csv.DictReader(file):
                 sizes = int(row[f"{mode}_img_size"]), int(row[f"{mode}_batch_size"])
                 step = Step(row["model"], *sizes, layout, mode == "train", bool(dynamo))
-                if not WORKLOADS.fullmatch(step.network) and not step.network.startswith("test_"):
+                is_changed = "pt29" in path.stem and _REPARAMETERIZED.match(step.network)
+                if not (is_changed or WORKLOADS.fullmatch(step.network) or step.family == "test"):
                     time_us = 1e3 * float(row[f"{mode}_step_time"])
                     yield Timing(step, f"RTX-{card}", path.stem, time_us)
 

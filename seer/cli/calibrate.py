@@ -2,7 +2,8 @@
 
 It ends with the errors and picks on held-out rows: of the new model, of the one `before` it, and
 of cuDNN's heuristic. Unless it scores worse than the one before, every command and seer.torch use
-the new model from then on. An interrupted run resumes where it stopped.
+the new model from then on. An interrupted run resumes where it stopped. With PyTorch, it also times
+the operators between convolutions. The model comes as one file too, for `seer gpus --install`.
 
 examples:
   seer calibrate
@@ -10,15 +11,21 @@ examples:
 """
 
 import argparse
+import os
+import subprocess
 import sys
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from seer.cli import guard, interrupts, measuring, options
 from seer.core.errors import InputError, require
 from seer.core.io.output import write_summary
+from seer.prediction import sharing
 
+_OPERATORS_SHARE = 0.25
+"""The operators are measured for this share of the budget, after the convolutions."""
 _PERCENTAGES = ("error", "median_error", "wrong")
 
 
@@ -51,6 +58,24 @@ def _formatted(row: dict[str, Any]) -> Iterable[object]:
         yield value
 
 
+def _calibrate_operators(folder: Path, device: int, budget_s: float) -> None:
+    """Run `seer operators calibrate` in a new process, since its workers are forked from it."""
+    if not find_spec("torch"):
+        options.warn("without PyTorch, the operators between convolutions are not calibrated")
+        return
+    listed, device = os.environ.get("CUDA_VISIBLE_DEVICES"), max(device, 0)
+    visible = {"CUDA_VISIBLE_DEVICES": listed.split(",")[device] if listed else str(device)}
+    options.say("measuring the operators between convolutions")
+    arguments = ["operators", "calibrate", "--model", str(folder), "--budget", f"{budget_s:.0f}s"]
+    command = [sys.executable, "-m", "seer", *arguments]
+    done = subprocess.run(command, env=os.environ | visible, capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2].removeprefix("seer: error: ")
+        options.warn(f"the operators between convolutions are not calibrated: {cause}")
+    else:
+        print(done.stdout, file=sys.stderr)
+
+
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     _add_arguments(parser)
     args = parser.parse_args(argv)
@@ -61,6 +86,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     from seer.training.calibration.procedure import Calibration
     from seer.training.calibration.report import COLUMNS
 
+    adopted: list[Path] = []
     calibration = Calibration(
         gpu=args.gpu,
         out=args.out,
@@ -70,14 +96,24 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         progress=options.Progress().show,
         protect_inputs=guard.protect,
         before_saving=interrupts.ignore_from_here,
+        on_adopted=adopted.append,
     )
     if args.tables:
         from seer.training.calibration.from_tables import calibrate_from_tables
 
         rows = calibrate_from_tables(calibration, args.tables)
     else:
-        from seer.training.calibration.on_gpu import calibrate_on_gpu
+        from seer.training.calibration.on_gpu import (
+            DEFAULT_BUDGET_S,
+            calibrate_on_gpu,
+            choose_device,
+        )
 
         rows = calibrate_on_gpu(calibration, args.device, args.budget)
+        for folder in adopted:
+            budget_s = _OPERATORS_SHARE * (args.budget or DEFAULT_BUDGET_S)
+            _calibrate_operators(folder, choose_device(args.device, args.gpu), budget_s)
+    for folder in adopted:
+        options.say(f"to share it, pass on {sharing.pack(folder)} for `seer gpus --install`")
     cells = [list(_formatted(row) if args.format == "table" else row.values()) for row in rows]
     write_summary(COLUMNS, cells, args.format, sys.stdout)

@@ -1,29 +1,35 @@
-"""List the GPUs that seer can predict for. `seer predict --gpu` takes either of their names.
+"""List the GPUs that seer can predict for. `--gpu` also takes the name that the driver reports.
 
 The basis is `measured` or `calibrated` for a GPU whose timings seer has, and `spec` for one that
 it estimates from published rates. Give those as the data sheet does: dense, without sparsity.
+`evidence` says whose timings its times rest on: its `own`, `public` ones of it or of `similar`
+GPUs, or only the H100's, of the same architecture (`hopper`) or of another (`none`).
 
 examples:
   seer gpus
   seer gpus --add "RTX A5000" --capability 8.6 --memory 24GiB --bandwidth 768 \\
-      --fp32 27.8 --tf32 55.5 --fp16 111.1
+      --fp32 27.8 --tf32 55.5 --fp16 111.1 --power 230
+  seer gpus --install rtx4090-cudnn-9.19.0.seer.zip
   seer gpus --forget "RTX A5000"
 """
 
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from seer.cli import options
 from seer.core.errors import InputError
 from seer.core.gpu_names import checked_name, short_name
 from seer.core.io.output import write_summary
-from seer.prediction import registry, user_models
+from seer.prediction import registry, sharing, user_models
+from seer.prediction.from_specs import evidence_for
 from seer.prediction.specs import GpuSpec
 
 _KEYS = ("gpu", "device_name", "cudnn_version", "basis")
 _NEEDED = ("capability", "memory", "bandwidth", "fp32")
 _RATES = ("fp32", "tf32", "fp16")
+_FURTHER = {"sms": "sm_count", "l2": "l2_mib", "power": "power_w"}
 _MIN_GB_S = 10
 """Data sheets give the bandwidth of the fastest GPUs in TB/s, as 3.35."""
 
@@ -31,9 +37,9 @@ _MIN_GB_S = 10
 def _rows() -> Iterator[tuple[object, ...]]:
     models = (registry.shipped_models() | registry.registered_models()).values()
     for metadata in models:
-        yield (*map(metadata.get, _KEYS), metadata.get("trained_on", {}).get("problems"))
+        yield (*map(metadata.get, _KEYS), metadata.get("trained_on", {}).get("problems"), "own")
     for spec in registry.spec_only_gpus(models):
-        yield spec.gpu, spec.device_name, None, "spec", 0
+        yield spec.gpu, spec.device_name, None, "spec", 0, evidence_for(spec)
 
 
 def _add(args: argparse.Namespace) -> None:
@@ -44,6 +50,7 @@ def _add(args: argparse.Namespace) -> None:
         **{"gpu": short_name(name), "device_name": name, "capability": args.capability},
         **{"memory_gib": args.memory / 2**30, "bandwidth_gb_s": args.bandwidth},
         **{f"{rate}_tflops": getattr(args, rate) for rate in _RATES},
+        **{column: getattr(args, name) for name, column in _FURTHER.items()},
     }
     spec = GpuSpec.of(cells)
     if spec.bandwidth_gb_s < _MIN_GB_S:
@@ -57,6 +64,16 @@ def _add(args: argparse.Namespace) -> None:
         options.warn("that GPU has a model, which predictions go on using")
 
 
+def _install(path: Path) -> None:
+    from seer.network.step_predictor import check_operator_models
+
+    folder, metadata = sharing.install(path, check_operator_models)
+    gpu = metadata["gpu"]
+    options.say(f"installed a model of the {gpu} in {folder}; `seer gpus --forget` undoes that")
+    if next(iter(registry.models_of(gpu))) != folder.resolve():
+        options.warn(f"it names no candidate, so another model stays in use; try --model {folder}")
+
+
 def _forget(gpu: str) -> None:
     for entry in registry.forget(gpu):
         what = f"its model, whose files stay in {entry.model}" if entry.model else "its rates"
@@ -67,6 +84,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     options.add_format(parser)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--add", metavar="NAME", help="a GPU by its specifications, named as nvidia-smi names it")
+    add("--install", type=Path, metavar="FILE", help="a model that `seer calibrate` has packed")
     add("--forget", metavar="NAME", help="stop using your own models and specifications of a GPU")
     add = parser.add_argument_group("with --add").add_argument
     add("--capability", metavar="X.Y", help="the compute capability")
@@ -75,13 +93,24 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add("--fp32", metavar="TFLOPS", help="without tensor cores")
     add("--tf32", metavar="TFLOPS", help="on tensor cores, if it has them")
     add("--fp16", metavar="TFLOPS", help="on tensor cores, with fp32 accumulation")
+    add("--sms", metavar="N", help="the number of SMs; default: as at a clock of 1.8 GHz")
+    add("--l2", metavar="MIB", help="the L2 cache; default: the largest of its architecture")
+    add(
+        "--power", metavar="WATTS", help="the power limit; default: the highest of its architecture"
+    )
     args = parser.parse_args(argv)
     if args.add is not None:
         _add(args)
-    elif given := [name for name in (*_NEEDED, *_RATES) if getattr(args, name) is not None]:
+    elif given := [
+        name for name in (*_NEEDED, *_RATES, *_FURTHER) if getattr(args, name) is not None
+    ]:
         raise InputError(f"--{given[0]} goes with --add")
+    elif args.install is not None:
+        _install(args.install)
     elif args.forget is not None:
         _forget(args.forget)
+    elif args.format == "table":
+        rows = ((gpu, *rest) for gpu, _, *rest in _rows())
+        write_summary(("gpu", "cudnn", "basis", "problems", "evidence"), rows, "table", sys.stdout)
     else:
-        last = "problems" if args.format == "table" else "training_problems"
-        write_summary((*_KEYS, last), _rows(), args.format, sys.stdout)
+        write_summary((*_KEYS, "training_problems", "evidence"), _rows(), args.format, sys.stdout)

@@ -2,11 +2,12 @@
 
 SOURCE is torchvision:NAME, timm:NAME, hf:CONFIG, diffusers:CONFIG, package.module:factory,
 file.py:factory or an ONNX file. A trace of the PyTorch profiler is set beside its prediction.
-Several GPUs or batch sizes give a table that compares them.
+Several GPUs or batch sizes give a table that compares them, and --gpu all or prices rank them.
 
 examples:
   seer network torchvision:resnet50 --gpu H100 --input 96x3x224x224 --dtype fp16 --layout nhwc
   seer network timm:resnet50 --gpu H100,A100 --train --autocast bf16 --optimizer adamw --batch max
+  seer network timm:resnet50 --gpu all --input 256x3x224x224 --autocast fp16 --price H100=3,L4=0.8
   seer network unet.onnx --gpu H100 --input 8x3x512x512 --total-workspace 256MiB --format csv
 """
 
@@ -16,10 +17,11 @@ from collections.abc import Sequence
 from seer.cli import options
 from seer.cli.network_output import print_comparison, print_report
 from seer.network.advice import advise
+from seer.network.comparing import Contenders
 from seer.network.memory import MAX_BATCH, Batch, at_batch, first_batch
 from seer.network.picking import WorkspaceLimits
-from seer.network.report import compare_reports, predict_step
-from seer.network.step_predictor import StepPredictor
+from seer.network.prices import checked_prices, listed_prices, table_prices
+from seer.network.report import predict_step
 from seer.network.workloads import open_network
 from seer.parsing.shapes.step_options import (
     AUTOCAST_TYPES,
@@ -34,7 +36,7 @@ RECIPE = ("autocast", "optimizer", "loss", "accumulate", "checkpoint", "compile"
 """The options that say how a network is run."""
 
 
-def _comma_list(text: str) -> list[str]:
+def comma_list(text: str) -> list[str]:
     if not (names := [name.strip() for name in text.split(",") if name.strip()]):
         raise argparse.ArgumentTypeError("it is empty")
     return names
@@ -42,7 +44,7 @@ def _comma_list(text: str) -> list[str]:
 
 def _batches(text: str) -> list[Batch]:
     number = options.int_between(1, MAX_BATCH)
-    return ["max" if item.lower() == "max" else number(item) for item in _comma_list(text)]
+    return ["max" if item.lower() == "max" else number(item) for item in comma_list(text)]
 
 
 def step_of(args: argparse.Namespace) -> StepOptions:
@@ -91,17 +93,31 @@ def add_step_options(parser: argparse.ArgumentParser) -> None:
     add("--no-advice", action="store_true", help="skip advice, which traces the network again")
 
 
+def add_prices(parser: argparse.ArgumentParser) -> None:
+    add, text = parser.add_argument, "what an hour costs, to rank the GPUs by cost"
+    add("--price", action="append", metavar="NAME=PRICE[,...]", help=text)
+    add("--prices", metavar="TABLE", help="the same, from the columns gpu and price")
+
+
+def contenders_of(args: argparse.Namespace, gpus: Sequence[str]) -> Contenders:
+    """Return the GPUs with the prices that the options of `add_prices` give."""
+    entries = table_prices(args.prices) if args.prices else []
+    entries += [entry for text in args.price or () for entry in listed_prices(text)]
+    return Contenders(gpus, args.model, checked_prices(entries))
+
+
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a network")
     add(
         "--gpu",
-        type=_comma_list,
+        type=comma_list,
         action="extend",
         metavar="NAME[,NAME]",
-        help="default: this machine's",
+        help="or all; default: those with a price, or this machine's",
     )
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
+    add_prices(parser)
     add_step_options(parser)
     add(
         "--batch",
@@ -131,18 +147,18 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     step = step_of(args)
     limits = WorkspaceLimits(args.workspace, args.total_workspace)
-    requested = (StepPredictor(gpu, args.model) for gpu in args.gpu or [None])
-    predictors = list({predictor.gpu: predictor for predictor in requested}.values())
+    contenders = contenders_of(args, args.gpu or ())
+    predictors = contenders.predictors
     batches = list(dict.fromkeys(args.batch or [None]))
     with options.working(f"tracing {args.source}"):
         batch = None if batches[0] == "max" else batches[0]
         trace = open_network(args.source, step, batch, first_batch(batches[0]))
-    if len(predictors) * len(batches) > 1:
+    if contenders.is_several or len(batches) > 1:
         with options.working("comparing"):
-            reports, warnings = compare_reports(trace, batches, predictors, limits)
+            reports, warnings, _ = contenders.compare(trace, batches, limits)
         _warn(warnings)
         with options.output(args.out) as out:
-            print_comparison(reports, args.format, out)
+            print_comparison(reports, contenders.is_ranked, args.format, out)
         return
     with options.working("predicting"):
         trace = at_batch(trace, batches[0], predictors[0])

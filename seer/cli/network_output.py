@@ -19,7 +19,9 @@ _COMPARISON_COLUMNS = (
     *("gpu", "batch", "device_us", "conv_us", "device_us_with_seer", "forward_us", "backward_us"),
     *("samples_per_s", "peak_bytes", "host_us", "host_bound", "basis", "operators_from"),
     *("step_us", "low_us", "high_us", "step_us_with_seer", "fits"),
+    *("rank", "price_per_hour", "cost_per_million"),
 )
+_FITS = {True: "yes", False: "no", None: "?"}
 _ADVICE_WIDTH = 48
 _LAYER_COLUMNS = [field.name for field in fields(LayerRow) if field.name != "problem"]
 
@@ -174,13 +176,45 @@ def print_report(
             print_advice(advice, format, out)
 
 
-def print_comparison(reports: Sequence[Report], format: str, out: TextIO) -> None:
+def _print_ranking(reports: Sequence[Report], out: TextIO) -> None:
+    has_prices = any(report.cost_per_million for report in reports)
+    has_batches = len({report.batch for report in reports}) > 1
+
+    def rate(report: Report, time_us: float) -> str:
+        value = report.per_second(time_us)
+        return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+    rows = [
+        (
+            *(report.rank or "", report.gpu),
+            *[report.batch] * has_batches,
+            rate(report, report.step_us) + "*" * report.host_bound,
+            f"{rate(report, report.high_us)}-{rate(report, report.low_us)}",
+            *[report.cost_per_million or ""] * has_prices,
+            _FITS[report.fits],
+        )
+        for report in reports
+    ]
+    columns = ("rank", "gpu", *["batch"] * has_batches, "samples/s", "likely")
+    write_for_people((*columns, *["cost"] * has_prices, "fits"), rows, out)
+    legend = "The throughput is by wall time."
+    legend += " The cost is that of a million samples." * has_prices
+    if any(report.host_bound for report in reports):
+        legend += " A * marks a step that waits for the host, taken to be the same for all."
+    if reports[0].memory and not has_batches:
+        legend += f" The peak is about {format_bytes(reports[0].peak_bytes)}."
+    print(_wrapped(legend), _includes(reports[0]), sep="\n", file=out)
+
+
+def print_comparison(reports: Sequence[Report], ranked: bool, format: str, out: TextIO) -> None:
     """Print the totals of several steps, one row for each GPU and batch size."""
     if format == "json":
         print(json.dumps(list(map(_json_object, reports)), indent=1), file=out)
     elif format == "csv":
         rows = [[getattr(report, name) for name in _COMPARISON_COLUMNS] for report in reports]
         write_rows(_COMPARISON_COLUMNS, rows, format, out)
+    elif ranked:
+        _print_ranking(reports, out)
     else:
         columns = ("gpu", "batch", "step_ms", "ms", "seer_ms", "samples/s", "peak", "fits", "bound")
         rows = [
@@ -194,7 +228,7 @@ def print_comparison(reports: Sequence[Report], format: str, out: TextIO) -> Non
                     f"{report.samples_per_s:.1f}",
                     format_bytes(report.peak_bytes) if report.memory else "?",
                 ),
-                {True: "yes", False: "no", None: "?"}[report.fits],
+                _FITS[report.fits],
                 "host" if report.host_bound else "GPU",
             ]
             for report in reports

@@ -1,6 +1,7 @@
 """Measure and model PyTorch's operators on this machine's GPU, for `seer network`.
 
 examples:
+  seer operators calibrate --model my-model --budget 1m
   seer operators generate --count 200 --out cases.jsonl
   seer operators measure --cases cases.jsonl --out results/operators/cases --budget 3m
   seer operators tables results/operators/cases --out results/operators
@@ -17,10 +18,11 @@ from pathlib import Path
 
 from seer.cli import options
 from seer.cli.help import share_examples
-from seer.core.errors import require
+from seer.core.errors import InputError, SeerError, require
 from seer.core.io.output import write_summary
 from seer.network.operators import store
-from seer.network.operators.cases import case_lines, read_cases, training_cases
+from seer.network.operators.cases import calibration_cases, case_lines, read_cases, training_cases
+from seer.prediction import registry, sharing
 from seer.prediction.lookup import choose_model
 
 
@@ -75,11 +77,44 @@ def _train(args: argparse.Namespace) -> None:
     write_summary(("kind", *scores.columns), rows, args.format, sys.stdout)
 
 
+def _calibrate(args: argparse.Namespace) -> None:
+    require("pandas", "workflow"), require("pyarrow", "workflow")
+    folder = registry.folder_of(args.model)
+    if folder.resolve() in registry.shipped_folders():
+        raise InputError("a shipped model is not changed: give the folder of one of your own")
+    registry.read_metadata(folder)
+    cases = folder / "measurements" / "operator-cases"
+    if not args.tables:
+        from seer.network.operators.job import measure_cases
+
+        if not require("torch", "torch").version.cuda:
+            raise SeerError("this PyTorch was built without CUDA")
+        measure_cases(calibration_cases(), cases, args.processes, args.budget, options.say)
+    # Libraries with threads are imported only now, since the measuring forks this process.
+    from seer.network.operators import tables
+    from seer.network.operators.fit_corrections import fit_corrections
+    from seer.network.step_predictor import StepPredictor
+
+    measured = tables.read(*args.tables) if args.tables else tables.build([cases])
+    scores = fit_corrections(measured, StepPredictor(None, folder), folder / store.FOLDER)
+    options.say(f"{folder / store.FOLDER}: calibrated, and packed into {sharing.pack(folder)}")
+    write_summary(("kind", *scores.columns), scores.round(3).itertuples(), args.format, sys.stdout)
+
+
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     steps = parser.add_subparsers(dest="step", metavar="STEP", required=True)
 
     def add_step(name: str, summary: str) -> argparse.ArgumentParser:
         return steps.add_parser(name, help=summary, description=summary)
+
+    step = add_step("calibrate", "measure briefly, and correct each kind of operator by a factor")
+    step.set_defaults(run=_calibrate)
+    add = step.add_argument
+    add("--model", required=True, metavar="DIR", help="your model of this GPU, which gets them")
+    add("--from", dest="tables", nargs="+", type=Path, metavar="DIR", help="tables to fit instead")
+    add("--budget", type=options.duration, default=75, metavar="TIME", help="default: 75s")
+    add("--processes", type=options.int_between(1, 64), default=2, help="default: 2")
+    options.add_format(step)
 
     step = add_step("generate", "list seeded cases: networks and random programs")
     step.set_defaults(run=_generate)

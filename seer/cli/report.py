@@ -8,6 +8,7 @@ examples:
   seer report results --out mine.html
   seer report data/h200 --model my-model
   seer report torchvision:resnet50 --gpu H100 --input 96x3x224x224 --dtype fp16 --train
+  seer report timm:resnet50 --gpu all --input 256x3x224x224 --autocast fp16
   seer network unet.onnx --gpu H100,A100 --format json | seer report -
 """
 
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from seer.cli import options
-from seer.cli.network import RECIPE, add_step_options, step_of
+from seer.cli.network import RECIPE, add_prices, add_step_options, contenders_of, step_of
 from seer.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ _STEP_OPTIONS = (
     "workspace",
     "total_workspace",
     "no_advice",
+    "price",
+    "prices",
     *RECIPE,
 )
 _QUIET_S = 3
@@ -82,40 +85,39 @@ def _network_json_page(args: argparse.Namespace) -> "Page":
 
 def _network_page(args: argparse.Namespace) -> "Page":
     _refuse_options(args, ["split", "refit"], "a network")
-    if "," in (args.gpu or ""):
-        raise InputError(
-            "--gpu takes one GPU here: for several, pipe `seer network --format json` into "
-            "`seer report -`"
-        )
     from seer.analysis.report.network import page_of
     from seer.network.advice import advise
     from seer.network.picking import WorkspaceLimits
-    from seer.network.report import predict_step
-    from seer.network.step_predictor import StepPredictor
     from seer.network.workloads import open_network
 
     step = step_of(args)
-    predictor = StepPredictor(args.gpu, args.model)
+    contenders = contenders_of(args, [*filter(None, map(str.strip, (args.gpu or "").split(",")))])
     with options.working(f"tracing {args.sources[0]}"):
         trace = open_network(args.sources[0], step)
     with options.working("predicting"):
-        report = predict_step(
-            trace, predictor, WorkspaceLimits(args.workspace, args.total_workspace)
-        )
+        limits = WorkspaceLimits(args.workspace, args.total_workspace)
+        reports, warnings, _ = contenders.compare(trace, [None], limits)
+    (predictor,) = [item for item in contenders.predictors if item.gpu == reports[0].gpu]
     with options.working("trying changes"):
         advice = None if args.no_advice else advise(trace, predictor)
     words = [", ".join(map(str, trace.step.inputs)), trace.step.dtype, trace.step.layout]
-    return page_of([report], advice, " ".join(filter(None, words)))
+    page = page_of(reports, advice, " ".join(filter(None, words)))
+    return page._replace(warnings=warnings) if contenders.is_several else page
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add = parser.add_argument
     add("sources", nargs="*", metavar="SOURCE", help="default: the shipped measurements")
-    add("--gpu", metavar="NAME", help="default: the tables' GPU, or for a network this machine's")
+    add(
+        "--gpu",
+        metavar="NAME",
+        help="default: the tables', or for a network this machine's; it may take several, or all",
+    )
     add("--model", metavar="DIR", help="your own model, in place of a shipped one")
     options.add_split(parser, default=None)
     add("--refit", action="store_true", help="add a learning curve; its training takes minutes")
     add("--out", type=Path, default="report.html", metavar="FILE", help="default: report.html")
+    add_prices(parser)
     add_step_options(parser)
     args = parser.parse_intermixed_args(argv)
     from seer.analysis.report.page import to_html, why_no_charts

@@ -13,21 +13,25 @@ workload that advice is based on.
   `recorded` only the convolutions from tables, logs and profiles.
 - `step_predictor` predicts each operation with the models in `operators`, `picking` chooses
   engines, and `report` adds it all up, with `wall_time` and `memory`.
+- `comparing` ranks GPUs by speed, or by cost at the user's `prices`.
 - `what_if` proposes changes, and `advice` ranks them.
 
 Add a kind of advice to `what_if`, an ONNX operator to `onnx_operators`, and a difference between
 PyTorch on a CPU and on a GPU to `tracing`.
 """
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from seer.core.errors import InputError
 from seer.core.problem import Conv
 from seer.network import advice
 from seer.network.advice import Advice
+from seer.network.comparing import ALL, Contenders
 from seer.network.memory import Batch, at_batch, first_batch
 from seer.network.picking import WorkspaceLimits
+from seer.network.prices import checked_prices
 from seer.network.report import Report, predict_step
 from seer.network.step_predictor import ModelFolder, StepPredictor
 from seer.network.workloads import ConvCalls, Trace, open_network
@@ -35,7 +39,7 @@ from seer.parsing.shapes.counter import Shape
 from seer.parsing.shapes.step_options import checked_step, with_recipe
 from seer.prediction.ranking import workspace_limit
 
-__all__ = ["Advice", "Report", "Trace", "advise", "predict", "trace"]
+__all__ = ["Advice", "Report", "Trace", "advise", "predict", "rank", "trace"]
 
 
 def trace(
@@ -95,6 +99,28 @@ def predict(
     elif input is not None or any(x is not None and x is not False for x in options.values()):
         raise InputError("a trace fixes the input and the step's options: pass them to trace()")
     return predict_step(at_batch(source, batch, predictor), predictor, limits)
+
+
+def rank(
+    step: Trace,
+    gpus: str | Sequence[str] = ALL,
+    *,
+    prices: Mapping[str, float] | None = None,
+    batch: Batch = None,
+) -> list[Report]:
+    """Predict a step on each GPU that can run it, and return the best first.
+
+    That is the fastest of those that fit or, with `prices` for an hour by GPU, the cheapest.
+    """
+    if not isinstance(step, Trace) or not isinstance(prices, Mapping | None):
+        raise InputError("rank takes what seer.network.trace returns, and prices as a dict")
+    names = [gpus] if isinstance(gpus, str) else list(gpus)
+    contenders = Contenders(names, None, checked_prices((prices or {}).items()))
+    contenders.is_ranked = True
+    reports, _, left_out = contenders.compare(step, [batch], WorkspaceLimits())
+    for text in left_out:
+        warnings.warn(text, stacklevel=2)
+    return reports
 
 
 def advise(

@@ -3,14 +3,12 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import product
 from typing import Any
 
-from seer.core.errors import InputError
 from seer.core.problem import Conv
 from seer.core.units import format_bytes
 from seer.network import picking, wall_time
-from seer.network.memory import Batch, Memory, at_batch, memory_of, usable_bytes
+from seer.network.memory import Memory, memory_of, usable_bytes
 from seer.network.operators.kinds import kind_of
 from seer.network.operators.lowering import DEPTHWISE, FUSED, OPTIMIZER_TRAFFIC
 from seer.network.picking import WorkspaceLimits
@@ -98,6 +96,20 @@ class Report:
     includes: list[str] = field(default_factory=list)
     missing: Missing | None = None
     recording: Recording | None = None
+    rank: int | None = None
+    """Its place in a ranking of GPUs, if it is in one and may fit."""
+    price_per_hour: float | None = None
+    cost_per_million: float | None = None
+    """What a million samples cost at that price, by the wall time."""
+
+    @property
+    def samples(self) -> int:
+        """The samples in one step, with all its accumulated batches."""
+        return max(self.batch, round(self.samples_per_s * self.device_us / 1e6), 1)
+
+    def per_second(self, time_us: float) -> float:
+        """Return the throughput in samples, if a step takes this long."""
+        return 1e6 * self.samples / (time_us or self.device_us)
 
 
 def _layer_rows(
@@ -280,32 +292,3 @@ def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits
     )
     report.warnings = [*trace.warnings, *_warnings(report, predictor, ops, estimates)]
     return report
-
-
-def compare_reports(
-    trace: Trace,
-    batches: Sequence[Batch],
-    predictors: Sequence[StepPredictor],
-    limits: WorkspaceLimits,
-) -> tuple[list[Report], list[str]]:
-    """Return a report for each batch size on each GPU, and their warnings without repeats.
-
-    A GPU that cannot run a step is left out with a warning. If none can, InputError is raised.
-    """
-    caveats = [caveat for predictor in predictors for caveat in predictor.caveats()]
-    common = [*trace.warnings, *caveats]
-    reports, warnings, errors = [], [], []
-    for predictor, batch in product(predictors, batches):
-        label = f"{predictor.gpu}, batch {batch or trace.batch}"
-        try:
-            reports.append(
-                report := predict_step(at_batch(trace, batch, predictor), predictor, limits)
-            )
-        except InputError as error:
-            errors.append(error)
-            warnings.append(f"{label} is left out: {error}")
-        else:
-            warnings += [f"{label}: {text}" for text in report.warnings if text not in common]
-    if not reports:
-        raise errors[0]
-    return reports, [*common, *warnings]

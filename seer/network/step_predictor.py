@@ -165,7 +165,7 @@ class StepPredictor:
         warnings = []
         if self.uncertainty and self.model.basis == "spec":
             warnings.append(
-                f"the {self.gpu} was never measured, so its times rest on its specifications and on "
+                f"the {self.gpu} has no model of its own, so its times rest on its specifications and on "
                 f"{self.uncertainty.evidence}; `seer calibrate` on that GPU measures it"
             )
         elif self.operators_from != self.gpu:

@@ -21,6 +21,12 @@ _UNCHECKED_ERROR = 0.2
 """A further error where a rate is unknown, or no public timing is of such an architecture."""
 _POWER_DOUBT = 0.5
 """The error of what the power limit is assumed to cost, as a share of that cost."""
+_EVIDENCE = {
+    "public": "public timings of whole networks on it",
+    "similar": "public timings of whole networks on GeForce cards",
+    "hopper": "timings of the H100, whose architecture it has",
+    "none": "timings of the H100, which has another architecture",
+}
 
 
 class Uncertainty(NamedTuple):
@@ -32,28 +38,32 @@ class Uncertainty(NamedTuple):
     training: float
 
 
+def evidence_for(target: GpuSpec, constants: Constants | None = None) -> str:
+    """Return a word for the timings that an estimate of a GPU's steps rests on."""
+    if target in shipped_specs() and target.gpu in (constants or shipped_constants())["gpus"]:
+        return "public"
+    if scaling.GDDR in scaling.groups_of(target.capability):
+        return "similar"
+    return "hopper" if target.capability[0] == 9 else "none"
+
+
 def uncertainty(source: GpuSpec, target: GpuSpec, constants: Constants) -> Uncertainty:
     """Return how far a time may be off because it is scaled from one GPU to another."""
     errors, further = constants["errors"], [_UNCHECKED_ERROR] * bool(target.assumed_rates)
     timed = [spec for spec in shipped_specs() if spec.gpu in constants["gpus"]]
+    evidence = evidence_for(target, constants)
     if target.capability == source.capability:
-        like, evidence = [source], f"the {source.gpu}, whose architecture it has"
-        layer, *steps = [_SAME_ARCHITECTURE_ERROR] * 3
-    elif target in timed:
-        like, evidence = [target], "public timings of whole networks on it"
-        layer, *steps = errors["convolution"], *errors["same_gpu"]
-    elif scaling.GDDR in scaling.groups_of(target.capability):
-        like, evidence = timed, "public timings of whole networks on GeForce cards"
-        layer, *steps = errors["convolution"], *errors["other_gpu"]
-        further += [_UNCHECKED_ERROR] * all(x.capability != target.capability for x in timed)
+        like, (layer, *steps) = [source], [_SAME_ARCHITECTURE_ERROR] * 3
     else:
-        like, evidence = [source], f"the {source.gpu}, of another architecture"
-        layer, *steps = errors["convolution"], *errors["other_gpu"]
-        further.append(_UNCHECKED_ERROR)
+        like = {"public": [target], "similar": timed}.get(evidence, [source])
+        layer, steps = errors["convolution"], errors["same_gpu" if target in timed else "other_gpu"]
+        further += [_UNCHECKED_ERROR] * all(x.capability != target.capability for x in timed)
     share = scaling.sustained_share(target, "fp16")
     costs = (abs(math.log(share / scaling.sustained_share(spec, "fp16"))) for spec in like)
     further.append(_POWER_DOUBT * min(costs, default=0))
-    return Uncertainty(evidence, *(math.hypot(error, *further) for error in (layer, *steps)))
+    return Uncertainty(
+        _EVIDENCE[evidence], *(math.hypot(error, *further) for error in (layer, *steps))
+    )
 
 
 def reference_spec(name: str) -> GpuSpec | None:

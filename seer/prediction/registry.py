@@ -133,11 +133,20 @@ def find_spec(gpu: str, among: Sequence[GpuSpec] | None = None) -> GpuSpec | Non
     return next((spec for spec in known if is_model_of(gpu, spec.gpu, spec.device_name)), None)
 
 
-def known_gpus() -> str:
-    """Return the names of all known GPUs, for an error message."""
+def gpu_names() -> list[str]:
+    """Return the name of each GPU that has a model or specifications."""
     names = [metadata["gpu"] for metadata in shipped_models().values()]
     names += [entry.gpu for entry in user_models.entries()] + [spec.gpu for spec in shipped_specs()]
-    return ", ".join(dict.fromkeys(names))
+    return list(dict.fromkeys(names))
+
+
+def is_known(gpu: str) -> bool:
+    return bool(find_spec(gpu) or models_of(gpu))
+
+
+def known_gpus() -> str:
+    """Return the names of all known GPUs, for an error message."""
+    return ", ".join(gpu_names())
 
 
 def spec_only_gpus(models: Iterable[Mapping[str, Any]]) -> Iterator[GpuSpec]:

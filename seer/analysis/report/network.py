@@ -6,6 +6,7 @@ import pandas as pd
 
 from seer.analysis.report.components import (
     BLUE,
+    GREY,
     ORANGE,
     VERMILION,
     BarChart,
@@ -29,7 +30,7 @@ _NO_ADVICE = "There is none with `--no-advice`, nor in the JSON of several GPUs 
 _FITS = {True: "yes", False: "no", None: "unknown"}
 _BASES = {
     "calibrated": "by a model that was calibrated on that GPU",
-    "spec": "from the GPU's specifications alone, which can be far off",
+    "spec": "from the GPU's specifications and from timings of other GPUs",
 }
 
 
@@ -197,6 +198,42 @@ def comparison_section(reports: Sequence[Report]) -> Section:
     return Section("GPUs and batches", text, [chart, PageTable("Steps", rows)])
 
 
+def ranking_section(reports: Sequence[Report]) -> Section:
+    rate, cost, name = "throughput (samples/s)", "cost of a million samples", "GPU"
+    has_batches = len({report.batch for report in reports}) > 1
+    colours = {"fits": BLUE, "may fit": ORANGE, "does not fit": GREY}
+    verdicts = dict(zip((True, None, False), colours, strict=True))
+    rows = pd.DataFrame(
+        {
+            "rank": report.rank,
+            name: report.gpu + f", batch {report.batch}" * has_batches,
+            rate: report.per_second(report.step_us),
+            "likely from": report.per_second(report.high_us),
+            "likely up to": report.per_second(report.low_us),
+            "price of an hour": report.price_per_hour,
+            cost: report.cost_per_million,
+            "peak memory (MiB)": report.peak_bytes / 2**20,
+            "memory": verdicts[report.fits],
+            "bound by": "host" if report.host_bound else "GPU",
+            "basis": report.basis,
+        }
+        for report in reports[:_MAX_LISTED]
+    )
+    rows = rows.drop_duplicates(name).astype({"rank": "Int64"}).dropna(axis=1, how="all")
+    fastest = rows.sort_values(rate, ascending=False, kind="stable")
+    charts = [BarChart("The fastest first", fastest, rate, name, "memory", colours, wide=True)]
+    if cost in rows:
+        cheapest = rows[rows[cost].notna()].sort_values(cost, kind="stable")
+        charts.insert(
+            0, BarChart("The cheapest first", cheapest, cost, name, "memory", colours, wide=True)
+        )
+    text = (
+        "The throughput is by wall time, with the same host for all. Where two likely ranges "
+        "overlap much, the order is uncertain. The rest of this page is about the first GPU."
+    )
+    return Section("The GPUs, ranked", text, [*charts, PageTable("Ranking", rows)])
+
+
 def page_of(reports: Sequence[Report], advice: Sequence[Advice] | None, step: str = "") -> Page:
     """Build the page about the first report, with a comparison if there are several.
 
@@ -237,7 +274,9 @@ def page_of(reports: Sequence[Report], advice: Sequence[Advice] | None, step: st
         f"{_BASES.get(report.basis, 'by a model of that GPU')}."
     )
     text += f" The step: {', '.join(report.includes)[:1000]}." * bool(report.includes)
-    sections = [comparison_section(reports)] if len(reports) > 1 else []
+    is_ranked = any(item.rank or item.cost_per_million for item in reports)
+    sections = [ranking_section(reports)] if is_ranked else []
+    sections += [comparison_section(reports)] if len(reports) > 1 and not is_ranked else []
     sections += [recording_section(report, recording)] if recording else []
     sections += [advice_section(advice), layers_section(report), picks_section(report)]
     sections += [memory_section(report.memory)] if report.memory else []

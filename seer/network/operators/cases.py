@@ -106,6 +106,12 @@ def training_cases(seed: int) -> Iterator[OperatorCase]:
         yield _network_case(remaining.pop(), rng)
 
 
+def calibration_cases() -> list[OperatorCase]:
+    """Return more bundles of programs than a calibration has time for. They need only PyTorch."""
+    sources = itertools.cycle((PROGRAMS[0], PROGRAMS[1], PROGRAMS[0], PROGRAMS[0]))
+    return [OperatorCase(next(sources), value=2_001_000_000 + i, gib=3.5) for i in range(48)]
+
+
 def case_from_json(fields: Any) -> OperatorCase:
     """Check and convert a case's JSON object. Raise InputError or TypeError if it is wrong."""
     case = OperatorCase(**fields)

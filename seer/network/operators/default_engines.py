@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from seer.core.errors import InputError
 from seer.core.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
 from seer.network.operators.heuristic import EngineProbability, HeuristicModel
@@ -77,9 +80,17 @@ def _fastest_candidates(model: Model, problems: Sequence[Conv]) -> list[RankedEs
     """Rank each problem's candidates or, where a transfer has no timings, its fastest engine."""
     if model.engines or not model.transfer or not problems:
         return rank_candidates(model, problems)
-    scaled = screen(
-        model, [cudnn_problem(conv, model) for conv in problems], model.transfer.fastest
-    )
+    transfer, convs = model.transfer, [cudnn_problem(conv, model) for conv in problems]
+
+    def estimator(features: NDArray[np.float32]) -> list[list[Estimate]]:
+        estimates = transfer.fastest(features)
+        # In fp32, the engines' shortlist often lacks the Winograd kernels that an algorithm runs.
+        if rows := [i for i, conv in enumerate(convs) if conv.dtype == "fp32"]:
+            for i, algorithms in zip(rows, model.algorithms.estimates(features[rows]), strict=True):
+                estimates[i] += algorithms
+        return estimates
+
+    scaled = screen(model, convs, estimator)
     if model.basis == "spec":
         return scaled
     return [
@@ -114,6 +125,8 @@ def predict_defaults(
     rankings = _fastest_candidates(model, unknown, deterministic)
     for problem, ranking in zip(unknown, rankings, strict=True):
         if not (estimates := ranking.estimates or list(ranking.barred)):
+            if model.transfer and cudnn_problem(problem, model).dtype not in model.transfer.dtypes:
+                raise InputError(f"the {model.gpu} has no {problem.dtype}")
             raise InputError(
                 f"the model of the {model.gpu} has no way to run a convolution of "
                 f"{'x'.join(map(str, (problem.n, problem.c, *problem.input_size)))} to {problem.k} "

@@ -53,7 +53,7 @@ def calibrate_on_gpu(
     budget_s = DEFAULT_BUDGET_S if budget_s is None else budget_s
     if budget_s < MIN_BUDGET_S:
         raise InputError(f"--budget must be at least {MIN_BUDGET_S}s")
-    device = _choose_device(device, calibration.gpu)
+    device = choose_device(device, calibration.gpu)
     gpu = select_gpus(device)[0]
     name = calibration.gpu_name(gpu.name)
     cudnn.check_supports(gpu)
@@ -83,7 +83,7 @@ def calibrate_on_gpu(
     return calibration.adopt_unless_worse(folder, model, scorer)
 
 
-def _choose_device(device: int | None, name: str | None) -> int:
+def choose_device(device: int | None, name: str | None) -> int:
     """Return `device` if it is given, or else the ordinal of the named GPU, or else the first."""
     if not (gpus := visible_gpus()):
         raise InputError("this machine has no GPU to measure: give your timings with --from")

@@ -58,6 +58,8 @@ class Calibration:
     """Receives files that are read, and so must not be written over."""
     before_saving: Callable[[], None]
     """Is called before the last writes, which must all happen or none."""
+    on_adopted: Callable[[Path], None] = lambda folder: None
+    """Receives the folder of a new model that has taken the place of the earlier ones."""
 
     def gpu_name(self, device_name: str) -> str:
         """Return the new model's name for its GPU. The user's will do, unless it is another's."""
@@ -101,6 +103,7 @@ class Calibration:
 
     def _save_and_register(self, folder: Path, model: StoredModel) -> None:
         save_model(folder, *model)
+        self.on_adopted(folder)
         self.say(describe_saved(folder, model.metadata))
         try:
             user_models.add_model(folder, model.metadata)

@@ -1,0 +1,128 @@
+"""Predict a step on several GPUs and at several batch sizes, and rank them by speed or by cost."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+from seer.core.errors import InputError, quoted
+from seer.network.memory import Batch, at_batch
+from seer.network.picking import WorkspaceLimits
+from seer.network.prices import Prices
+from seer.network.report import Report, predict_step
+from seer.network.step_predictor import ModelFolder, StepPredictor
+from seer.network.workloads import Trace
+from seer.prediction import registry
+
+ALL = "all"
+
+_US_PER_HOUR = 3600e6
+
+
+class Comparison(NamedTuple):
+    """The reports, and their warnings without repeats."""
+
+    reports: list[Report]
+    warnings: list[str]
+    left_out: list[str]
+    """Those of the warnings that say why a GPU or a price is missing."""
+
+
+class Contenders:
+    """The GPUs to compare. They are ranked if `all` is among their names, or if there are prices.
+
+    Without names, they are those with a price, or else this machine's GPU. Among several, one that
+    is unknown is left out with a warning.
+    """
+
+    def __init__(self, gpus: Sequence[str], model: ModelFolder, prices: Prices) -> None:
+        is_all = [isinstance(gpu, str) and gpu.lower() == ALL for gpu in gpus]
+        if model and any(is_all):
+            raise InputError("a model of your own is of one GPU, and so does not go with all")
+        self.is_ranked = any(is_all) or bool(prices)
+        named = [gpu for gpu, every in zip(gpus, is_all, strict=True) if not every]
+        names = [*registry.gpu_names() * any(is_all), *named] or [*prices] or [None]
+        self.warnings: list[str] = []
+        found, errors = {}, []
+        for name in dict.fromkeys(names):
+            try:
+                predictor = StepPredictor(name, model)
+            except InputError as error:
+                errors.append(error)
+                self.warnings.append(f"{quoted(name)} is left out: {_without_list(error)}")
+            else:
+                found[predictor.gpu] = predictor
+        if not found:
+            raise errors[0]
+        self.predictors = list(found.values())
+        self.is_several = self.is_ranked or len(found) + len(errors) > 1
+        self._prices: dict[str, float] = {}
+        for name, price in prices.items():
+            priced = [gpu for gpu, predictor in found.items() if predictor.model.is_of(name)]
+            if not priced and name not in names and not registry.is_known(name):
+                self.warnings.append(f"the price of {quoted(name)} is of no GPU that seer knows")
+            if any(self._prices.setdefault(gpu, price) != price for gpu in priced):
+                raise InputError(f"the {priced[0]} has two prices: keep one")
+
+    def compare(
+        self, trace: Trace, batches: Sequence[Batch], limits: WorkspaceLimits
+    ) -> Comparison:
+        """Return a report for each batch size on each GPU.
+
+        A GPU that cannot run a step is left out with a warning. If none can, InputError is raised.
+        """
+        caveats = [caveat for predictor in self.predictors for caveat in predictor.caveats()]
+        common = [*trace.warnings, *caveats]
+        reports, warnings, errors, left_out = [], [], [], [*self.warnings]
+        for predictor, batch in product(self.predictors, batches):
+            label = f"{predictor.gpu}, batch {batch or trace.batch}"
+            try:
+                report = predict_step(at_batch(trace, batch, predictor), predictor, limits)
+            except InputError as error:
+                errors.append(error)
+                left_out.append(f"{label} is left out: {error}")
+                continue
+            if price := self._prices.get(report.gpu):
+                report.price_per_hour = price
+                cost = price * report.step_us / _US_PER_HOUR * 1e6 / report.samples
+                report.cost_per_million = float(f"{cost:.4g}")
+            reports.append(report)
+            if not self.is_ranked:
+                warnings += [f"{label}: {text}" for text in report.warnings if text not in common]
+        if not reports:
+            raise errors[0]
+        if not self.is_ranked:
+            return Comparison(reports, [*common, *warnings, *left_out], left_out)
+        reports.sort(key=_rank_key)
+        for rank, report in enumerate(reports, 1):
+            report.rank = None if report.fits is False else rank
+        best = [f"{reports[0].gpu}: {text}" for text in reports[0].warnings if text not in common]
+        return Comparison(reports, [*trace.warnings, *self._caveats(), *best, *left_out], left_out)
+
+    def _caveats(self) -> list[str]:
+        """Return the caveats of all the GPUs together, as a ranking is too long for each one's."""
+        by_topic = defaultdict(list)
+        for predictor in self.predictors:
+            by_topic["spec"] += [predictor.gpu] * (predictor.model.basis == "spec")
+            by_topic["engines"] += [predictor.gpu] * (not predictor.knows_defaults)
+            is_assumed = predictor.spec is not None and bool(predictor.spec.assumed_rates)
+            by_topic["rates"] += [predictor.gpu] * is_assumed
+        texts = {
+            "spec": "no measurement of seer's is behind {} of these GPUs, so mind each one's likely "
+            "range; `seer gpus` says what each rests on",
+            "engines": "on {} of them convolutions have their fastest engines, as with "
+            "cudnn.benchmark; any others have PyTorch's default engines",
+            "rates": "on {} of them some rates are unknown, and are taken from similar GPUs",
+        }
+        return [texts[topic].format(len(gpus)) for topic, gpus in by_topic.items() if gpus]
+
+
+def _without_list(error: InputError) -> str:
+    return str(error).partition("; known GPUs")[0]
+
+
+def _rank_key(report: Report) -> tuple[bool, float, float, float]:
+    """Put what fits first, then the cheapest, then the fastest. Device time breaks the host's ties."""
+    cost = report.cost_per_million or math.inf
+    return report.fits is False, cost, report.step_us / report.samples, -report.samples_per_s
