@@ -47,7 +47,7 @@ class Calls(NamedTuple):
 
 
 def layer_calls(convs: Sequence[Conv], counts: Sequence[float]) -> Calls:
-    """Describe convolutions of one dtype by their fastest candidates, as `cudnn.benchmark` finds them."""
+    """Describe convolutions of one dtype by their fastest candidates."""
     model = REFERENCE.model
     features = feature_matrix([cudnn_problem(conv, model) for conv in convs], model.peak_rates)
     fastest = [

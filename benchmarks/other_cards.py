@@ -145,7 +145,7 @@ def predict_steps(
 
 
 def shared_errors(steps: Sequence[PredictedStep]) -> list[float]:
-    """Return the errors that put nine in ten steps in their intervals, in inference and training."""
+    """Return the errors under which 90% of the intervals hold, in inference and in training."""
     needed = (
         [step.needed_error() for step in steps if step.timing.step.train == train]
         for train in (False, True)
@@ -159,7 +159,7 @@ def step_row(title: str, steps: Sequence[PredictedStep], errors: Callable[[Timin
 
 
 def pairs_row(title: str, steps: Sequence[PredictedStep]) -> Row:
-    """Count the pairs of GPUs whose throughputs for one network are predicted in the right order."""
+    """Count the pairs of GPUs that are put in the wrong order, by one network's throughput."""
     alike = defaultdict(list)
     for (step, _, _, time_us), step_us, _ in steps:
         alike[step._replace(batch=0)].append((time_us / step.batch, step_us / step.batch))

@@ -34,6 +34,9 @@ properties:
   survey:
     description: The time for querying cuDNN's heuristic on unmeasured problems, or 0 for none.
     type: [number, string]
+  architectures:
+    description: The compute capabilities that `snakemake engine_lists` surveys, such as 8.9 or 8.0,12.0.
+    type: [number, string]
   earlier:
     description: >-
       The results of earlier runs. The last one's model chooses this run's problems and engines,

@@ -1,6 +1,7 @@
 """Print the results of `seer network` and `seer advise`."""
 
 import json
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import astuple, fields
@@ -22,6 +23,8 @@ _COMPARISON_COLUMNS = (
     *("rank", "price_per_hour", "cost_per_million"),
 )
 _FITS = {True: "yes", False: "no", None: "?"}
+_NEEDLESS_WORDS = re.compile(r"(?<=00)-Blackwell|(?<=Max-Q)-Workstation|-Edition$")
+"""A GPU's name is recognised without them."""
 _ADVICE_WIDTH = 48
 _LAYER_COLUMNS = [field.name for field in fields(LayerRow) if field.name != "problem"]
 
@@ -186,7 +189,7 @@ def _print_ranking(reports: Sequence[Report], out: TextIO) -> None:
 
     rows = [
         (
-            *(report.rank or "", report.gpu),
+            *(report.rank or "", _NEEDLESS_WORDS.sub("", report.gpu)),
             *[report.batch] * has_batches,
             rate(report, report.step_us) + "*" * report.host_bound,
             f"{rate(report, report.high_us)}-{rate(report, report.low_us)}",

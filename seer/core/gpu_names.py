@@ -17,6 +17,8 @@ def short_name(device_name: str) -> str:
 def name_key(name: str) -> str:
     """Return a key that is equal for different spellings of one GPU's name."""
     key = re.sub(r"[^a-z0-9]|nvidia|tesla|geforce", "", name.lower())
+    key = re.sub(r"(?<=ada)generation|(?<=00)blackwell|edition$|(?<=^b300)sxm6(ac)?", "", key)
+    key = re.sub(r"(?<=000|axq)workstation$", "", key)
     sxm = re.fullmatch(r"(h100)(80gb)?(hbm3|sxm5?)(80gb)?|(h200)sxm5?(141gb)?", key)
     return sxm[1] or sxm[5] if sxm else key
 

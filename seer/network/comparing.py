@@ -109,8 +109,8 @@ class Contenders:
             is_assumed = predictor.spec is not None and bool(predictor.spec.assumed_rates)
             by_topic["rates"] += [predictor.gpu] * is_assumed
         texts = {
-            "spec": "no measurement of seer's is behind {} of these GPUs, so mind each one's likely "
-            "range; `seer gpus` says what each rests on",
+            "spec": "{} of these GPUs have no model of their own, so mind the likely ranges; "
+            "`seer gpus` says what each rests on",
             "engines": "on {} of them convolutions have their fastest engines, as with "
             "cudnn.benchmark; any others have PyTorch's default engines",
             "rates": "on {} of them some rates are unknown, and are taken from similar GPUs",
@@ -123,6 +123,6 @@ def _without_list(error: InputError) -> str:
 
 
 def _rank_key(report: Report) -> tuple[bool, float, float, float]:
-    """Put what fits first, then the cheapest, then the fastest. Device time breaks the host's ties."""
+    """Put first what fits, then the cheapest, then the fastest by wall time and by device time."""
     cost = report.cost_per_million or math.inf
     return report.fits is False, cost, report.step_us / report.samples, -report.samples_per_s

@@ -165,8 +165,8 @@ class StepPredictor:
         warnings = []
         if self.uncertainty and self.model.basis == "spec":
             warnings.append(
-                f"the {self.gpu} has no model of its own, so its times rest on its specifications and on "
-                f"{self.uncertainty.evidence}; `seer calibrate` on that GPU measures it"
+                f"the {self.gpu} has no model of its own, so its times rest on its "
+                f"specifications and on {self.uncertainty.evidence}; `seer calibrate` makes one"
             )
         elif self.operators_from != self.gpu:
             how = "scaled by the GPUs' peak rates" if self._source and self.spec else "unchanged"

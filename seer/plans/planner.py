@@ -109,7 +109,8 @@ class Planner:
     def _is_trusted(self, pick: Pick) -> bool:
         """Return whether a pick is a name, or a prediction of the model of this GPU and cuDNN."""
         return isinstance(pick, str) or (
-            pick.cudnn_version == self._target.cudnn_version
+            pick.basis != "spec"
+            and pick.cudnn_version == self._target.cudnn_version
             and name_key(pick.gpu) in self._gpu_names
         )
 

@@ -1,6 +1,6 @@
 """Predict the engines that cuDNN lists on an architecture that was surveyed without its GPU.
 
-A decision tree for each pass leads to a list: the engines that cuDNN's heuristic named for the
+A decision tree for each pass and layout leads to a list: the engines that cuDNN's heuristic named for the
 problems in that leaf. `seer survey --learn` fits them. Nothing in a survey was timed.
 """
 
@@ -45,6 +45,10 @@ def coarse(values: NDArray[np.float32]) -> NDArray[np.int8]:
     return np.round(6 * np.arcsinh(values)).clip(-127, 127).astype(np.int8)
 
 
+def tree_numbers(features: NDArray[np.float32]) -> NDArray[np.intp]:
+    return (2 * features[:, COLUMN["pass"]] + features[:, COLUMN["channels_last"]]).astype(np.intp)
+
+
 class EngineLists:
     """The lists of one architecture under one version of cuDNN."""
 
@@ -72,7 +76,7 @@ class EngineLists:
         return self._notes[f"{pass_} {engine_of(name)}"]
 
     def is_likely_supported(self, features: NDArray[np.float32], name: str) -> bool:
-        """Return whether a problem is within the range for which cuDNN listed an engine's variant."""
+        """Return whether a problem is in the range for which cuDNN listed such an engine."""
         pass_ = PASSES[int(features[COLUMN["pass"]])]
         if (index := self._variants.get(f"{pass_} {parse_engine(name).variant}")) is None:
             return False
@@ -81,8 +85,7 @@ class EngineLists:
 
     def predict(self, features: NDArray[np.float32]) -> list[list[ListedEngine]]:
         """Return the likely head of cuDNN's list for each row of features, best first."""
-        passes = features[:, COLUMN["pass"]].astype(int).tolist()
-        leaves = self._forest.sums(features, range(len(features)), passes)
+        leaves = self._forest.sums(features, range(len(features)), tree_numbers(features).tolist())
         lists = []
         for row, leaf in zip(features, leaves, strict=True):
             listed = self._list(round(leaf), float(row[COLUMN["bytes"]]))

@@ -137,10 +137,9 @@ class ListedEngines(EngineModel):
                 deterministic="nondeterministic" not in notes,
                 compiled="runtime_compilation" in notes,
             )
-        same = [engine for engine in listed if engine.name == name]
-        if timed and not same:
+        if timed:
             return estimate
-        _, likely, most = (same or listed)[0]
+        _, likely, most = next((engine for engine in listed if engine.name == name), listed[0])
         margin = _WORKSPACE_MARGIN * most + _WORKSPACE_SLACK * (most > 0) - likely
         return estimate._replace(workspace_bytes=likely, workspace_margin=margin)
 

@@ -73,6 +73,8 @@ def with_listed_engines(model: Model, cudnn_version: str | None) -> Model:
     transfer = model.transfer
     if model.engines or not transfer or not transfer.source_engines:
         return model
+    if not registry.find_spec(model.device_name):  # Its architecture is then only assumed.
+        return model
     base = model.trained_on.get("base", {})
     if not (lists := nearest_lists(model.capability, cudnn_version or base.get("cudnn_version"))):
         return model

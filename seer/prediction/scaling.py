@@ -38,7 +38,8 @@ _TENSOR_TFLOPS_PER_W, _TFLOPS_PER_W = 0.68, 0.25
 H100 sustain the 66% of its tensor cores' peak that it was measured to. The second is assumed."""
 _GEMM_SHARE = 0.65
 """The share of the fp32 peak that the H100's best kernels reach."""
-_BANDWIDTH_SHARE = 0.93
+_BANDWIDTH_SHARE, _BEST_SHARE = 0.93, 0.96
+"""The share of its bandwidth that a streaming kernel reaches, and that no factor takes it past."""
 _USUAL_CLOCK_MHZ = 1800
 _L2_SHARE = 0.8
 """Data of this share of the L2 cache's size comes half from the cache."""
@@ -74,7 +75,8 @@ def sustained_share(spec: GpuSpec, dtype: str) -> float:
     Power grows about as the square of the clock, so a GPU that it limits runs at the root of it.
     """
     is_tensor = dtype in spec.tensor_core_dtypes
-    tflops = spec.flops_per_us()["fp16" if is_tensor else "fp32"] / 1e6
+    # An operation in tf32 takes the energy of two in fp16.
+    tflops = spec.flops_per_us()[dtype] / 1e6 * (2 if is_tensor and dtype == "tf32" else 1)
     load = (
         tflops / _figure(spec, "power_w") / (_TENSOR_TFLOPS_PER_W if is_tensor else _TFLOPS_PER_W)
     )
@@ -104,7 +106,7 @@ class SustainedRates(NamedTuple):
             [tensor.get(name, _GEMM_SHARE * fp32) for name in DTYPES],
             _BANDWIDTH_SHARE * spec.bytes_per_us,
             _figure(spec, "l2_mib") * 2**20,
-            spec.sm_count or peaks["fp32"] / flops_per_cycle / _USUAL_CLOCK_MHZ,
+            spec.sm_count or fp32 / flops_per_cycle / _USUAL_CLOCK_MHZ,
             fp32 / flops_per_cycle,
         )
 
@@ -158,7 +160,8 @@ def squared_demands(
 def squared_parts(known: Any, rest: Any, division: Any, log_factors: Any, xp: Any) -> Any:
     """Return the three squared parts of each time. `xp` is NumPy or JAX."""
     odds = xp.exp(division + xp.asarray(_DIVISION_PRIOR))
-    return (known + rest * odds / odds.sum(axis=1, keepdims=True)) * xp.exp(2 * log_factors)
+    parts = (known + rest * odds / odds.sum(axis=1, keepdims=True)) * xp.exp(2 * log_factors)
+    return xp.maximum(parts, known * xp.asarray([(_BANDWIDTH_SHARE / _BEST_SHARE) ** 2, 0, 0]))
 
 
 class Scaling(NamedTuple):

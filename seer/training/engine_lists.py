@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from seer.core.candidates import engine_of, parse_engine
 from seer.core.errors import InputError
 from seer.core.io.files import replacing
-from seer.core.problem import COLUMNS, PASSES, as_cudnn_runs_it, from_row
+from seer.core.problem import COLUMNS, LAYOUTS, PASSES, as_cudnn_runs_it, from_row
 from seer.generation.splits import split_of
 from seer.measurement.tables.io import find_tables, read_table, rows_of
 from seer.prediction import engine_lists
@@ -105,12 +106,10 @@ def _fit(tables: Sequence[Any], provenance: dict[str, Any]) -> dict[str, NDArray
     sizes = features[:, COLUMN["bytes"]].tolist()
     lists = [_entries(*row[1:], size, known) for row, size in zip(rows, sizes, strict=True)]
     trees, leaves, variants = [], list[list[tuple[str, int, int]]](), defaultdict(list)
-    for number, pass_ in enumerate(PASSES):
-        if not len(taken := np.flatnonzero(features[:, COLUMN["pass"]] == number)):
-            raise InputError(
-                f"the survey of {provenance['gpu']} has no problem of the pass {pass_}"
-            )
-        of_pass, matrix = (
+    for number, (pass_, layout) in enumerate(product(PASSES, LAYOUTS)):
+        if not len(taken := np.flatnonzero(engine_lists.tree_numbers(features) == number)):
+            raise InputError(f"the survey of {provenance['gpu']} has no {pass_} in {layout}")
+        of_tree, matrix = (
             [lists[i] for i in taken],
             features[taken][:, [COLUMN[n] for n in _FEATURES]],
         )
@@ -119,13 +118,13 @@ def _fit(tables: Sequence[Any], provenance: dict[str, Any]) -> dict[str, NDArray
             max_depth=40,
             min_impurity_decrease=1 / len(taken),
             random_state=0,
-        ).fit(matrix, _targets(of_pass))
+        ).fit(matrix, _targets(of_tree))
         reached, outputs = tree.apply(matrix), np.zeros(tree.tree_.node_count)
         for node in np.unique(reached):
             outputs[node] = len(leaves)
-            leaves.append(_consensus([of_pass[i] for i in np.flatnonzero(reached == node)]))
+            leaves.append(_consensus([of_tree[i] for i in np.flatnonzero(reached == node)]))
         trees.append([export_tree(tree.tree_, outputs)])
-        for i, entries in zip(taken, of_pass, strict=True):
+        for i, entries in zip(taken, of_tree, strict=True):
             for entry in entries:
                 variants[f"{pass_} {entry.variant}"].append(i)
     values = engine_lists.coarse(features[:, [COLUMN[name] for name in _RANGE_FEATURES]])

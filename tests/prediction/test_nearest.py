@@ -111,9 +111,9 @@ def test_the_library_refuses_what_is_no_version(version):
         seer.predict(CONV, "H100", level="engine", cudnn=version)
 
 
-def test_another_gpu_that_is_not_here_still_has_no_engines():
-    with pytest.raises(seer.InputError, match="no engine was measured on the A100"):
-        seer.predict(CONV, "A100", level="engine", cudnn="9.24")
+def test_a_gpu_whose_architecture_was_never_surveyed_has_no_engines():
+    with pytest.raises(seer.InputError, match="no engine was measured on the V100"):
+        seer.predict(CONV, "V100", level="engine", cudnn="9.24")
 
 
 def test_the_errata_of_the_version_asked_for_apply():
@@ -136,7 +136,7 @@ def test_a_wrong_result_holds_for_a_version_without_a_model():
     ("order", "target", "dtype"),
     [
         ({"name": "NVIDIA H100 80GB HBM3", "cudnn": 92400}, "H100 with cuDNN 9.24.0", "tf32"),
-        ({"name": "Tesla T4", "major": 7, "minor": 5}, "T4 with cuDNN 9.19.0", "fp32"),
+        ({"name": "Tesla Z7", "major": 7, "minor": 5}, "Z7 with cuDNN 9.19.0", "fp32"),
         ({"name": "NVIDIA Z9", "major": 13}, "Z9 with cuDNN 9.19.0", "tf32"),
     ],
 )
@@ -145,6 +145,12 @@ def test_this_machine_gets_proposals(order, target, dtype):
     row = json.loads(done.stdout)[0]
     assert (*origin(row), row["dtype"]) == ("H100", "9.19.0", "proposed", target, dtype)
     assert done.stderr.count("proposals to be timed") == 1
+
+
+def test_this_machines_gpu_gets_its_own_estimates_if_it_has_specifications():
+    env = fake_machine(name="Tesla T4", major=7, minor=5)
+    row = json.loads(run_seer(*LOCAL, "--format", "json", env=env).stdout)[0]
+    assert origin(row) == ("T4", "9.19.0", "spec", None)
 
 
 def test_proposing_imports_nothing_heavy():

@@ -88,7 +88,11 @@ def test_engines_of_another_cudnn_or_architecture_give_no_picks(
 ):
     rows = of_level(timed[timed["problem_id"] < "1"], "engine").assign(cudnn_version=version)
     assert "only each problem's best time" in calibrate(rows, "--gpu", gpu).stderr
-    assert_refused(cli("predict", "--gpu", gpu, *PROBLEM, "--level", "engine"), "no engine")
+    done = cli("predict", "--gpu", gpu, *PROBLEM, "--level", "engine")
+    if gpu == "A100":
+        assert "from its specifications" in done.stdout
+    else:
+        assert_refused(done, "no engine")
 
 
 def test_what_the_table_lacks_is_extrapolated_and_wide(calibrate, predict, timed):

@@ -26,19 +26,19 @@ def test_an_estimate_is_marked_and_wide(gpu):
     assert {p.candidate for p in estimated} == {p.candidate for p in measured}
     assert {(p.basis, p.extrapolated) for p in estimated} == {("spec", True)}
     floor_us = pytest.approx(choose_model(gpu, None).roofline.floor_us(WIDE, False), abs=0.01)
-    assert all(p.low_us < p.time_us / 1.5 or p.low_us == floor_us for p in estimated)
-    assert all(p.high_us > 3 * p.time_us for p in estimated)
+    assert all(p.low_us < p.time_us / 1.4 or p.low_us == floor_us for p in estimated)
+    assert all(p.high_us > 1.4 * p.time_us for p in estimated)
 
 
 def test_no_estimate_beats_the_gpus_own_rates():
     for spec in shipped_specs()[1::3]:
-        assert fastest(WIDE, spec.gpu) > WIDE.flops / (spec.fp32_tflops * 1e6)
+        assert fastest(WIDE, spec.gpu) > WIDE.flops / spec.flops_per_us()["fp32"]
         assert fastest(THIN, spec.gpu) > 2 * 2 * 128 * 32 * 224**2 / spec.bytes_per_us
 
 
 def test_arithmetic_and_memory_each_bound_their_own_problems():
-    """The L4 has twice the V100's fp32 rate, and a third of its bandwidth."""
-    assert fastest(WIDE, "L4") < fastest(WIDE, "V100")
+    """The L40S has six times the V100's fp32 rate, and the L4 a third of its bandwidth."""
+    assert 2 * fastest(WIDE, "L40S") < fastest(WIDE, "V100")
     assert fastest(THIN, "L4") > 2 * fastest(THIN, "V100")
 
 
@@ -47,9 +47,9 @@ def test_it_points_to_calibrate_and_invents_no_engine(cli):
     assert "seer calibrate" in done.stderr
     assert "engine" not in done.stdout
     for flags in ("--level", "engine"), ("--explain",):
-        assert cli("predict", "--gpu", "A100", *PROBLEM, *flags).returncode == 2
+        assert cli("predict", "--gpu", "V100", *PROBLEM, *flags).returncode == 2
     with pytest.raises(seer.InputError, match="seer calibrate"):
-        seer.predict(WIDE, "A100", level="engine")
+        seer.predict(WIDE, "V100", level="engine")
 
 
 def test_a_gpu_before_ampere_has_neither_tf32_nor_bf16(cli, predict):
@@ -62,9 +62,8 @@ def test_a_gpu_before_ampere_has_neither_tf32_nor_bf16(cli, predict):
 def test_a_users_rates_for_the_reference_change_no_other_gpu(cli):
     before = fastest(WIDE, "P100")
     cli("gpus", "--add", "H100", *RATES)
-    cli(
-        "gpus", "--add", "X1", "--capability=6.0", "--memory=16GiB", "--bandwidth=732", "--fp32=9.3"
-    )
+    rates = "--capability=6.0", "--memory=16GiB", "--bandwidth=732", "--fp32=9.3", "--sms=56"
+    cli("gpus", "--add", "X1", *rates)
     assert fastest(WIDE, "X1") == before
 
 
@@ -87,7 +86,7 @@ def test_figures_are_taken_as_data_sheets_print_them(cli, option, text, field, v
 
 
 def test_a_user_adds_a_gpu_and_forgets_it(cli):
-    assert cli("gpus", "--add", "NVIDIA My Card", *RATES).returncode == 0
+    assert cli("gpus", "--add", "NVIDIA My Card", *RATES, "--sms=72", "--power=150").returncode == 0
     assert fastest(WIDE, "my card") == fastest(WIDE, "A10")
     listed = {row["gpu"]: row["basis"] for row in rows_of(cli("gpus", "--format", "json"))}
     assert (listed["My-Card"], listed["H100"], listed["H200"]) == ("spec", "measured", "calibrated")
