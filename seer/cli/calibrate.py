@@ -12,6 +12,7 @@ examples:
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
@@ -24,7 +25,7 @@ from seer.core.errors import InputError, require
 from seer.core.io.output import write_summary
 from seer.prediction import sharing
 
-_OPERATORS_SHARE = 0.25
+_OPERATORS_SHARE, _MIN_OPERATORS_S = 0.25, 30
 """The operators are measured for this share of the budget, after the convolutions."""
 _PERCENTAGES = ("error", "median_error", "wrong")
 
@@ -65,7 +66,7 @@ def _calibrate_operators(folder: Path, device: int, budget_s: float) -> None:
         return
     listed, device = os.environ.get("CUDA_VISIBLE_DEVICES"), max(device, 0)
     visible = {"CUDA_VISIBLE_DEVICES": listed.split(",")[device] if listed else str(device)}
-    options.say("measuring the operators between convolutions")
+    options.say(f"measuring the operators between convolutions for {budget_s:.0f} s")
     arguments = ["operators", "calibrate", "--model", str(folder), "--budget", f"{budget_s:.0f}s"]
     command = [sys.executable, "-m", "seer", *arguments]
     done = subprocess.run(command, env=os.environ | visible, capture_output=True, text=True)
@@ -87,6 +88,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     from seer.training.calibration.report import COLUMNS
 
     adopted: list[Path] = []
+    on_interrupt = signal.getsignal(signal.SIGINT)
     calibration = Calibration(
         gpu=args.gpu,
         out=args.out,
@@ -110,10 +112,13 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         )
 
         rows = calibrate_on_gpu(calibration, args.device, args.budget)
-        for folder in adopted:
-            budget_s = _OPERATORS_SHARE * (args.budget or DEFAULT_BUDGET_S)
-            _calibrate_operators(folder, choose_device(args.device, args.gpu), budget_s)
-    for folder in adopted:
-        options.say(f"to share it, pass on {sharing.pack(folder)} for `seer gpus --install`")
     cells = [list(_formatted(row) if args.format == "table" else row.values()) for row in rows]
     write_summary(COLUMNS, cells, args.format, sys.stdout)
+    for folder in adopted:
+        options.say(f"to share it, pass on {sharing.pack(folder)} for `seer gpus --install`")
+        if not args.tables:
+            signal.signal(
+                signal.SIGINT, on_interrupt
+            )  # The model is saved, so Ctrl-C may end this.
+            budget_s = max(_OPERATORS_SHARE * (args.budget or DEFAULT_BUDGET_S), _MIN_OPERATORS_S)
+            _calibrate_operators(folder, choose_device(args.device, args.gpu), budget_s)

@@ -78,7 +78,6 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _calibrate(args: argparse.Namespace) -> None:
-    require("pandas", "workflow"), require("pyarrow", "workflow")
     folder = registry.folder_of(args.model)
     if folder.resolve() in registry.shipped_folders():
         raise InputError("a shipped model is not changed: give the folder of one of your own")
@@ -91,6 +90,7 @@ def _calibrate(args: argparse.Namespace) -> None:
             raise SeerError("this PyTorch was built without CUDA")
         measure_cases(calibration_cases(), cases, args.processes, args.budget, options.say)
     # Libraries with threads are imported only now, since the measuring forks this process.
+    require("pandas", "workflow"), require("pyarrow", "workflow")
     from seer.network.operators import tables
     from seer.network.operators.fit_corrections import fit_corrections
     from seer.network.step_predictor import StepPredictor
@@ -113,7 +113,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     add("--model", required=True, metavar="DIR", help="your model of this GPU, which gets them")
     add("--from", dest="tables", nargs="+", type=Path, metavar="DIR", help="tables to fit instead")
     add("--budget", type=options.duration, default=75, metavar="TIME", help="default: 75s")
-    add("--processes", type=options.int_between(1, 64), default=2, help="default: 2")
+    add("--processes", type=options.int_between(1, 64), default=4, help="default: 4")
     options.add_format(step)
 
     step = add_step("generate", "list seeded cases: networks and random programs")

@@ -21,14 +21,15 @@ Start at `ranking.py`, which holds `seer.predict`. A prediction takes these step
 
 To add a GPU:
 
-- From its data sheet: add a row to `specs.csv`, and for a new compute capability its L2 size to
-  `roofline.py`. Its times are then the H100's, scaled by the ratio of peak rates (`from_specs`).
-  Such a GPU has no engines, so `seer.plans` and `seer.torch` time the nearest model's there.
+- From its data sheet: add a row to `specs.csv`. Its times are then the H100's, carried over by
+  `scaling` (`from_specs`). On another architecture, `listed_engines` estimates the engines that
+  `engine_lists` predicts from a survey.
 - From measurements: run `seer calibrate` on it, or `seer train` on its tables, and put
   `model.json` and `arrays-*.npz` in `seer/models/NAME/`. NAME is the GPU's `name_key`
   (`seer/core/gpu_names.py`), such as `h200`. Add its row to `specs.csv` too, for the roofline and
   for the name that the driver reports. `seer network` scales the H100's operator times unless
   `seer operators` has put the GPU's own in `seer/models/NAME/operators/`.
 
-Users do the same without touching the source, with `seer gpus --add` and `seer calibrate`.
+Users do the same without touching the source, with `seer gpus --add` and `seer calibrate`,
+and pass a model on through `sharing`.
 """

@@ -109,6 +109,9 @@ WAYS = {
     r"seer calibrate --from data/": as_in(
         "training/calibration/test_finetune.py::test_a_small_model_learns_another_gpus_engines"
     ),
+    r"seer operators calibrate": as_in(
+        "network/test_comparing.py::test_a_calibration_corrects_operators_and_installs_from_one_file"
+    ),
     r"seer operators tables": needs("cases that a GPU has run"),
     r"seer operators train": as_in(
         "network/test_training.py::test_a_fitted_model_has_learnt_its_rows"
@@ -126,8 +129,8 @@ WAYS = {
     r"python benchmarks/comparing\.py": runs_briefly("data/h100/test"),
     r"python benchmarks/steps\.py": needs("torchvision's own networks"),
     r"python benchmarks/real_steps\.py": needs("a GPU and the networks' libraries", names_files),
-    r"python benchmarks/compiled\.py": needs("timm and its tables", names_files),
-    r"python benchmarks/other_cards\.py": needs("NeuSight's tables"),
+    r"python benchmarks/timm_steps\.py": needs("timm and its tables", names_files),
+    r"python benchmarks/(other_cards|few_timings)\.py": needs("public timings"),
     r"python benchmarks/parsing\.py --check": needs("a collection of real traces"),
     r"python benchmarks/parsing\.py": runs_briefly("--launches 200 --only nvprof"),
     r"python benchmarks/learners\.py": runs_briefly("", {"learners.ROUNDS": 3}),

@@ -9,6 +9,8 @@ bundle of random single-operator *programs*.
   `worker_pool` schedule them, `timing` and `attribution` time them, and `tables` collects them.
 - Modelling: `times` predicts an operation's time, and `heuristic` and `default_engines` the engine
   that PyTorch takes. `fit_times` and `fit_heuristic` train the models, and `store` saves them.
+- Other GPUs: `scaling` describes an operator for carrying its time over, and `fit_corrections`
+  fits the `corrections` of a calibration.
 
 To model a new operator, add a program that calls it to `programs`, its name to `kinds`, and any
 features of its own to `features`. Then measure and train again.

@@ -77,6 +77,7 @@ def test_on_a_gpu_it_measures_what_the_gpu_has_and_only_once(user_models_folder)
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr
         assert "slowdown" in done.stdout
+        assert "operators between convolutions" in done.stderr
         return {path: path.stat().st_mtime_ns for path in user_models_folder.rglob("*.parquet")}
 
     written = run()
@@ -86,6 +87,7 @@ def test_on_a_gpu_it_measures_what_the_gpu_has_and_only_once(user_models_folder)
     assert set(learnt["dtype"]) <= {"fp16", "fp32"}
     assert ("test" in set(learnt["split"]), set(checked["split"])) == (False, {"test"})
     assert load_model(folder.parent.parent).gpu == "T4"
+    assert len(list(folder.parent.parent.glob("t4-cudnn-*.seer.zip"))) == 1
 
 
 def test_measuring_needs_the_gpu_that_is_named(cli):
