@@ -134,7 +134,9 @@ def predict_steps(
 
     @functools.cache
     def predictor(gpu: str) -> StepPredictor:
-        return StepPredictor(gpu, Model(*from_spec(BASE, spec_of(gpu), constants)), constants)
+        return StepPredictor(
+            gpu, Model(*from_spec(BASE, spec_of(gpu), constants)), constants=constants
+        )
 
     for timing in timings:
         ops, of_gpu = traces[timing.step], predictor(timing.gpu)
@@ -146,11 +148,11 @@ def predict_steps(
 
 def shared_errors(steps: Sequence[PredictedStep]) -> list[float]:
     """Return the errors under which 90% of the intervals hold, in inference and in training."""
-    needed = (
+    inference, training = (
         [step.needed_error() for step in steps if step.timing.step.train == train]
         for train in (False, True)
     )
-    return [round(float(np.quantile(errors or [0], 0.9)), 3) for errors in needed]
+    return [round(float(np.quantile(x, 0.9)), 3) for x in (inference, training or inference)]
 
 
 def step_row(title: str, steps: Sequence[PredictedStep], errors: Callable[[Timing], Any]) -> Row:
@@ -210,7 +212,13 @@ class Study:
         taken = [x.gpu != without_gpu and fold_of(x) != without_fold for x in self.timings]
         of_layers = [LAYER_IMPORTANCE * (x.gpu.gpu != without_gpu) for x in self.layers]
         weights = self._problem.fit(np.array([*taken, *of_layers]))
-        return {"gpus": self.gpus, "errors": NO_ERRORS, "weights": weights}
+        training_gpus = sorted({x.gpu for x in self.timings if x.step.train})
+        return {
+            "gpus": self.gpus,
+            "training_gpus": training_gpus,
+            "errors": NO_ERRORS,
+            "weights": weights,
+        }
 
     def left_out(self, gpu: str = "", fold: int = -1) -> list[PredictedStep]:
         """Predict one GPU's steps or one fold's families, by a fit that did not see them."""

@@ -119,7 +119,11 @@ class StepPredictor:
     """The convolution, heuristic and operator models of one GPU, with a cache of their results."""
 
     def __init__(
-        self, gpu: str | None, model: ModelFolder | Model = None, deterministic: bool = False, constants: Constants | None = None
+        self,
+        gpu: str | None,
+        model: ModelFolder | Model = None,
+        deterministic: bool = False,
+        constants: Constants | None = None,
     ) -> None:
         """Load a GPU's models. `constants` replaces the shipped ones of the scaling."""
         self.deterministic = deterministic

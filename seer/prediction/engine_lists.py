@@ -1,7 +1,7 @@
 """Predict the engines that cuDNN lists on an architecture that was surveyed without its GPU.
 
-A decision tree for each pass and layout leads to a list: the engines that cuDNN's heuristic named for the
-problems in that leaf. `seer survey --learn` fits them. Nothing in a survey was timed.
+A decision tree for each pass and layout leads to a list: the engines that cuDNN's heuristic named
+for the problems in that leaf. `seer survey --learn` fits them. Nothing in a survey was timed.
 """
 
 import functools

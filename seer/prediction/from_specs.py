@@ -56,7 +56,11 @@ def uncertainty(source: GpuSpec, target: GpuSpec, constants: Constants) -> Uncer
         like, (layer, *steps) = [source], [_SAME_ARCHITECTURE_ERROR] * 3
     else:
         like = {"public": [target], "similar": timed}.get(evidence, [source])
-        layer, steps = errors["convolution"], errors["same_gpu" if target in timed else "other_gpu"]
+        layer = errors["convolution"]
+        steps = [
+            errors["same_gpu" if evidence == "public" and target.gpu in gpus else "other_gpu"][i]
+            for i, gpus in enumerate((constants["gpus"], constants["training_gpus"]))
+        ]
         further += [_UNCHECKED_ERROR] * all(x.capability != target.capability for x in timed)
     share = scaling.sustained_share(target, "fp16")
     costs = (abs(math.log(share / scaling.sustained_share(spec, "fp16"))) for spec in like)

@@ -51,7 +51,7 @@ class ListedEngines(EngineModel):
     ) -> list[list[Estimate]]:
         """Estimate the head of cuDNN's list, and the measured GPU's picks that exist here too."""
         lists = self._lists.predict(features)
-        places = []
+        places, count = [], _FURTHER_ENGINES if top_k <= SHORTLIST_SIZE else top_k
         picks = self._measured.propose(features, top_k, deterministic)
         for row, listed, picked in zip(features, lists, picks, strict=True):
             pass_ = PASSES[int(row[COLUMN["pass"]])]
@@ -61,7 +61,7 @@ class ListedEngines(EngineModel):
                 if self._lists.is_likely_supported(row, name) or self._may_exist(pass_, name)
             ]
             places.append(
-                {name: 2 + i for i, name in enumerate(further[:_FURTHER_ENGINES])}
+                {name: 2 + i for i, name in enumerate(further[:count])}
                 | {engine.name: 1 + i for i, engine in enumerate(listed)}
             )
         return self._estimate(features, lists, places)

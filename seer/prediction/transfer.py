@@ -89,11 +89,13 @@ def with_best(
     ]
 
 
-def fastest_engines(engines: EngineModel, features: NDArray[np.float32]) -> list[list[Estimate]]:
+def fastest_engines(
+    engines: EngineModel, features: NDArray[np.float32], deterministic: bool = False
+) -> list[list[Estimate]]:
     """Return each problem's fastest engine, or none if no engine's workspace fits."""
     return [
-        sorted(group or engines.propose(features[[row]], EVERY_VARIANT)[0])[:1]
-        for row, group in enumerate(engines.propose(features, _SHORTLIST_SIZE))
+        sorted(group or engines.propose(features[[row]], EVERY_VARIANT, deterministic)[0])[:1]
+        for row, group in enumerate(engines.propose(features, _SHORTLIST_SIZE, deterministic))
     ]
 
 
@@ -213,11 +215,11 @@ class Transfer:
         transferred = self.apply(features, with_best(self.source_engines, features, estimates))
         return [group[-1:] for group in transferred]
 
-    def fastest(self, features: NDArray[np.float32]) -> list[list[Estimate]]:
+    def fastest(self, features: NDArray[np.float32], deterministic: bool) -> list[list[Estimate]]:
         """Estimate each problem's fastest engine, under the name that it has on the source GPU."""
         if not self.source_engines:
             return [[] for _ in features]
-        return self.apply(features, fastest_engines(self.source_engines, features))
+        return self.apply(features, fastest_engines(self.source_engines, features, deterministic))
 
     def apply(
         self, features: NDArray[np.float32], estimates: list[list[Estimate]]

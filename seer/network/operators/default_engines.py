@@ -76,18 +76,20 @@ def rank_candidates(
     return [it._replace(estimates=list(filter(query.met_by, it.estimates))) for it in rankings]
 
 
-def _fastest_candidates(model: Model, problems: Sequence[Conv]) -> list[RankedEstimates]:
+def _fastest_candidates(
+    model: Model, problems: Sequence[Conv], deterministic: bool
+) -> list[RankedEstimates]:
     """Rank each problem's candidates or, where a transfer has no timings, its fastest engine."""
     if model.engines or not model.transfer or not problems:
-        return rank_candidates(model, problems)
+        return rank_candidates(model, problems, deterministic)
     transfer, convs = model.transfer, [cudnn_problem(conv, model) for conv in problems]
 
     def estimator(features: NDArray[np.float32]) -> list[list[Estimate]]:
-        estimates = transfer.fastest(features)
+        estimates = transfer.fastest(features, deterministic)
         # In fp32, the engines' shortlist often lacks the Winograd kernels that an algorithm runs.
         if rows := [i for i, conv in enumerate(convs) if conv.dtype == "fp32"]:
             for i, algorithms in zip(rows, model.algorithms.estimates(features[rows]), strict=True):
-                estimates[i] += algorithms
+                estimates[i] += [x for x in algorithms if x.deterministic or not deterministic]
         return estimates
 
     scaled = screen(model, convs, estimator)
@@ -95,7 +97,9 @@ def _fastest_candidates(model: Model, problems: Sequence[Conv]) -> list[RankedEs
         return scaled
     return [
         timed if any(not estimate.unfamiliar for estimate in timed.estimates) else other
-        for timed, other in zip(rank_candidates(model, problems), scaled, strict=True)
+        for timed, other in zip(
+            rank_candidates(model, problems, deterministic), scaled, strict=True
+        )
     ]
 
 
