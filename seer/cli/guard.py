@@ -21,7 +21,17 @@ from seer.core.io import files
 OUTPUTS = ("out", "plot", "picks", "journal")
 INPUTS = (
     *("source", "sources", "first", "second", "file", "files", "problems", "cases", "ops"),
-    *("tables", "shard", "shards", "folders", "unfiltered", "engines_of", "prices", "learn"),
+    *(
+        "tables",
+        "shard",
+        "shards",
+        "folders",
+        "unfiltered",
+        "engines_of",
+        "prices",
+        "learn",
+        "install",
+    ),
 )
 MODELS = ("model", "base", "guide")
 """These three hold the `dest` of every argument that names a file or a folder."""

@@ -52,7 +52,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("without a GPU").add_mutually_exclusive_group().add_argument
     add(
         "--architecture",
-        choices=_CAPABILITIES,
+        choices=list(_CAPABILITIES),
         metavar="X.Y",
         help=f"ask about this compute capability: {', '.join(_CAPABILITIES)}",
     )

@@ -1,5 +1,6 @@
 """Normalising GPU names. The PCIe, SXM and laptop variants of one chip count as different GPUs."""
 
+import functools
 import re
 
 from seer.core.errors import InputError, quoted
@@ -14,6 +15,7 @@ def short_name(device_name: str) -> str:
     return _SHORT_NAMES.get(device_name) or "-".join(words)
 
 
+@functools.lru_cache(maxsize=1024)
 def name_key(name: str) -> str:
     """Return a key that is equal for different spellings of one GPU's name."""
     key = re.sub(r"[^a-z0-9]|nvidia|tesla|geforce", "", name.lower())

@@ -48,7 +48,7 @@ def _query_chunk(
     except CudnnError as error:
         version = cudnn.library().version
         raise SeerError(f"cuDNN {version} cannot work without a GPU ({error})") from None
-    results, notes = [], {}
+    results, notes = [], _Notes()
     for layer in layers:
         conv, listed = as_cudnn_runs_it(layer), []
         with suppress(CudnnError):

@@ -22,7 +22,7 @@ _RANK_POWER = 0.1
 _OLDER_TENSOR_CORES = 1.6
 """The H100 reaches about 60% of its peak with the instructions of earlier GPUs."""
 _FURTHER_ENGINES = 3
-"""This many of the measured GPU's picks join the list, after cuDNN's first."""
+"""This many of the measured GPU's picks join the list."""
 _SLOW_ENGINE = 1.5
 """A factor on the interval's upper end, since the fastest engine may not be in the list."""
 _WORKSPACE_MARGIN, _WORKSPACE_SLACK = 2, 1 << 20
@@ -37,9 +37,12 @@ class ListedEngines(EngineModel):
         measured: EngineModel,
         tensor_core: NDArray[np.bool_],
         transfer: TimeTransfer,
-        may_exist: Callable[[str, str], bool] = lambda pass_, name: False,
+        may_exist: Callable[[str, str], bool] | None = None,
     ) -> None:
-        """`may_exist` admits further engines of the measured GPU, by their pass and name."""
+        """`may_exist` is for a GPU that will time the engines, beside the head of its own list.
+
+        It admits further picks of the measured GPU by their pass and name, and the picks then lead.
+        """
         self._lists, self._measured, self._tensor_core = lists, measured, tensor_core
         self._transfer, self._may_exist = transfer, may_exist
 
@@ -58,12 +61,12 @@ class ListedEngines(EngineModel):
             further = [
                 name
                 for name in (estimate.candidate for estimate in sorted(picked))
-                if self._lists.is_likely_supported(row, name) or self._may_exist(pass_, name)
+                if self._lists.is_likely_supported(row, name)
+                or (self._may_exist and self._may_exist(pass_, name))
             ]
-            places.append(
-                {name: 2 + i for i, name in enumerate(further[:count])}
-                | {engine.name: 1 + i for i, engine in enumerate(listed)}
-            )
+            names, further = [engine.name for engine in listed], further[:count]
+            order = dict.fromkeys([*further, *names] if self._may_exist else [*names, *further])
+            places.append({name: place for place, name in enumerate(order, 1)})
         return self._estimate(features, lists, places)
 
     def named(

@@ -13,10 +13,8 @@ from typing import Any
 from seer.core.errors import InputError
 from seer.core.gpu_names import chip_of
 from seer.prediction import registry
-from seer.prediction.engine_lists import nearest_lists
 from seer.prediction.errata import version_number
 from seer.prediction.estimates import no_transfer
-from seer.prediction.listed_engines import ListedEngines
 from seer.prediction.model import Model, Target, reporting_model_damage
 
 
@@ -52,6 +50,9 @@ def proposing_for(model: Model, target: Target) -> Model:
     model = model.for_target(target)
     if not model.engines or model.capability[0] == target.capability[0]:
         return model
+    from seer.prediction.engine_lists import nearest_lists
+    from seer.prediction.listed_engines import ListedEngines
+
     lists = nearest_lists(target.capability, target.cudnn_version)
     own = nearest_lists(model.capability, model.cudnn_version)
     if not lists or not own:
@@ -75,6 +76,9 @@ def with_listed_engines(model: Model, cudnn_version: str | None) -> Model:
         return model
     if not registry.find_spec(model.device_name):  # Its architecture is then only assumed.
         return model
+    from seer.prediction.engine_lists import nearest_lists
+    from seer.prediction.listed_engines import ListedEngines
+
     base = model.trained_on.get("base", {})
     if not (lists := nearest_lists(model.capability, cudnn_version or base.get("cudnn_version"))):
         return model

@@ -9,7 +9,6 @@ import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple, Self
 
 from seer.core.errors import InputError, quoted
@@ -113,7 +112,8 @@ def _is_geforce(spec: GpuSpec) -> bool:
 def _tensor_speedup(spec: GpuSpec) -> float:
     """Return the usual ratio of the fp16 rate to the fp32 rate among similar GPUs."""
     similar = spec.similar("fp32_tflops", "fp16_tflops")
-    return median((other.fp16_tflops or 0) / (other.fp32_tflops or 1) for other in similar)
+    ratios = sorted((other.fp16_tflops or 0) / (other.fp32_tflops or 1) for other in similar)
+    return ratios[len(ratios) // 2]
 
 
 @functools.cache

@@ -53,7 +53,8 @@ def _entries(listed: str, workspaces: str, tensor_bytes: float, known: dict[str,
             known[name] = (engine := parse_engine(name)).variant, engine.split_k
         level = size and WORKSPACE_OF_TENSORS + WORKSPACE_STEPS * np.log2(size / tensor_bytes)
         level = int(np.clip(np.ceil(level), size > 0, 255))
-        entries.setdefault(known[name][0], _Entry(name, *known[name], level))
+        variant, split_k = known[name]
+        entries.setdefault(variant, _Entry(name, variant, split_k, level))
     return list(entries.values())
 
 

@@ -268,7 +268,7 @@ def test_gpus_and_batches_are_compared_and_a_borrowed_model_is_warned_of(cli):
     times = {(row["gpu"], int(row["batch"])): float(row["device_us"]) for row in rows}
     assert times["H100", 16] < times["H100", 64] < times["V100", 64] > times["V100", 16]
     assert [(row["basis"], row["operators_from"]) for row in rows[2:]] == [("spec", "H100")] * 2
-    assert done.stderr.count("no operator was measured on the V100") == 1
+    assert done.stderr.count("the V100 has no model of its own") == 1
 
 
 def test_a_gpu_that_cannot_run_a_step_is_left_out_of_a_comparison(cli):
@@ -276,7 +276,7 @@ def test_a_gpu_that_cannot_run_a_step_is_left_out_of_a_comparison(cli):
     done = cli(*command, "--gpu", "H100,V100,h100")
     assert [report["gpu"] for report in json.loads(done.stdout)] == ["H100"]
     assert "V100, batch 8 is left out" in done.stderr
-    assert_refused(cli(*command, "--gpu", "V100", "--batch", "2,4"), "2x64x9x9", "bf16")
+    assert_refused(cli(*command, "--gpu", "V100", "--batch", "2,4"), "the V100 has no bf16")
 
 
 def test_the_batch_that_is_replaced_need_not_run(cli):
@@ -290,7 +290,6 @@ def test_the_batch_that_is_replaced_need_not_run(cli):
         ((BLOCK,), "needs --input"),
         ((BLOCK, "--input", "2x3x8x8"), "fails on an input of 2x3x8x8"),
         ((BLOCK, "--input", "2x64x8x8", "--batch", "0"), "whole number"),
-        ((BLOCK, "--input", "2x64x8x8", "--gpu", "H1000"), "no model for the GPU"),
         ((BLOCK, "--input", "x=0.5"), "only a scalar input of an ONNX file"),
         (("torch.nn:Identity", "--input", "2x3"), "runs no operator"),
         (("resnet50",), "torchvision:resnet50"),

@@ -14,6 +14,9 @@ from seer import Conv
 from seer.core.candidates import parse_engine
 from seer.plans import Planner, tuning
 from seer.plans.pick_file import PickFile, PickKey, SavedPick
+from seer.prediction.lookup import nearest_model
+from seer.prediction.model import Target
+from seer.prediction.ranking import Constraints, rank_problems
 from tests.conftest import fake_machine
 
 CONV = Conv(n=4, c=64, h=28, w=28, k=64, r=3, s=3, pad=1, dtype="tf32")
@@ -63,13 +66,22 @@ def test_proposals_are_timed_once_beside_cudnns_list(fake, pick_file, machine, s
     fake.order.update(machine)
     gpu = "H100" if source == "the H100" else None
     picks = None if source == "none" else seer.predict(CONV, gpu, level="engine")
-    assert choice(CONV, picks) == (proposed()[1], "measured")
-    assert executed(fake) == {*proposed()[:3], *LISTED[:4]}
+    model = nearest_model(Target("L4", (8, 9), "9.24.0") if machine else Target("H100", (9, 0), ""))
+    (ranking,) = rank_problems(model, Constraints("engine"), [CONV], [()])
+    names = [pick.candidate for pick in picks or ranking.of_all()]
+    fake.order["spans_us"] = {names[1]: 50, "others": 100}
+    assert choice(CONV, picks) == (names[1], "measured")
+    assert executed(fake) == {*names[:3], *LISTED[:4]}
     fake.state.executed = []
-    assert choice(CONV, picks) == (proposed()[1], "saved")
+    assert choice(CONV, picks) == (names[1], "saved")
     assert not executed(fake)
     (line,) = map(json.loads, pick_file.read_text().splitlines())
     assert (line["baseline"], line["time_us"], line["pytorch_us"]) == ("cudnn", 50, 100)
+
+
+def test_an_estimate_from_specifications_is_never_trusted(fake):
+    fake.order.update(cudnn=91900, name="NVIDIA H100 PCIe")
+    assert choice(CONV, seer.predict(CONV, "H100-PCIe", level="engine"))[1] == "measured"
 
 
 def test_a_winner_is_not_taken_for_one_over_pytorch(fake, pick_file):

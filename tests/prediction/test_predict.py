@@ -180,7 +180,7 @@ def test_the_table_for_people_fits_a_terminal(cli):
         (("--workspace", "lots"), "lots"),
         (("--top", 0), "--top"),
         (("--gpu", "Voodoo 2"), "known GPUs: H100"),
-        (("--gpu", "H100 NVL"), "known GPUs: H100"),
+        (("--gpu", "H100 Mini"), "known GPUs: H100"),
         (("--level", "kernel"), "--level"),
         (("--problems", "p.csv"), "make it a column"),
     ],
