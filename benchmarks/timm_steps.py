@@ -171,7 +171,7 @@ def main() -> None:
     )
     parser.add_argument("tables", type=Path, help="the folder of timm's tables")
     parser.add_argument("traces", type=Path, help="the folder for the traces")
-    parser.add_argument("--per-family", type=int, default=5, help="the number of networks")
+    parser.add_argument("--per-family", type=int, default=3, help="the number of networks")
     args = parser.parse_args()
     timings = list(read_timings(args.tables))
     steps = sampled_steps(timings, set(timm.list_models()), args.per_family)
