@@ -25,10 +25,10 @@ from seer.prediction.scaling import DIVISION, GDDR, Kernels, SustainedRates
 from seer.prediction.specs import GpuSpec
 from seer.training.optimizer import jax, jnp
 
-PENALTIES = {DIVISION: 3e-5, GDDR: 4e-4, scaling.NARROW_SM: 1e-4}
+PENALTIES = {DIVISION: 3e-5, GDDR: 7e-4, scaling.NARROW_SM: 1e-4}
 PENALTY_OF_ARCHITECTURE = 1.2e-3
 """L2 penalties on the weights. What one architecture does not need goes to all that are like it."""
-WITHOUT_FACTORS = 0.25
+WITHOUT_FACTORS = 0.1
 """The weight of the error without any factor, since GPUs with HBM get the division alone."""
 NEGLIGIBLE = 1e-3
 """A kernel with a smaller share of its step is held at its unfitted time."""
@@ -159,7 +159,7 @@ class Problem:
             device_us = self._fixed + jax.ops.segment_sum(kernel_us, rows, len(self._fixed))
             ratios = jnp.maximum(device_us, self._host) / self._measured
             # It grows ever more slowly, since some published times are of another version's faults.
-            return 0.3 * importance @ jnp.log1p(jnp.hypot(jnp.log(ratios), 0.02) / 0.3)
+            return 0.3 * importance @ jnp.log1p(jnp.hypot(ratios - 1, 0.02) / 0.3)
 
         names = (DIVISION, *self.groups)
         penalties = np.array([PENALTIES.get(name, PENALTY_OF_ARCHITECTURE) for name in names])

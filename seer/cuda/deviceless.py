@@ -105,7 +105,7 @@ class DevicelessGraph(OperationGraph):
         descriptor = Descriptor(kind)
         for name, value in attributes.items():
             if not name.endswith("_HANDLE"):
-                descriptor.set(name, [value])
+                descriptor.set(name, value if isinstance(value, list | tuple) else [value])
         if kind in _ATTR_DEVICEPROP:
             device = ctypes.byref(ctypes.c_void_p(self._device.pointer))
             library().cudnnBackendSetAttribute(
