@@ -20,7 +20,7 @@ from pathlib import Path
 
 from seer.cli import options
 from seer.core.errors import InputError
-from seer.core.gpu_names import checked_name, short_name
+from seer.core.gpu_names import checked_name, display_name, short_name
 from seer.core.io.output import write_summary
 from seer.prediction import registry, sharing, user_models
 from seer.prediction.from_specs import evidence_for
@@ -110,7 +110,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     elif args.forget is not None:
         _forget(args.forget)
     elif args.format == "table":
-        rows = ((gpu, *rest) for gpu, _, *rest in _rows())
+        rows = ((display_name(str(gpu)), *rest) for gpu, _, *rest in _rows())
         write_summary(("gpu", "cudnn", "basis", "problems", "evidence"), rows, "table", sys.stdout)
     else:
         write_summary((*_KEYS, "training_problems", "evidence"), _rows(), args.format, sys.stdout)

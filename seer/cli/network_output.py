@@ -1,12 +1,12 @@
 """Print the results of `seer network` and `seer advise`."""
 
 import json
-import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import astuple, fields
 from typing import Any, TextIO
 
+from seer.core.gpu_names import display_name
 from seer.core.io.aligned import WIDTH
 from seer.core.io.output import write_for_people, write_rows
 from seer.core.problem import COLUMNS, to_row
@@ -23,8 +23,6 @@ _COMPARISON_COLUMNS = (
     *("rank", "price_per_hour", "cost_per_million"),
 )
 _FITS = {True: "yes", False: "no", None: "?"}
-_NEEDLESS_WORDS = re.compile(r"(?<=00)-Blackwell|(?<=Max-Q)-Workstation|-Edition$")
-"""A GPU's name is recognised without them."""
 _ADVICE_WIDTH = 48
 _LAYER_COLUMNS = [field.name for field in fields(LayerRow) if field.name != "problem"]
 
@@ -189,7 +187,7 @@ def _print_ranking(reports: Sequence[Report], out: TextIO) -> None:
 
     rows = [
         (
-            *(report.rank or "", _NEEDLESS_WORDS.sub("", report.gpu)),
+            *(report.rank or "", display_name(report.gpu)),
             *[report.batch] * has_batches,
             rate(report, report.step_us) + "*" * report.host_bound,
             f"{rate(report, report.high_us)}-{rate(report, report.low_us)}",

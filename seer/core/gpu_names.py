@@ -15,6 +15,11 @@ def short_name(device_name: str) -> str:
     return _SHORT_NAMES.get(device_name) or "-".join(words)
 
 
+def display_name(name: str) -> str:
+    """Shorten the longest names for a table. `name_key` recognises them without these words."""
+    return re.sub(r"(?<=00)-Blackwell|(?<=Max-Q)-Workstation|-Edition$", "", name)
+
+
 @functools.lru_cache(maxsize=1024)
 def name_key(name: str) -> str:
     """Return a key that is equal for different spellings of one GPU's name."""

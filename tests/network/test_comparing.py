@@ -70,6 +70,12 @@ def test_a_layer_beyond_the_legacy_apis_size_gets_a_time():
     assert report.conv_us > 2 * 1024 * 222**2 * 64 * 64 * 9 / 209.5e6
 
 
+def test_no_engine_of_the_h100_is_named_for_another_architecture():
+    report = seer.network.predict(step(), gpu="A100", workspace="64GiB")
+    assert not [row for row in report.layers if "eng" in f"{row.default} {row.pick}"]
+    assert report.device_us_with_seer <= report.device_us
+
+
 def test_the_less_is_known_of_a_gpu_the_wider_is_its_interval():
     reports = [
         seer.network.predict(step(), gpu=x) for x in ("H100", "RTX-4090", "L40S", "RTX-4080")

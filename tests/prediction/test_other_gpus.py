@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import seer
 from seer.core.candidates import engine_of
-from seer.core.gpu_names import name_key
+from seer.core.gpu_names import display_name, name_key
 from seer.core.heuristic_result import HeuristicResult
 from seer.core.problem import as_cudnn_runs_it, tensor_bytes
 from seer.cuda import cudnn, deviceless
@@ -75,6 +75,7 @@ def test_every_gpu_answers_to_its_names_and_to_no_others():
     specs = shipped_specs()
     assert len({name_key(spec.gpu) for spec in specs}) == len(specs) == 41
     assert all(registry.find_spec(x.device_name) == registry.find_spec(x.gpu) == x for x in specs)
+    assert all(registry.find_spec(display_name(spec.gpu)) == spec for spec in specs)
     for short, word in ("RTX 6000 Ada", "Ada"), ("B300", "SXM6"), ("rtx-pro-6000-max-q", "Max-Q"):
         assert word in registry.find_spec(short).gpu
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from seer.core.candidates import BEST
 from seer.core.errors import InputError
 from seer.core.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
 from seer.network.operators.heuristic import EngineProbability, HeuristicModel
@@ -92,7 +93,12 @@ def _fastest_candidates(
                 estimates[i] += [x for x in algorithms if x.deterministic or not deterministic]
         return estimates
 
-    scaled = screen(model, convs, estimator)
+    # An engine's name would be the measured GPU's, and mean another kernel or none on this one.
+    scaled = [
+        RankedEstimates([x._replace(candidate=BEST) for x in fastest], ranking.extrapolated)
+        for ranking in screen(model, convs, estimator)
+        for fastest in [(ranking.estimates or list(ranking.barred))[:1]]
+    ]
     if model.basis == "spec":
         return scaled
     return [
