@@ -42,7 +42,8 @@ class Contenders:
             raise InputError("a model of your own is of one GPU, and so does not go with all")
         self.is_ranked = any(is_all) or bool(prices)
         named = [gpu for gpu, every in zip(gpus, is_all, strict=True) if not every]
-        names = [*registry.gpu_names() * any(is_all), *named] or [*prices] or [None]
+        names: list[str | None] = [*registry.gpu_names() * any(is_all), *named] or [*prices]
+        names = names or [None]
         self.warnings: list[str] = []
         found, errors = {}, []
         for name in dict.fromkeys(names):
@@ -102,7 +103,7 @@ class Contenders:
 
     def _caveats(self) -> list[str]:
         """Return the caveats of all the GPUs together, as a ranking is too long for each one's."""
-        by_topic = defaultdict(list)
+        by_topic: dict[str, list[str]] = defaultdict(list)
         for predictor in self.predictors:
             by_topic["spec"] += [predictor.gpu] * (predictor.model.basis == "spec")
             by_topic["engines"] += [predictor.gpu] * (not predictor.knows_defaults)

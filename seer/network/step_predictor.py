@@ -99,7 +99,7 @@ def _with_other_memory(
         for x in gpus
     )
     explained_us = np.minimum(before, times_us - launch_us)
-    return times_us + explained_us * (after / np.maximum(before, 1e-9) - 1)  # type: ignore[no-any-return]
+    return times_us + explained_us * (after / np.maximum(before, 1e-9) - 1)
 
 
 def _search_path(gpu: str, model: ModelFolder) -> list[Path]:

@@ -38,7 +38,7 @@ def _traits(names: Sequence[str], matrix: NDArray[np.float32]) -> Traits:
         return np.log(np.ceil(size / tile) * tile / size)  # type: ignore[no-any-return]
 
     def log_size(name: str, least: float, usual: float, greatest: float) -> NDArray[Any]:
-        return np.log(of(name).clip(least, greatest) / usual)
+        return np.log(of(name).clip(least, greatest) / usual)  # type: ignore[no-any-return]
 
     kinds, named = np.array(list(map(scored_kind, names))), np.array(names)
     is_kind = {kind: kinds == kind for kind in _KINDS}
