@@ -219,7 +219,8 @@ def test_one_target_plans_every_file_of_the_shipped_models(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     planned = {line.split()[0] for line in done.stdout.splitlines() if "/shipped/" in line}
     models = ROOT / "seer/models"
-    shipped = [path for path in models.rglob("*.*") if not path.name.startswith("arrays-")]
+    # The estimates come from cuDNN and from public timings, not from data/.
+    shipped = [path for path in models.glob("h*/**/*.*") if not path.name.startswith("arrays-")]
     assert planned == {f"results/shipped/{path.relative_to(models)}" for path in shipped}
 
 
