@@ -57,6 +57,8 @@ def scaled_dot_product(query: Tensor, key: Tensor, value: Tensor, *args: Any, **
         flags = query.requires_grad, 0.0, kw.get("is_causal", False)
         result: Tensor = torch_private.efficient_attention(query, key, value, None, *flags)[0]
         return result
+    if mask is not None and mask.dim() == 3 and query.dim() == 4:
+        mask = mask[None]  # A GPU's fused kernel broadcasts it, and the CPU's does not.
     kw |= {"dropout_p": 0.0, "attn_mask": None if mask is None else mask.detach()}
     cuda = torch.backends.cuda
     is_fused = any(getattr(cuda, f"{x}_sdp_enabled")() for x in ("flash", "mem_efficient", "cudnn"))

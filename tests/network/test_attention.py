@@ -43,6 +43,13 @@ def test_compiled_flex_attention_skips_the_masked_blocks():
     assert kernels(grouped, compile=True) == {(LENGTH, LENGTH)}
 
 
+def test_a_mask_without_a_batch_axis_keeps_the_fused_kernel():
+    def masked(x):
+        return attend(x, x, x, attn_mask=x.new_zeros(8, LENGTH, LENGTH))
+
+    assert kernels(masked) == {(LENGTH, LENGTH)}
+
+
 def test_eager_flex_attention_holds_all_scores():
     eager, fused = (predict(lambda x: flex_attention(x, x, x), compile=c) for c in (False, True))
     assert eager.peak_bytes > fused.peak_bytes + 2 * SCORE_BYTES
