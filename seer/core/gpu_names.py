@@ -1,5 +1,6 @@
 """Normalising GPU names. The PCIe, SXM and laptop variants of one chip count as different GPUs."""
 
+import functools
 import re
 
 from seer.core.errors import InputError, quoted
@@ -14,9 +15,17 @@ def short_name(device_name: str) -> str:
     return _SHORT_NAMES.get(device_name) or "-".join(words)
 
 
+def display_name(name: str) -> str:
+    """Shorten the longest names for a table. `name_key` recognises them without these words."""
+    return re.sub(r"(?<=00)-Blackwell|(?<=Max-Q)-Workstation|-Edition$", "", name)
+
+
+@functools.lru_cache(maxsize=1024)
 def name_key(name: str) -> str:
     """Return a key that is equal for different spellings of one GPU's name."""
     key = re.sub(r"[^a-z0-9]|nvidia|tesla|geforce", "", name.lower())
+    key = re.sub(r"(?<=ada)generation|(?<=00)blackwell|edition$|(?<=^b300)sxm6(ac)?", "", key)
+    key = re.sub(r"(?<=000|axq)workstation$", "", key)
     sxm = re.fullmatch(r"(h100)(80gb)?(hbm3|sxm5?)(80gb)?|(h200)sxm5?(141gb)?", key)
     return sxm[1] or sxm[5] if sxm else key
 

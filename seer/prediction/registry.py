@@ -18,11 +18,15 @@ TRAINED_FORMAT = 2
 """The format of a trained model, and the oldest that any release has written."""
 SWEEP_FORMAT = 4
 """The format of a model of a user's own kernels, which `seer.sweep` reads."""
+SCALED_FORMAT = 5
+"""The format of a model whose transfer starts from a scaling by specifications."""
 REFERENCE_GPU = "H100"
 """The GPU whose model the others start from."""
 METADATA_FILE = "model.json"
 
 _SHIPPED = Path(__file__).parent.parent / "models"
+ESTIMATES = _SHIPPED / "estimates"
+"""The folder of what is known about the GPUs that were never measured."""
 
 
 def folder_of(model: str | os.PathLike[str]) -> Path:
@@ -46,8 +50,8 @@ def read_metadata(folder: Path) -> dict[str, Any]:
         or metadata["format"] < 1
     ):
         raise InputError(f"{path} is damaged: it has no format version")
-    if metadata["format"] > SWEEP_FORMAT:
-        raise newer_format(path, "model", metadata["format"], SWEEP_FORMAT)
+    if metadata["format"] > SCALED_FORMAT:
+        raise newer_format(path, "model", metadata["format"], SCALED_FORMAT)
     if metadata["format"] < TRAINED_FORMAT:
         raise InputError(
             f"{path} has model format {metadata['format']}, which seer no longer reads: run "
@@ -129,11 +133,20 @@ def find_spec(gpu: str, among: Sequence[GpuSpec] | None = None) -> GpuSpec | Non
     return next((spec for spec in known if is_model_of(gpu, spec.gpu, spec.device_name)), None)
 
 
-def known_gpus() -> str:
-    """Return the names of all known GPUs, for an error message."""
+def gpu_names() -> list[str]:
+    """Return the name of each GPU that has a model or specifications."""
     names = [metadata["gpu"] for metadata in shipped_models().values()]
     names += [entry.gpu for entry in user_models.entries()] + [spec.gpu for spec in shipped_specs()]
-    return ", ".join(dict.fromkeys(names))
+    return list(dict.fromkeys(names))
+
+
+def is_known(gpu: str) -> bool:
+    return bool(find_spec(gpu) or models_of(gpu))
+
+
+def known_gpus() -> str:
+    """Return the names of all known GPUs, for an error message."""
+    return ", ".join(gpu_names())
 
 
 def spec_only_gpus(models: Iterable[Mapping[str, Any]]) -> Iterator[GpuSpec]:

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from seer.core.candidates import BEST
 from seer.core.errors import InputError
 from seer.core.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
 from seer.network.operators.heuristic import EngineProbability, HeuristicModel
 from seer.prediction.estimates import Estimate, RankedEstimates
 from seer.prediction.model import Model
 from seer.prediction.ranking import Constraints, estimate_candidates
+from seer.prediction.screening import screen
 
 _PLAUSIBLE = 0.15
 """An engine with at least this probability may be warned of."""
@@ -72,6 +77,38 @@ def rank_candidates(
     return [it._replace(estimates=list(filter(query.met_by, it.estimates))) for it in rankings]
 
 
+def _fastest_candidates(
+    model: Model, problems: Sequence[Conv], deterministic: bool
+) -> list[RankedEstimates]:
+    """Rank each problem's candidates or, where a transfer has no timings, its fastest engine."""
+    if model.engines or not model.transfer or not problems:
+        return rank_candidates(model, problems, deterministic)
+    transfer, convs = model.transfer, [cudnn_problem(conv, model) for conv in problems]
+
+    def estimator(features: NDArray[np.float32]) -> list[list[Estimate]]:
+        estimates = transfer.fastest(features, deterministic)
+        # In fp32, the engines' shortlist often lacks the Winograd kernels that an algorithm runs.
+        if rows := [i for i, conv in enumerate(convs) if conv.dtype == "fp32"]:
+            for i, algorithms in zip(rows, model.algorithms.estimates(features[rows]), strict=True):
+                estimates[i] += [x for x in algorithms if x.deterministic or not deterministic]
+        return estimates
+
+    # An engine's name would be the measured GPU's, and mean another kernel or none on this one.
+    scaled = [
+        RankedEstimates([x._replace(candidate=BEST) for x in fastest], ranking.extrapolated)
+        for ranking in screen(model, convs, estimator)
+        for fastest in [(ranking.estimates or list(ranking.barred))[:1]]
+    ]
+    if model.basis == "spec":
+        return scaled
+    return [
+        timed if any(not estimate.unfamiliar for estimate in timed.estimates) else other
+        for timed, other in zip(
+            rank_candidates(model, problems, deterministic), scaled, strict=True
+        )
+    ]
+
+
 def predict_defaults(
     model: Model,
     heuristic: HeuristicModel | None,
@@ -95,9 +132,11 @@ def predict_defaults(
                 slowest = max(contenders, key=lambda item: item.time_us, default=None)
                 defaults[problem] = DefaultEngine(*expected, ranking.extrapolated, slowest)
     unknown = [problem for problem in problems if problem not in defaults]
-    rankings = rank_candidates(model, unknown, deterministic)
+    rankings = _fastest_candidates(model, unknown, deterministic)
     for problem, ranking in zip(unknown, rankings, strict=True):
         if not (estimates := ranking.estimates or list(ranking.barred)):
+            if model.transfer and cudnn_problem(problem, model).dtype not in model.transfer.dtypes:
+                raise InputError(f"the {model.gpu} has no {problem.dtype}")
             raise InputError(
                 f"the model of the {model.gpu} has no way to run a convolution of "
                 f"{'x'.join(map(str, (problem.n, problem.c, *problem.input_size)))} to {problem.k} "
