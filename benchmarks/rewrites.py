@@ -69,7 +69,7 @@ def gain(row: RewriteTiming) -> float | None:
 def searched_us(problem: Conv, with_bias: bool) -> float:
     """Time `cudnn.benchmark`'s choice. Each thread has a plan cache of its own in PyTorch."""
     with cuda.on_device(0), cudnn_flags_for(problem, False), torch.no_grad():
-        builder = EngineSelector(OptimizeOptions(picks=False)).chooser(0).builder(problem)
+        builder = EngineSelector(OptimizeOptions(picks=False)).builder(0, problem, False)
         testbed = TorchTestbed(builder, 0, replay=True, with_bias=with_bias)
         time_us, _ = Tuner(builder.handle, builder, testbed).time_alone(testbed.run_baseline, False)
         return round(time_us, 1)

@@ -12,6 +12,7 @@ import torch
 
 from seer.core.errors import InputError, SeerError
 from seer.core.problem import Conv
+from seer.plans.builder import PlanBuilder
 from seer.plans.pick_file import PickFile
 from seer.torch import cuda, failures
 from seer.torch.calls import ConvCall
@@ -85,6 +86,9 @@ class EngineSelector:
 
     def gpu(self, device: int) -> GpuContext:
         return self.chooser(device).gpu
+
+    def builder(self, device: int, problem: Conv, deterministic: bool) -> PlanBuilder:
+        return self.chooser(device).builder(problem, deterministic)
 
     def route(self, call: ConvCall) -> ExecutionRoute:
         """Decide how each pass of a call runs. If that fails, they all fall back to PyTorch."""
