@@ -68,6 +68,8 @@ class Catalog:
         self.slots = np.array([variant.slots for variant in variants], dtype=float)
         self.split_k_ranges = np.array([variant.splits for variant in variants], dtype=float)
         self.tensor_core = np.array([variant.tensor_core for variant in variants], dtype=bool)
+        self.deterministic = np.array([variant.deterministic for variant in variants], dtype=bool)
+        self.compiled = np.array([variant.compiled for variant in variants], dtype=bool)
         # Where the dtypes are not recorded, it is still sure that fp32 rules out tensor cores.
         seen = [
             (dtypes or {}).get(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ _LIKELY_SUPPORTED, _MIN_RISKY_SPEEDUP = 1.5, 3
 """A variant that is only likely supported is proposed if it has this speedup over the rest."""
 _MASKED = -1e3
 _MAX_LOG_LAUNCHES = 30
-_WAVES = (1, 2)
+_WAVES = np.array([[1], [2]])
 """Besides cuDNN's own split-K factor, the factors that just fill this many waves are tried."""
 _MIN_STEPS_PER_SLICE = 2
 
@@ -108,6 +109,38 @@ def _worth_proposing(predicted: _Predicted, memory_bytes: int) -> NDArray[np.int
     return order[~is_risky[order] | (_MIN_RISKY_SPEEDUP * time_us[order] < safe_us[rows[order]])]
 
 
+def expand_split_k(
+    kernel_model: KernelModel, problems: EncodedProblems, rows: NDArray[np.intp], variants: NDArray[np.intp]
+) -> tuple[NDArray[np.intp], NDArray[np.intp], FloatArray]:
+    """Repeat each (row, variant) pair once for every split-K factor that is worth trying."""
+    catalog, classifier = kernel_model.catalog, kernel_model.classifier
+    can_split = catalog.can_split[variants]
+    if not can_split.any():
+        return rows, variants, np.ones(len(rows))
+    split_rows, split_variants = rows[can_split], variants[can_split]
+    tiling = tile_grid(problems.features[split_rows], catalog, split_variants)
+    blocks = tiling.blocks_per_group * tiling.tiles_g
+    wave_filling = _WAVES * (catalog.slots[split_variants] / blocks) // 1
+    cudnns = classifier.split_k(problems.classifier_outputs, split_rows, split_variants)
+    low, high = catalog.split_k_ranges[split_variants].T
+    high = np.where(
+        catalog.tensor_core[split_variants],
+        np.minimum(high, tiling.steps // _MIN_STEPS_PER_SLICE),
+        high,
+    )
+    factors = np.maximum(np.minimum(np.concatenate([cudnns[None], wave_filling]), high), low)
+    factors.sort(axis=0)
+    # Keep each distinct factor once, and none where K is too short for the smallest.
+    is_new = np.ones(factors.shape, dtype=bool)
+    is_new[1:] = factors[1:] != factors[:-1]
+    option, pair = (is_new & (low <= np.maximum(high, 1))).nonzero()
+    return (
+        np.concatenate([rows[~can_split], split_rows[pair]]),
+        np.concatenate([variants[~can_split], split_variants[pair]]),
+        np.concatenate([np.ones((~can_split).sum()), factors[option, pair]]),
+    )
+
+
 class EngineModel:
     """The model of the `engine` level: the classifier shortlists, and the latency net times."""
 
@@ -126,27 +159,19 @@ class EngineModel:
         self._memory_bytes = memory_bytes
         self._transfer = transfer
         self._catalog = catalog = kernel_model.catalog
-        self._is_engine = catalog.by_pass(catalog.is_engine)
-        self._deterministic = catalog.by_pass([v.deterministic for v in catalog.variants])
-        self._cached_variants_named = functools.cache(self._variants_named)
+        self._deterministic = catalog.by_pass(catalog.deterministic)
+        self._cached_unbarred = functools.lru_cache(maxsize=1 << 8)(self._unbarred)
         self._cached_name = functools.lru_cache(maxsize=1 << 14)(
             lambda index, split_k: _engine_name(catalog.variants[index], split_k)
         )
         self._cached_match = functools.lru_cache(maxsize=1 << 14)(self._match)
 
-    def _variants_named(self, name: str) -> NDArray[np.bool_]:
-        """Return a mask, by pass, of the variants that an erratum of this name bars."""
+    def _unbarred(self, pass_: int, barred: tuple[str, ...]) -> NDArray[np.bool_]:
+        """Return a mask of the pass's engines that these errata do not bar, or else of all."""
         catalog = self._catalog
-        return catalog.by_pass([name in names_of(variant.name) for variant in catalog.variants])
-
-    def _allowed(self, problems: EncodedProblems) -> NDArray[np.bool_]:
-        """Return a mask of the variants that may be shortlisted: those not barred, or else all."""
-        engines, errata = self._is_engine[problems.passes], self._errata()
-        allowed = engines.copy()
-        for row, values in enumerate(problems.features.tolist()):
-            for name in errata.barred(values):
-                allowed[row] &= ~self._cached_variants_named(name)[problems.passes[row]]
-        return np.where(allowed.any(axis=1, keepdims=True), allowed, engines)
+        is_free = [names_of(variant.name).isdisjoint(barred) for variant in catalog.variants]
+        allowed = catalog.by_pass(catalog.is_engine & is_free)[pass_]
+        return allowed if allowed.any() else catalog.by_pass(catalog.is_engine)[pass_]  # type: ignore[no-any-return]
 
     def propose(
         self,
@@ -160,7 +185,13 @@ class EngineModel:
         """
         problems = self._kernel_model.encode(features)
         columns, outputs = self._classifier.columns, problems.classifier_outputs
-        allowed = self._allowed(problems)
+        feature_rows, errata = features.tolist(), self._errata()
+        allowed = np.array(
+            [
+                self._cached_unbarred(pass_, tuple(errata.barred(values)))
+                for pass_, values in zip(problems.passes.tolist(), feature_rows, strict=True)
+            ]
+        )
         if deterministic:
             allowed &= self._deterministic[problems.passes]
         support = np.where(allowed, outputs[:, columns.supported], _MASKED)
@@ -175,7 +206,7 @@ class EngineModel:
         positions = np.concatenate([order[rows, ranks], risky_positions])
         rows = np.concatenate([rows, risky_rows])
         variants = self._catalog.starts[problems.passes[rows]] + positions
-        rows, variants, split_k = self._expand_split_k(problems, rows, variants)
+        rows, variants, split_k = expand_split_k(self._kernel_model, problems, rows, variants)
 
         is_risky = risky[rows, self._catalog.positions[variants]]
         predicted = self._predict(problems, rows, variants, split_k, is_risky)
@@ -185,42 +216,11 @@ class EngineModel:
         for row, estimate in zip(kept.rows.tolist(), self._estimates(kept, names), strict=True):
             proposals[row].append(estimate)
         proposals = self._transfer(features, proposals)
-        for values, estimates in zip(features.tolist(), proposals, strict=True):
+        for values, estimates in zip(feature_rows, proposals, strict=True):
             if estimates and (rule := self._untimed.first_choice(values)):
                 others = [e for e in estimates if not rule.covers(e.candidate)]
                 estimates[:] = [*others, stand_in(rule, values, min(estimates))]
         return proposals
-
-    def _expand_split_k(
-        self, problems: EncodedProblems, rows: NDArray[np.intp], variants: NDArray[np.intp]
-    ) -> tuple[NDArray[np.intp], NDArray[np.intp], FloatArray]:
-        """Repeat each (row, variant) pair once for every split-K factor that is worth trying."""
-        catalog = self._catalog
-        can_split = catalog.can_split[variants]
-        if not can_split.any():
-            return rows, variants, np.ones(len(rows))
-        split_rows, split_variants = rows[can_split], variants[can_split]
-        tiling = tile_grid(problems.features[split_rows], catalog, split_variants)
-        blocks = tiling.blocks_per_group * tiling.tiles_g
-        wave_filling = np.outer(_WAVES, catalog.slots[split_variants] / blocks) // 1
-        cudnns = self._classifier.split_k(problems.classifier_outputs, split_rows, split_variants)
-        low, high = catalog.split_k_ranges[split_variants].T
-        high = np.where(
-            catalog.tensor_core[split_variants],
-            np.minimum(high, tiling.steps // _MIN_STEPS_PER_SLICE),
-            high,
-        )
-        factors = np.maximum(np.minimum(np.vstack([cudnns, wave_filling]), high), low)
-        factors = np.sort(factors, axis=0)
-        # Keep each distinct factor once, and none where K is too short for the smallest.
-        option, pair = (
-            np.diff(factors, axis=0, prepend=0) * (low <= np.maximum(high, 1))
-        ).nonzero()
-        return (
-            np.concatenate([rows[~can_split], split_rows[pair]]),
-            np.concatenate([variants[~can_split], split_variants[pair]]),
-            np.concatenate([np.ones((~can_split).sum()), factors[option, pair]]),
-        )
 
     def named(
         self, features: NDArray[np.float32], names: Sequence[Sequence[str]]
@@ -286,7 +286,7 @@ class EngineModel:
         kernels, features = self._kernel_model, problems.features
         latency = kernels.latency(problems, rows, variants, split_k)
         low, high = kernels.intervals["engine"]
-        log_times = latency.log_time + np.outer((0, low, high), latency.spread)
+        log_times = latency.log_time + np.array([[0], [low], [high]]) * latency.spread
         time_us, low_us, high_us = np.exp(log_times) * features[rows, COLUMN["roofline_us"]]
         sizes, bounds = kernels.workspace_rules.sizes(
             features, rows, variants, *latency.workspaces()
@@ -298,12 +298,11 @@ class EngineModel:
         )
 
     def _estimates(self, predicted: _Predicted, names: Iterable[str]) -> Iterator[Estimate]:
-        variants = self._catalog.variants
-        for name, index, split_k, unfamiliar, time, low, high, size, margin, launches in zip(
-            names, *(column.tolist() for column in predicted[1:]), strict=True
-        ):
-            variant = variants[index]
-            yield Estimate(
-                *(time, low, high, name, None, size, variant.deterministic, index, split_k),
-                *(variant.compiled, unfamiliar, launches, margin),
-            )
+        p, catalog = predicted, self._catalog
+        times = [column.tolist() for column in (p.time_us, p.low_us, p.high_us)]
+        others = (
+            *(p.workspace_bytes, catalog.deterministic[p.variants], p.variants, p.split_k),
+            *(catalog.compiled[p.variants], p.unfamiliar, p.launches, p.workspace_margin),
+        )
+        columns = (*times, names, repeat(None), *(c.tolist() for c in others), repeat(False))
+        return map(Estimate._make, zip(*columns, strict=False))

@@ -160,8 +160,10 @@ class Errata:
     """The errata that apply to one architecture under one version of cuDNN."""
 
     def __init__(self, errata: Sequence[Erratum]) -> None:
+        # Models of one architecture repeat each other's wrong results.
+        distinct = dict.fromkeys(errata)
         self._of_pass = [
-            [erratum for erratum in errata if erratum.pass_ == pass_] for pass_ in PASSES
+            [erratum for erratum in distinct if erratum.pass_ == pass_] for pass_ in PASSES
         ]
 
     def barred(self, features: Sequence[float]) -> dict[str, str]:
@@ -177,6 +179,8 @@ def reason_against(
 ) -> str | None:
     """Return why a candidate is barred, given `Errata.barred` and cuDNN's notes on an engine."""
     names = names_of(candidate)
+    if not notes and names.isdisjoint(barred):
+        return None
     return next((reason for name, reason in barred.items() if name in names or name in notes), None)
 
 

@@ -3,6 +3,7 @@
 Models refer to features by name. A feature may be added, but never renamed or redefined.
 """
 
+import struct
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
@@ -210,7 +211,7 @@ def feature_matrix(convs: Sequence[Conv], peak_rates: PeakRates) -> NDArray[np.f
     """Return a row of features per problem, with columns in the order of `NAMES`."""
     matrix = np.empty((len(convs), len(NAMES)), dtype=np.float32)
     for i, conv in enumerate(convs):
-        matrix[i] = list(features(conv, peak_rates).values())
+        _ROW.pack_into(matrix.data, i * _ROW.size, *features(conv, peak_rates).values())
     return matrix
 
 
@@ -219,3 +220,4 @@ UNIT_RATES = PeakRates(1, dict.fromkeys(DTYPES, 1.0), 1.0, 1.0)
 NAMES = tuple(features(Conv(n=1, c=1, h=1, w=1, k=1, r=1, s=1, dtype="fp32"), UNIT_RATES))
 COLUMN = {name: index for index, name in enumerate(NAMES)}
 """Each feature's column in a feature matrix."""
+_ROW = struct.Struct(f"{len(NAMES)}f")

@@ -14,15 +14,18 @@ from seer.prediction.features import COLUMN
 
 FloatArray = NDArray[np.float64]
 
-_SHAPE = [COLUMN[name] for name in ("rows", "columns", "depth", "groups", "group_c", "group_k")]
-_SETTINGS = [COLUMN[name] for name in ("taps", "strided", "precision", "pass", "packs_groups")]
-_COST = [
-    COLUMN[name]
-    for name in (
-        *("flops", "roofline_us", "compute_us_ratio", "fp32_us_ratio", "memory_us_ratio"),
-        *("x_bytes", "w_bytes", "y_bytes"),
-    )
-]
+
+
+def _columns(*names: str) -> NDArray[np.intp]:
+    return np.array([COLUMN[name] for name in names])
+
+
+_SHAPE = _columns("rows", "columns", "depth", "groups", "group_c", "group_k")
+_SETTINGS = _columns("taps", "strided", "precision", "pass", "packs_groups")
+_COST = _columns(
+    *("flops", "roofline_us", "compute_us_ratio", "fp32_us_ratio", "memory_us_ratio"),
+    *("x_bytes", "w_bytes", "y_bytes"),
+)
 _STREAMS = 8
 """Where cuDNN launches a kernel per group, it spreads the launches over this many streams."""
 
@@ -66,8 +69,8 @@ def tile_grid(
     features: NDArray[np.float32], catalog: Catalog, variants: NDArray[np.intp]
 ) -> TileGrid:
     """Tile the problem in each row of `features` with the variant at the same index."""
-    rows, columns, depth, groups, group_c, group_k = features[:, _SHAPE].T.astype(float)
-    taps, strided, precision, pass_, packs = features[:, _SETTINGS].T.astype(float)
+    rows, columns, depth, groups, group_c, group_k = features.T[_SHAPE].astype(float)
+    taps, strided, precision, pass_, packs = features.T[_SETTINGS].astype(float)
     tiles: Any = catalog.tiles[variants].T
     tile_m, tile_n, tile_k, packed_channels, cluster_m, cluster_n = tiles
     dgrad, wgrad, flat = pass_ == 1, pass_ == 2, tile_n == FLAT
@@ -98,7 +101,7 @@ def launch_geometry(
 ) -> LaunchGeometry:
     """Describe the launch for each row of `features`, with its variant and split-K factor."""
     tiling = tile_grid(features, catalog, variants)
-    flops, roofline, compute, fp32, memory, *sizes = features[:, _COST].T.astype(float)
+    flops, roofline, compute, fp32, memory, *sizes = features.T[_COST].astype(float)
     slots, sm_count = catalog.slots[variants], catalog.sm_count
     tiles = tiling.tiles_m * tiling.tiles_n * tiling.tiles_g
     blocks = tiling.blocks_per_group * tiling.tiles_g * split_k
@@ -147,3 +150,9 @@ def launch_geometry(
     logs = np.log([*time_terms, *workspace_terms, *counts, *quantization]).T
     inputs = [logs[:, :6], logs[:, 11:25], np.arcsinh(3 * logs[:, 25:])]
     return LaunchGeometry(blocks, waves, np.concatenate(inputs, axis=1), logs[:, :11])
+
+
+def normalized(geometry: LaunchGeometry, scales: NDArray[Any]) -> FloatArray:
+    """Return the latency net's inputs, clipped to their training range and standardized."""
+    low, high, mean, scale = scales
+    return (np.minimum(np.maximum(geometry.inputs, low), high) - mean) / scale  # type: ignore[no-any-return]

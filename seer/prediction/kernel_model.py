@@ -15,11 +15,13 @@ from seer.prediction import nets
 from seer.prediction.catalog import Catalog
 from seer.prediction.encoding import Arrays, Encoding
 from seer.prediction.features import COLUMN
-from seer.prediction.geometry import FloatArray, LaunchGeometry, launch_geometry
+from seer.prediction.geometry import FloatArray, LaunchGeometry, launch_geometry, normalized
 from seer.prediction.variant_classifier import VariantClassifier
 from seer.prediction.weights import weights_of
 from seer.prediction.workspace import SURELY_NONE, WorkspaceRules
 
+_PAIRS_PER_CHUNK = 128
+"""The latency net runs on chunks that are small enough to stay in the CPU's cache."""
 _MIN_DISAGREEMENT = 0.01
 _MAX_LOG_TIME, _MAX_LOG_BYTES = 60, 40
 _FAR_OFF = math.log(4)
@@ -49,7 +51,7 @@ class LatencyOutputs(NamedTuple):
     """The log of the mean absolute deviation between the ensemble's members."""
     outputs: FloatArray
     """Each member's raw outputs, in the columns that `nets` names."""
-    hidden: FloatArray
+    hidden: NDArray[np.float32]
     """Each member's last hidden state."""
     geometry: LaunchGeometry
 
@@ -142,10 +144,15 @@ class KernelModel:
     ) -> LatencyOutputs:
         """Predict the time of `variants[i]` with `split_k[i]` on the problem in `rows[i]`."""
         weights = self._latency_weights
-        geometry = launch_geometry(problems.features[rows], self.catalog, variants, split_k)
-        low, high, mean, scale = weights["geometry_scales"]
-        inputs = (np.minimum(np.maximum(geometry.inputs, low), high) - mean) / scale
-        hidden = nets.latency_hidden(weights, problems.latency_trunk[:, rows], variants, inputs, np)
+        geometry = launch_geometry(problems.features.take(rows, 0), self.catalog, variants, split_k)
+        inputs = normalized(geometry, weights["geometry_scales"])
+        trunk = problems.latency_trunk
+        hidden = np.empty((len(trunk), len(rows), trunk.shape[2]), dtype=np.float32)
+        for start in range(0, len(rows), _PAIRS_PER_CHUNK):
+            part = slice(start, start + _PAIRS_PER_CHUNK)
+            hidden[:, part] = nets.latency_hidden(
+                weights, trunk.take(rows[part], axis=1), variants[part], inputs[part], np
+            )
         outputs = hidden @ weights["output"] + weights["output_bias"]
         log_times = nets.log_time(outputs, geometry.terms, np)
         if not np.abs(log_times).max(initial=0) < _MAX_LOG_TIME:

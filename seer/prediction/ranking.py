@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,10 @@ class Prediction:
     reason: str | None = None
     proposed_for: str | None = None
     max_workspace_bytes: int | None = None
+
+
+_MutablePrediction = make_dataclass("_MutablePrediction", Prediction.__slots__, slots=True)
+"""A frozen dataclass takes five times as long to fill, so rows start as this and change class."""
 
 
 def workspace_limit(workspace: float | str | None) -> float | None:
@@ -256,27 +261,27 @@ class Ranking(NamedTuple):
         predictions: list[Prediction] = []
         for e, tied in zip(ranked[: self.constraints.top], _ties(ranked), strict=False):
             name, is_named = e.candidate, e.candidate != BEST
-            predictions.append(
-                Prediction(
-                    name,
-                    e.algo,
-                    len(predictions) + 1,
-                    round(e.time_us, 2),
-                    round(e.low_us, 2),
-                    round(e.high_us, 2),
-                    e.workspace_bytes if is_named else None,
-                    e.deterministic if is_named else None,
-                    is_flagged(e),
-                    level_of(name),
-                    gpu,
-                    version,
-                    basis,
-                    tied,
-                    None,
-                    target,
-                    e.max_workspace_bytes if is_named else None,
-                )
+            prediction = _MutablePrediction(
+                name,
+                e.algo,
+                len(predictions) + 1,
+                round(e.time_us * 100) / 100,
+                round(e.low_us * 100) / 100,
+                round(e.high_us * 100) / 100,
+                e.workspace_bytes if is_named else None,
+                e.deterministic if is_named else None,
+                is_flagged(e),
+                level_of(name),
+                gpu,
+                version,
+                basis,
+                tied,
+                None,
+                target,
+                e.max_workspace_bytes if is_named else None,
             )
+            prediction.__class__ = Prediction
+            predictions.append(prediction)
         return predictions
 
 
@@ -389,11 +394,11 @@ def _ties(ranked: Sequence[Estimate]) -> list[bool]:
 
     An uncertain time is not among them if a more certain one ranks above it.
     """
-    first_certain = next((i for i, e in enumerate(ranked) if not e.is_uncertain), len(ranked))
     ties = [
-        (i < first_certain or not estimate.is_uncertain)
-        and estimate.time_us
-        <= ranked[0].time_us * max(_TIE, (estimate.high_us / estimate.low_us) ** _TIE_POWER)
-        for i, estimate in enumerate(ranked)
+        e.time_us <= ranked[0].time_us * max(_TIE, (e.high_us / e.low_us) ** _TIE_POWER)
+        for e in ranked
     ]
+    for i in compress(range(len(ranked)), ties):
+        if ranked[i].is_uncertain and not all(e.is_uncertain for e in ranked[:i]):
+            ties[i] = False
     return ties if sum(ties) > 1 else [False] * len(ties)

@@ -20,10 +20,17 @@ class Region:
     """A union of boxes in feature space."""
 
     def __init__(self, boxes: Sequence[Ranges]) -> None:
-        self._boxes = [
-            [(COLUMN[name], float(low), float(high)) for name, (low, high) in ranges.items()]
+        self._boxes = tuple(
+            tuple((COLUMN[name], float(low), float(high)) for name, (low, high) in ranges.items())
             for ranges in boxes
-        ]
+        )
+        self._hash = hash(self._boxes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Region) and self._boxes == other._boxes
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def contains(self, features: Sequence[float]) -> bool:
         for box in self._boxes:

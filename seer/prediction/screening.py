@@ -1,6 +1,6 @@
 """Check a model's raw estimates against the errata and the roofline, and sort them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,14 +21,13 @@ def screen(model: Model, convs: Sequence[Conv], estimator: Estimator) -> list[Ra
     results = []
     for conv, values, estimates in zip(convs, features.tolist(), estimator(features), strict=True):
         barred_names = errata.barred(values)
-        allowed, barred = [], {}
-        for estimate in _raised_to_roofline(model, conv, estimates):
-            if barred_names and (reason := _why_barred(model, barred_names, estimate)):
-                barred[estimate] = reason
-            else:
-                allowed.append(estimate)
+        allowed, barred = _raised_to_roofline(model, conv, estimates), {}
+        if barred_names:
+            barred = {e: why for e in allowed if (why := _why_barred(model, barred_names, e))}
+        if barred:
+            allowed, barred = [e for e in allowed if e not in barred], dict(sorted(barred.items()))
         extrapolated = model.coverage.is_outside(conv, values)
-        results.append(RankedEstimates(ranked(allowed), extrapolated, dict(sorted(barred.items()))))
+        results.append(RankedEstimates(ranked(allowed), extrapolated, barred))
     return results
 
 
@@ -45,18 +44,19 @@ def _why_barred(model: Model, barred_names: Mapping[str, str], estimate: Estimat
     return reason_against(by_engine, model.variant_of(estimate).name)
 
 
-def _raised_to_roofline(model: Model, conv: Conv, estimates: list[Estimate]) -> Iterator[Estimate]:
+def _raised_to_roofline(model: Model, conv: Conv, estimates: list[Estimate]) -> list[Estimate]:
     """Raise impossibly short times to the roofline, and flag them, since the net is unreliable."""
     direct_us = model.roofline.floor_us(conv, transform=False) if model.roofline else 0
-    for estimate in estimates:
-        if estimate.low_us < direct_us and estimate.low_us < (
-            floor_us := model.floor_us(conv, estimate)
-        ):
-            growth = max(1, floor_us / estimate.time_us)
-            estimate = estimate._replace(
-                time_us=max(estimate.time_us, floor_us),
-                low_us=floor_us,
-                high_us=estimate.high_us * growth,
-                unfamiliar=estimate.unfamiliar or growth > 1 or estimate.is_uncertain,
-            )
-        yield estimate
+    return [e if e.low_us >= direct_us else _raised(e, model.floor_us(conv, e)) for e in estimates]
+
+
+def _raised(estimate: Estimate, floor_us: float) -> Estimate:
+    if estimate.low_us >= floor_us:
+        return estimate
+    growth = max(1, floor_us / estimate.time_us)
+    return estimate._replace(
+        time_us=max(estimate.time_us, floor_us),
+        low_us=floor_us,
+        high_us=estimate.high_us * growth,
+        unfamiliar=estimate.unfamiliar or growth > 1 or estimate.is_uncertain,
+    )

@@ -33,9 +33,10 @@ from seer.training.classifier_targets import (
     surveyed_targets,
 )
 from seer.training.dataset import Dataset, Survey
+from seer.training.distillation import MIN_SURVEYED, distil
 from seer.training.encoding import fit_encoding
 from seer.training.intervals import fit_intervals, refit_spread
-from seer.training.latency_net import train_latency_net
+from seer.training.latency_net import LatencyData, measured_data, train_latency_net
 from seer.training.launches import with_launches, with_variant_indices, with_variants
 from seer.training.peaks import fit_peak_rates
 from seer.training.regions import measured_ranges, wrong_engines
@@ -125,8 +126,8 @@ def _prepare(
 
 def _train_nets(
     data: TrainingData, survey: Survey, epochs: int, progress: Progress, base: BaseModel | None
-) -> tuple[list[list[int]], dict[str, NDArray[Any]]]:
-    """Train both nets. Return each algorithm's variants, and the nets' and encoding's arrays."""
+) -> tuple[list[list[int]], LatencyData, dict[str, NDArray[Any]]]:
+    """Train both nets. Return each algorithm's variants, the latency net's data, and the arrays."""
     features, catalog, algorithms = data.features, data.catalog, data.algorithms
     rows, dispatched = _in_split("train", data.rows), _in_split("train", data.dispatched)
     measured, count = rows["problem"].unique(), len(features) - len(survey.convs)
@@ -154,17 +155,16 @@ def _train_nets(
         partial(progress, "the variant classifier"),
         base.variant_classifier(catalog, by_algorithm) if base else None,
     )
-    timed = dispatched[~dispatched["has_twin"]]
+    scales = base.arrays["timer_geometry_scales"].astype(np.float32) if base else None
+    timed = measured_data(dispatched[~dispatched["has_twin"]], features, inputs, catalog, scales)
     arrays |= train_latency_net(
         timed,
-        features,
-        inputs,
         catalog,
         epochs,
         partial(progress, "the latency net"),
         base.latency_net(catalog) if base else None,
     )
-    return algo_variants, arrays
+    return algo_variants, timed, arrays
 
 
 def fit_model(
@@ -178,7 +178,7 @@ def fit_model(
     """Train a model. With a base, its nets are fine-tuned, which takes far fewer measurements."""
     data = _prepare(dataset, kernels, survey, base)
     rows, dispatched, peak_rates, features, catalog, algorithms = data
-    algo_variants, arrays = _train_nets(data, survey, epochs, progress, base)
+    algo_variants, latency_data, arrays = _train_nets(data, survey, epochs, progress, base)
     dtypes = dtypes_seen(dispatched)
     # The keys here and in the metadata below are those of `model.json`.
     kernel_metadata = {
@@ -195,12 +195,12 @@ def fit_model(
         return KernelModel(kernel_metadata, arrays, _EVERY_COLUMN, peak_rates.sm_count)
 
     timed = rows[rows["timed"]]
-    refit_spread(
-        kernel_model(),
-        _in_split("validation", dispatched[~dispatched["has_twin"]]),
-        features,
-        arrays,
-    )
+    validation = _in_split("validation", dispatched[~dispatched["has_twin"]])
+    refit_spread(kernel_model(), validation, features, arrays)
+    if len(survey.convs) >= MIN_SURVEYED and len(arrays["timer_output"]) > 1:
+        report = partial(progress, "the distilled latency net")
+        arrays |= distil(kernel_model(), arrays, latency_data, features, survey, algorithms, report)
+        refit_spread(kernel_model(), validation, features, arrays)
     if base and base.same_kernels:
         entries, trees = base.algorithm_trees(rows, features)
     else:

@@ -12,7 +12,7 @@ from seer.core.kernel_names import HELPER_ROLES
 from seer.prediction import nets
 from seer.prediction.catalog import Catalog, Variant
 from seer.prediction.features import COLUMN
-from seer.prediction.geometry import launch_geometry
+from seer.prediction.geometry import launch_geometry, normalized
 from seer.training import optimizer
 from seer.training.optimizer import jax, jnp, optax
 
@@ -27,7 +27,7 @@ _AUXILIARY_WEIGHT = 0.2
 """The weight of the losses on launches and workspace. These tasks also improve the time."""
 _RANKING_WEIGHT = 0.5
 """The weight of the loss on the time differences between a problem's fastest engines."""
-_SPREAD_WEIGHT = 0.02
+_SPREAD_WEIGHT, _TAUGHT_SPREAD_WEIGHT = 0.02, 0.1
 _CONTENDER = 1.5
 """An engine within this factor of the fastest has full weight in the ranking loss."""
 _SMOOTH_BELOW = 0.02
@@ -50,7 +50,26 @@ class LatencyExamples(NamedTuple):
     """The logs of the main kernel's share of the time, of the number of launches, and of the
     blocks launched over those that the tile gives."""
     helpers: Any
-    workspace: Any
+    needs_workspace: Any
+    log_workspace: Any
+    spread: Any
+    """The expected error, which only a teacher gives."""
+
+
+class LatencyData(NamedTuple):
+    """Examples in the order of their problems."""
+
+    examples: LatencyExamples
+    problems: NDArray[np.intp]
+    """Each example's row in `inputs`."""
+    inputs: NDArray[np.float32]
+    geometry_scales: NDArray[np.float64]
+    """The minimum, maximum, mean and spread that normalize the geometry."""
+
+
+def ranking_weights(slowdowns: Any) -> Any:
+    """Return the `ranking_weight` of engines, given their times over that of the fastest."""
+    return np.minimum(_CONTENDER / slowdowns, 1) ** 3
 
 
 def _tokens(variant: Variant) -> list[str]:
@@ -78,13 +97,18 @@ def _token_table(catalog: Catalog) -> NDArray[np.intp]:
     return table
 
 
-def _examples(
-    timed: pd.DataFrame, features: NDArray[np.float32], catalog: Catalog, scales: Any
-) -> tuple[LatencyExamples, NDArray[np.float64]]:
-    """Build the examples, and return them with the scales that normalize the geometry.
+def measured_data(
+    timed: pd.DataFrame,
+    features: NDArray[np.float32],
+    inputs: NDArray[np.float32],
+    catalog: Catalog,
+    scales: Any = None,
+) -> LatencyData:
+    """Build examples from measurements with `variant_index`. `inputs` are the encoded `features`.
 
-    The scales are its minimum, maximum, mean and spread. They are fitted here unless given.
+    The geometry's scales are fitted here unless given.
     """
+    timed = timed.sort_values("problem", kind="stable")
 
     def column(name: str) -> NDArray[np.float64]:
         return timed[name].to_numpy(float, na_value=np.nan)
@@ -92,10 +116,10 @@ def _examples(
     row_features = features[timed["problem"].to_numpy()]
     variants = timed["variant_index"].to_numpy(np.intp)
     geometry = launch_geometry(row_features, catalog, variants, column("split_k"))
-    inputs, time = geometry.inputs, column("time_us")
+    raw, time = geometry.inputs, column("time_us")
     if scales is None:
-        ranges = inputs.min(axis=0), inputs.max(axis=0)
-        scales = np.array([*ranges, inputs.mean(axis=0), 2 * inputs.std(axis=0) + 0.01])
+        ranges = raw.min(axis=0), raw.max(axis=0)
+        scales = np.array([*ranges, raw.mean(axis=0), 2 * raw.std(axis=0) + 0.01])
     is_engine = (timed["level"] == "engine").to_numpy(bool)
     best = timed.groupby(["problem", "level"])["time_us"].transform("min").to_numpy(float)
     counts = [
@@ -103,28 +127,25 @@ def _examples(
         column("launches"),
         column("blocks") * column("kernel_calls") / geometry.blocks,
     ]
+    workspace = np.where(is_engine, column("workspace_bytes"), np.nan)
     fields = (
-        (inputs.clip(*scales[:2]) - scales[2]) / scales[3],
+        normalized(geometry, scales),
         geometry.terms,
         np.log(time / row_features[:, COLUMN["roofline_us"]]),
-        is_engine * np.minimum(_CONTENDER * best / time, 1) ** 3,
+        is_engine * ranking_weights(time / best),
         np.log(np.maximum(counts, 1e-6)).T,
         timed[list(HELPER_ROLES)].to_numpy(float),
-        np.where(is_engine, column("workspace_bytes"), np.nan),
+        np.sign(workspace),
+        np.log(np.where(workspace > 0, workspace, np.nan)),
+        np.full(len(timed), np.nan),
     )
-    return LatencyExamples(variants, *(array.astype(np.float32) for array in fields)), scales
+    examples = LatencyExamples(variants, *(array.astype(np.float32) for array in fields))
+    return LatencyData(examples, timed["problem"].to_numpy(), inputs, scales)
 
 
-def _batches(
-    rows: LatencyExamples,
-    problems: NDArray[np.intp],
-    inputs: NDArray[np.float32],
-    rng: np.random.Generator,
-) -> Iterator[Any]:
-    """Yield padded batches of whole problems, so that each goes through the trunk once.
-
-    `problems` has each row's problem, and is sorted.
-    """
+def _batches(data: LatencyData, rng: np.random.Generator) -> Iterator[Any]:
+    """Yield padded batches of whole problems, so that each goes through the trunk once."""
+    rows, problems, inputs, _ = data
     problem_ids, starts, sizes = np.unique(problems, return_index=True, return_counts=True)
     batch_rows = max(min(BATCH_ROWS, len(problems)), sizes.max())
     batch_problems = min(
@@ -170,8 +191,8 @@ def _auxiliary_loss(outputs: Any, rows: LatencyExamples) -> Any:
     return (
         counts @ jnp.array([1, 0.5, 0.3])
         + 0.3 * _where_known(bce, outputs[:, nets.HELPERS], rows.helpers).sum(axis=1)
-        + 0.5 * _where_known(bce, outputs[:, nets.NEEDS_WORKSPACE], jnp.sign(rows.workspace))
-        + 0.5 * _where_known(l1, size, jnp.log(rows.workspace))
+        + 0.5 * _where_known(bce, outputs[:, nets.NEEDS_WORKSPACE], rows.needs_workspace)
+        + 0.5 * _where_known(l1, size, rows.log_workspace)
     )
 
 
@@ -198,25 +219,17 @@ def _pretrained_member(stacked: optimizer.Weights, member: int, tokens: int) -> 
 
 
 def train_latency_net(
-    timed: pd.DataFrame,
-    features: NDArray[np.float32],
-    inputs: NDArray[np.float32],
+    data: LatencyData,
     catalog: Catalog,
     epochs: int,
     progress: optimizer.Progress,
     pretrained: optimizer.PretrainedNet | None = None,
 ) -> dict[str, NDArray[Any]]:
-    """Train the ensemble, from scratch or from a pretrained one, and return its stored arrays.
-
-    `timed` has the measurements, with `variant_index`. `inputs` are the encoded `features`.
-    """
-    timed = timed.sort_values("problem", kind="stable")
+    """Train the ensemble, from scratch or from a pretrained one, and return its stored arrays."""
     inherited = dict(pretrained.weights) if pretrained else {}
     disagreement = inherited.pop("disagreement", np.zeros(1))
-    rows, scales = _examples(timed, features, catalog, inherited.pop("geometry_scales", None))
+    inherited.pop("geometry_scales", None)
     tokens = _token_table(catalog)
-    # Fine-tuning soon overfits its few rows, whose errors would teach spreads far too narrow.
-    spread_weight = 0 if pretrained else _SPREAD_WEIGHT
 
     def inference_weights(weights: optimizer.Weights) -> dict[str, Any]:
         layers = {name: array for name, array in weights.items() if name != "tokens"}
@@ -237,12 +250,15 @@ def train_latency_net(
             jnp.stack([error * ranking_weight, ranking_weight], 1), problem_of_row, len(problems)
         )
         shared_error = (sums[:, 0] / (sums[:, 1] + 1e-6))[problem_of_row]
-        spread = outputs[:, nets.SPREAD]
+        spread, is_taught = outputs[:, nets.SPREAD], jnp.isfinite(examples.spread)
+        deviation = jnp.where(is_taught, examples.spread, _smooth_l1(jax.lax.stop_gradient(error)))
+        # Fine-tuning soon overfits its few rows, whose errors would teach spreads far too narrow.
+        spread_weight = _TAUGHT_SPREAD_WEIGHT * is_taught if pretrained else _SPREAD_WEIGHT
         # The third term is the negative log likelihood of the error under a Laplace distribution.
         losses = (
             _smooth_l1(error)
             + _RANKING_WEIGHT * ranking_weight * _smooth_l1(error - shared_error)
-            + spread_weight * (_smooth_l1(jax.lax.stop_gradient(error)) * jnp.exp(-spread) + spread)
+            + spread_weight * (deviation * jnp.exp(-spread) + spread)
             + _AUXILIARY_WEIGHT * _auxiliary_loss(outputs, examples)
         )
         return (losses * mask).mean()
@@ -252,12 +268,11 @@ def train_latency_net(
         if inherited:
             weights = _pretrained_member(inherited, member, count)
         else:
-            weights = _initial_weights(rng, inputs.shape[1], count, rows.geometry.shape[1])
-        return optimizer.TrainingRun(
-            weights, _batches(rows, timed["problem"].to_numpy(), inputs, rng)
-        )
+            widths = data.inputs.shape[1], count, data.examples.geometry.shape[1]
+            weights = _initial_weights(rng, *widths)
+        return optimizer.TrainingRun(weights, _batches(data, rng))
 
-    steps = max(MIN_STEPS, epochs * len(timed) // BATCH_ROWS)
+    steps = max(MIN_STEPS, epochs * len(data.problems) // BATCH_ROWS)
     runs = list(map(training_run, range(len(inherited["output"]) if inherited else ENSEMBLE_SIZE)))
     config = pretrained.config if pretrained else optimizer.FROM_SCRATCH
     members = list(
@@ -266,6 +281,6 @@ def train_latency_net(
     stacked = {name: np.array([np.atleast_2d(net[name]) for net in members]) for name in members[0]}
     return {
         **optimizer.to_stored_arrays("timer", stacked),
-        "timer_geometry_scales": scales,
+        "timer_geometry_scales": data.geometry_scales,
         "timer_disagreement": disagreement,
     }
