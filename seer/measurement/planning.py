@@ -152,27 +152,31 @@ class CandidatePlanner:
             yield from _all_failed(named, error)
             return
         listed: dict[str, EngineConfig] = {}
+        top, later = self._counts() if use_defaults else (0, 0)
         for engine_config in graph.heuristic_configs():
             listed[str(engine_config.engine)] = engine_config
             # Stop early, since reading an entry costs as much as building a plan.
-            if not use_defaults and all(name in listed for name in named):
+            if not later and len(listed) >= top and all(name in listed for name in named):
                 break
         ranks = {name: rank for rank, name in enumerate(listed, 1)}
-        chosen = self._choose(list(listed)) if use_defaults else []
+        chosen = self._choose(list(listed), top, later)
         for name in dict.fromkeys([*chosen, *named]):
             measurement = Measurement(name, cudnn_rank=ranks.get(name))
             prepare = partial(self._prepare_engine, graph, listed.get(name), measurement)
             yield self._attempt(measurement, prepare)
 
-    def _choose(self, listed: list[str]) -> list[str]:
-        """Return the top of the heuristic's list and, except in the test split, random others."""
+    def _counts(self) -> tuple[int, int]:
+        """Return how many engines to time from the top of the heuristic's list, and from later."""
         config = self._config
         if split_of(self._task.conv) == "test":
-            return listed[: config.test_engines]
-        later = listed[config.engines :]
-        rng = random.Random(problem_id(self._task.conv))
-        picked = set(rng.sample(later, min(len(later), config.later_engines)))
-        return listed[: config.engines] + [name for name in later if name in picked]
+            return config.test_engines, 0
+        return config.engines, config.later_engines
+
+    def _choose(self, listed: list[str], top: int, later: int) -> list[str]:
+        """Return the top of the heuristic's list, and random others."""
+        rest, rng = listed[top:], random.Random(problem_id(self._task.conv))
+        picked = set(rng.sample(rest, min(len(rest), later)))
+        return listed[:top] + [name for name in rest if name in picked]
 
     def _prepare_engine(
         self, graph: OperationGraph, engine_config: EngineConfig | None, measurement: Measurement
