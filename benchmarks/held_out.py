@@ -74,7 +74,9 @@ def main() -> None:
     dataset = load_dataset(args.tables)
     for level in LEVELS:
         rows = predicted(dataset, args.model, args.split, level)
-        reports = {"in the 90% interval": coverage(rows[rows["timed"]].dropna(subset="seer_low_us"))}
+        reports = {
+            "in the 90% interval": coverage(rows[rows["timed"]].dropna(subset="seer_low_us"))
+        }
         if args.split == "test":
             reports["held-out networks"] = networks(rows)
         if args.beside:

@@ -92,9 +92,11 @@ def table(model: list[str], level: str) -> None:
             path = str(Path(folder) / "problems.csv")
             run(*SEER, "generate", "random", f"--count={length}", f"--seed={SEED}", "--out", path)
             options = ["--problems", path, "--level", level, "--format", "csv"]
-            _, seconds, peak, _ = run(*SEER, "predict", *model, *options)
-            rate = length / seconds
-            print(f"{level}, table of {length}, one core: {rate:.0f} a second, {peak:.0f} MB")
+            cpu_s, wall_s, peak, _ = run(*SEER, "predict", *model, *options)
+            print(
+                f"{level}, table of {length}, one core: {length / wall_s:.0f} a second, "
+                f"{length / cpu_s:.0f} a second of CPU time, {peak:.0f} MB"
+            )
 
 
 def main() -> None:

@@ -110,7 +110,10 @@ def _worth_proposing(predicted: _Predicted, memory_bytes: int) -> NDArray[np.int
 
 
 def expand_split_k(
-    kernel_model: KernelModel, problems: EncodedProblems, rows: NDArray[np.intp], variants: NDArray[np.intp]
+    kernel_model: KernelModel,
+    problems: EncodedProblems,
+    rows: NDArray[np.intp],
+    variants: NDArray[np.intp],
 ) -> tuple[NDArray[np.intp], NDArray[np.intp], FloatArray]:
     """Repeat each (row, variant) pair once for every split-K factor that is worth trying."""
     catalog, classifier = kernel_model.catalog, kernel_model.classifier

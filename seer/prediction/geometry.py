@@ -15,7 +15,6 @@ from seer.prediction.features import COLUMN
 FloatArray = NDArray[np.float64]
 
 
-
 def _columns(*names: str) -> NDArray[np.intp]:
     return np.array([COLUMN[name] for name in names])
 

@@ -3,7 +3,7 @@
 `xp` is either library. The variant classifier is a `trunk` with an output layer per pass. The
 latency net is a `trunk` that encodes the problem, followed by blocks that also read one variant's
 embedding and launch geometry. It is an ensemble, whose members' weights are stacked along the first
-axis.
+axis. A distilled one has a single member.
 """
 
 from collections.abc import Mapping

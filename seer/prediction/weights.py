@@ -57,6 +57,8 @@ def weights_of(prefix: str, arrays: Arrays) -> Weights:
     if not np.isfinite([array.sum() for array in weights.values()]).all():
         raise ValueError("its nets hold weights that are not numbers")
     return {
-        name: RowwiseMatrix(_aligned(array)) if name.endswith((*HIDDEN_MATRICES, "output")) else array
+        name: RowwiseMatrix(_aligned(array))
+        if name.endswith((*HIDDEN_MATRICES, "output"))
+        else array
         for name, array in weights.items()
     }

@@ -7,7 +7,8 @@
 2. `peaks` finds the GPU's peak rates, `algorithm_variants` finds which engine each legacy algorithm
    dispatched to, and `catalog` finds each variant's kernel, tile and occupancy.
 3. `variant_classifier` (with `classifier_targets`) and `latency_net` train the two MLPs, with
-   `encoding` and `optimizer`. `intervals` calibrates their 90% intervals.
+   `encoding` and `optimizer`. `distillation` turns the latency net's ensemble into one MLP, and
+   `intervals` calibrates the 90% intervals.
 4. `algorithm_trees` fits, with `trees`, the algorithms' support and workspace, and
    `workspace_rules` finds the engines' workspace. `regions` records the measured ranges, and where
    candidates computed wrongly.

@@ -84,7 +84,10 @@ def _labelled(
 ) -> tuple[NDArray[np.intp], LatencyExamples]:
     """Return the teacher's examples for some problems, with each one's row in `features`."""
     problems = teacher.encode(features)
-    launches = _engine_launches(teacher, problems, rng), _algorithm_launches(teacher, problems, runs)
+    launches = (
+        _engine_launches(teacher, problems, rng),
+        _algorithm_launches(teacher, problems, runs),
+    )
     distinct = np.unique(np.concatenate(launches, axis=1), axis=1)
     (rows, variants), split_k = distinct[:2].astype(np.intp), distinct[2]
     latency = teacher.latency(problems, rows, variants, split_k)
@@ -134,7 +137,8 @@ def distil(
         ]
     )
     # Each part has its own numbers for its problems, since a batch takes whole problems.
-    examples, problems, sources = [], [], []
+    examples, problems = [], []
+    sources: list[NDArray[np.intp]] = []
 
     def add(part: LatencyExamples, rows: NDArray[np.intp], source: NDArray[np.intp]) -> None:
         examples.append(part)
