@@ -8,9 +8,9 @@ lowered to. A *workload* is a trace, or just a list of convolutions. A *what-if*
 workload that advice is based on.
 
 - `workloads` opens a network. `tracing` runs it on fake tensors, after `onnx_modules` has turned
-  an ONNX graph into a module. `fusion` does what `torch.compile` would, and `optimizers` adds the
-  update. `replaying` takes a whole step from a profile, and `recorded` only the convolutions from
-  tables, logs and profiles.
+  an ONNX graph into a module. `attention` picks its kernels, `fusion` does what `torch.compile`
+  would, and `optimizers` adds the update. `replaying` takes a whole step from a profile, and
+  `recorded` only the convolutions from tables, logs and profiles.
 - `step_predictor` predicts each operation with the models in `operators`, `picking` chooses
   engines, and `report` adds it all up, with `wall_time` and `memory`.
 - `what_if` proposes changes, and `advice` ranks them.
@@ -102,13 +102,14 @@ def advise(
     gpu: str | None = None,
     *,
     model: ModelFolder = None,
+    deterministic: bool = False,
 ) -> list[Advice]:
     """Return the changes that would save time, the largest saving first.
 
     `subject` is a `Trace`, one `seer.Conv`, or the rows that `seer.shapes` returns.
     """
     if isinstance(subject, Trace):
-        return advice.advise(subject, StepPredictor(gpu, model))
+        return advice.advise(subject, StepPredictor(gpu, model, deterministic))
     rows: Any = (
         subject if isinstance(subject, list | tuple) and type(subject) is not Shape else [subject]
     )
@@ -117,4 +118,4 @@ def advise(
             "advise takes what seer.network.trace or seer.shapes returns, or a seer.Conv"
         )
     shapes = [Shape(row, 1, None, None, None) if isinstance(row, Conv) else row for row in rows]
-    return advice.advise(ConvCalls.of(shapes), StepPredictor(gpu, model))
+    return advice.advise(ConvCalls.of(shapes), StepPredictor(gpu, model, deterministic))

@@ -13,20 +13,23 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 from seer.core.errors import SeerError
 from seer.core.problem import Conv
+from seer.cuda.driver import NoDeviceMemoryError
 from seer.cuda.tensors import OPERANDS, conv_tensor_layouts
 from seer.plans.builder import CudnnHandle, Plan, PlanBuilder
+from seer.plans.rewrite_plans import RewritePlan
 from seer.prediction.gains import MIN_GAIN_US
 
 HEURISTIC_ENGINES = 10
 """How many engines of cuDNN's list are timed if nothing else can be relied on."""
 _PROPOSED_ENGINES, _ALL_ENGINES = 3, 6
 """How many engines of a short list are the model's, and how many it has with cuDNN's."""
-_WORTH_COMPILING = 0.9
+WORTH_COMPILING = 0.9
 """A short list has a compiled engine only if it should take this share of the best time so far."""
 
 _SINGLE_ROUNDS, _REPEATED_ROUNDS = 2, 2
@@ -48,6 +51,9 @@ _TOLERANCES = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 4e-3, "bf16": 3e-2}
 _MAXIMUM_SLACK = 4
 """The error in the maximum norm may be this many times as large."""
 
+GUARD_BYTES = 1 << 16
+"""A testbed keeps this much memory after the result, and a call that writes there is wrong."""
+
 Call = Callable[[], object]
 
 
@@ -56,6 +62,10 @@ class CallTime(NamedTuple):
 
     device_us: float
     host_us: float
+
+
+HostGain = Callable[[CallTime, CallTime], float]
+"""A function like `Testbed.host_gain_us`."""
 
 
 class Norms(NamedTuple):
@@ -81,10 +91,16 @@ class Testbed(Protocol):
         """Enqueue the baseline, and keep its result."""
 
     def bind(self, plan: Plan) -> Call:
-        """Return a function that enqueues a plan. Both raise SeerError if it cannot run."""
+        """Return a function that enqueues a plan. Both raise SeerError if it cannot run.
+
+        That is NoDeviceMemoryError if its workspace does not fit.
+        """
 
     def compare(self, call: Call) -> tuple[Norms, Norms]:
-        """Run a call on a result of NaNs. Return the norms of its error and of the right result."""
+        """Run a call on a result of NaNs. Return the norms of its error and of the right result.
+
+        Raise SeerError if it writes past the result.
+        """
 
     def block_stream(self, us: float) -> None:
         """Delay the work that is enqueued next by at least this long."""
@@ -98,12 +114,14 @@ class Testbed(Protocol):
 class Outcome(NamedTuple):
     """The winner of a problem. If that is the baseline, there is no plan and no gain."""
 
-    plan: Plan | None
+    plan: Plan | RewritePlan | None
     time_us: float
     baseline_us: float
     gain_us: float
     is_steady: bool
     """False if the rounds disagree so much that another call may be the fastest."""
+    lacked_memory: bool
+    """Whether an engine was left out that would be timed if more of the GPU's memory were free."""
 
 
 def input_scale(problem: Conv) -> float:
@@ -112,11 +130,19 @@ def input_scale(problem: Conv) -> float:
     return min(1, math.pow(problem.flops / 2 / result.elements, -0.25))
 
 
-class _Contender:
-    """The baseline or an engine, with its timings."""
+def _call_time(events: Sequence[Event], host_us: float) -> CallTime:
+    return CallTime(
+        statistics.median(a.elapsed_time(b) * 1e3 for a, b in pairwise(events)), host_us
+    )
 
-    def __init__(self, call: Call, plan: Plan | None = None) -> None:
-        self.call, self.plan = call, plan
+
+class _Contender:
+    """The baseline, an engine or a rewrite, with its timings."""
+
+    def __init__(
+        self, call: Call, plan: Plan | RewritePlan | None = None, host_gain: HostGain | None = None
+    ) -> None:
+        self.call, self.plan, self.host_gain = call, plan, host_gain
         self.is_checked = plan is None
         self.rounds_left = _SINGLE_ROUNDS + _REPEATED_ROUNDS
         self.best = CallTime(math.inf, math.inf)
@@ -163,12 +189,13 @@ class Tuner:
     ) -> None:
         """`workspace_bytes` is the memory that there is for a workspace while timing."""
         problem, limits = builder.problem, builder.constraints
-        limits = limits._replace(workspace=min(limits.workspace, workspace_bytes))
-        self._builder = PlanBuilder(handle, problem, limits)
+        self._builder = builder
         self._precompiled_builder = PlanBuilder(handle, problem, limits._replace(may_compile=False))
+        self._workspace_bytes, self._gpu_bytes = workspace_bytes, handle.gpu.memory_bytes
+        self._lacked_memory = False
         self._testbed = testbed
         self._baseline = _Contender(testbed.run_baseline)
-        self._baseline_may_win = baseline_may_win
+        self.baseline_may_win = baseline_may_win
         self._engines: dict[str, _Contender] = {}
         self._built: set[str] = set()
         for _ in range(_SINGLE_ROUNDS):
@@ -188,12 +215,28 @@ class Tuner:
                 with suppress(SeerError):
                     plan = builder.build(name)
                     self._built.add(name)
-                    self._engines[name] = _Contender(self._testbed.bind(plan), plan)
-                    count += 1
-        for contender in (self._baseline, *self._engines.values()):
-            if count and not contender.is_slow:
-                contender.rounds_left = max(contender.rounds_left, _REPEATED_ROUNDS)
+                    count += self.add_plan(plan, partial(self._testbed.bind, plan))
         return count
+
+    def add_plan(
+        self, plan: Plan | RewritePlan, bind: Callable[[], Call], host_gain: HostGain | None = None
+    ) -> bool:
+        """Add the call that `bind` returns, and return whether there is memory for its workspace.
+
+        `host_gain` replaces the testbed's, for a call that takes the host longer here than in use.
+        """
+        if plan.workspace_bytes <= self._workspace_bytes:
+            with suppress(NoDeviceMemoryError):
+                self._engines[plan.candidate] = _Contender(bind(), plan, host_gain)
+                self._ask_for_more_rounds()
+                return True
+        self._lacked_memory |= plan.workspace_bytes < self._gpu_bytes
+        return False
+
+    def _ask_for_more_rounds(self) -> None:
+        for contender in (self._baseline, *self._engines.values()):
+            if not contender.is_slow:
+                contender.rounds_left = max(contender.rounds_left, _REPEATED_ROUNDS)
 
     def add_short_list(self, proposals: Mapping[str, float], listed: Sequence[str]) -> None:
         """Add the engines that are worth their start-up time, of a model's and of cuDNN's list.
@@ -209,14 +252,23 @@ class Tuner:
             timed = proposals.keys() & self._engines.keys()
             ratios = [self._engines[name].best.device_us / proposals[name] for name in timed]
             expected_us = proposals[first] * min(ratios, default=1)
-            has_room = expected_us < self.baseline_us - MIN_GAIN_US or not self._baseline_may_win
-            if has_room and expected_us < _WORTH_COMPILING * self._lowest_cost_us():
+            has_room = expected_us < self.baseline_us - MIN_GAIN_US or not self.baseline_may_win
+            if has_room and expected_us < WORTH_COMPILING * self._lowest_cost_us():
                 self.add_engines([first])
 
     def fastest_engine_us(self) -> float:
         """Time the engines so far, and return the device time of the fastest."""
         self._settle()
         return min((engine.best.device_us for engine in self._engines.values()), default=math.inf)
+
+    def time_alone(self, call: Call, check: bool = True) -> tuple[float, bool]:
+        """Return the device time of a call that takes no part, and whether its result is right."""
+        contender = _Contender(call)
+        while contender.rounds_left:
+            enqueued = self._enqueue(contender)
+            self._testbed.record_event().synchronize()
+            contender.add_round(_call_time(*enqueued))
+        return contender.best.device_us, not check or self._is_right(call)
 
     def outcome(self) -> Outcome:
         """Time the engines so far, and return the winner. Doubt costs two more rounds."""
@@ -227,7 +279,7 @@ class Tuner:
             winner = self._settle()
         gain_us = self._gain_us(winner) if winner.plan else 0.0
         times_us = (round(us, 1) for us in (winner.best.device_us, self.baseline_us, gain_us))
-        return Outcome._make((winner.plan, *times_us, self._is_steady(winner)))
+        return Outcome._make((winner.plan, *times_us, self._is_steady(winner), self._lacked_memory))
 
     def _settle(self) -> _Contender:
         """Time all that may still win, and return the best whose result is right."""
@@ -254,14 +306,14 @@ class Tuner:
         for contender in contenders:
             try:
                 enqueued[contender] = self._enqueue(contender)
-            except SeerError:
+            except SeerError as error:
                 if contender is self._baseline:
                     raise
+                self._lacked_memory |= isinstance(error, NoDeviceMemoryError)
                 self._drop(contender)
         self._testbed.record_event().synchronize()
         for contender, (events, host_us) in enqueued.items():
-            device_us = statistics.median(a.elapsed_time(b) * 1e3 for a, b in pairwise(events))
-            contender.add_round(CallTime(device_us, host_us))
+            contender.add_round(_call_time(events, host_us))
 
     def _enqueue(self, contender: _Contender) -> tuple[list[Event], float]:
         """Enqueue a round's calls on a blocked stream, so that device time excludes host time."""
@@ -278,26 +330,33 @@ class Tuner:
             events.append(self._testbed.record_event())
         return events, host_us
 
+    def _is_right(self, call: Call) -> bool:
+        error, right = self._testbed.compare(call)
+        tolerance = _TOLERANCES[self._builder.problem.dtype]
+        return (
+            error.euclidean <= tolerance * right.euclidean
+            and error.maximum <= _MAXIMUM_SLACK * tolerance * right.maximum
+        )
+
     def _check(self, engine: _Contender) -> bool:
-        with suppress(SeerError):
-            error, right = self._testbed.compare(engine.call)
-            tolerance = _TOLERANCES[self._builder.problem.dtype]
-            engine.is_checked = (
-                error.euclidean <= tolerance * right.euclidean
-                and error.maximum <= _MAXIMUM_SLACK * tolerance * right.maximum
-            )
+        try:
+            engine.is_checked = self._is_right(engine.call)
+        except SeerError as error:
+            self._lacked_memory |= isinstance(error, NoDeviceMemoryError)
         return engine.is_checked
 
     def _drop(self, engine: _Contender) -> None:
         self._engines = {name: kept for name, kept in self._engines.items() if kept is not engine}
 
     def _gain_us(self, engine: _Contender) -> float:
-        host_gain_us = self._testbed.host_gain_us(engine.best, self._baseline.best)
-        return self.baseline_us - engine.best.device_us + host_gain_us
+        host_gain = engine.host_gain or self._testbed.host_gain_us
+        return (
+            self.baseline_us - engine.best.device_us + host_gain(engine.best, self._baseline.best)
+        )
 
     def _costs_us(self) -> dict[_Contender, float]:
         """Return the device time of each timed call that may win, plus its loss on the host."""
-        costs = {self._baseline: self.baseline_us} if self._baseline_may_win else {}
+        costs = {self._baseline: self.baseline_us} if self.baseline_may_win else {}
         for engine in self._engines.values():
             if engine.rounds:
                 costs[engine] = max(engine.best.device_us, self.baseline_us - self._gain_us(engine))
@@ -310,7 +369,7 @@ class Tuner:
         """Return the engine that gains most and is no slower on the device, or the baseline."""
         engines = list(self._engines.values())
         no_slower = [e for e in engines if e.best.device_us <= self.baseline_us * (1 + _NOISE)]
-        if self._baseline_may_win:
+        if self.baseline_may_win:
             engines = [e for e in no_slower if self._gain_us(e) > _NOISE * self.baseline_us]
         else:
             engines = no_slower or engines

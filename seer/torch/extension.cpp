@@ -1,8 +1,11 @@
 // The kernels that stand before seer's Python code at PyTorch's dispatcher.
 //
 // They decide nothing. For each distinct call, kernels.py tells them how many of its repeats to
-// hand straight to PyTorch, and which cuDNN plans run the others. Whatever is unusual, including
-// every failure, goes to kernels.py too. extension.py builds this file, which needs no CUDA header.
+// hand straight to PyTorch, and which cuDNN plans run the others. That depends on the layer, so it is
+// kept by the parameter that the weight comes from. Whatever is unusual, including every failure,
+// goes to kernels.py too. extension.py builds this file, which needs no CUDA header.
+
+#define AT_PER_OPERATOR_HEADERS
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
@@ -10,12 +13,16 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_convolution_native.h>
 #include <ATen/ops/convolution_backward_native.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/DeviceGuard.h>
 #include <pthread.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/library.h>
 
 #include <algorithm>
+#include <atomic>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
@@ -23,6 +30,16 @@ namespace {
 
 using at::IntArrayRef;
 using at::Tensor;
+
+// One step of a rewrite's program. `StepDescription` in launcher.py has the same fields.
+struct Step {
+  enum : int64_t { kZero, kCopy, kConvolve } kind;
+  int64_t word_bytes, rank;
+  // The target and the source, or the inner x, w and y: where each starts, in bytes, in one of the
+  // layer's x, w and y and the workspace.
+  int64_t buffers[3], offsets[3];
+  int64_t sizes[8], strides[2][8];  // In words.
+};
 
 // One pass on one cuDNN plan. `LaunchDescription` in launcher.py has the same fields.
 struct Launch {
@@ -32,11 +49,14 @@ struct Launch {
   int (*destroy)(void*);
   int (*set_stream)(void*, void*);
   int (*execute)(void*, void*, void*);
+  int (*current_stream)(int, void**);
   void* handle;
   pthread_mutex_t* mutex;
   void* plan;  // Null while Python enqueues the calls, as it does to replay them.
   int64_t workspace_bytes, transposed, channels_last, result_index;
   int64_t sizes[5], strides[5];  // Of the result.
+  int64_t adds_bias, step_count;
+  const Step* steps;  // Those of a rewrite, whose inner problem the plan runs.
 };
 
 // What Python last said about a call.
@@ -48,10 +68,24 @@ struct Entry {
 constexpr size_t kMaxEntries = 1 << 16;
 constexpr uintptr_t kAlignment = 16;
 constexpr int64_t kAskInFull = -1;
+constexpr int kMaxWeightOperators = 8;
 
-// These two are never freed, since other threads may still convolve while the process ends.
+// What Python last said about one layer's call.
+struct Answer {
+  int64_t addresses[2] = {kAskInFull, kAskInFull};  // Of a `Launch`, or 0 for PyTorch.
+  int64_t repeats = 0;                              // For how many more calls that holds.
+};
+
+// The signature, and the addresses of the parameter and of its storage. A weak reference would be
+// exact, but `torch.utils.swap_tensors` refuses a tensor that has one.
+using Layer = std::tuple<int64_t, const void*, const void*>;
+
+// These are never freed, since other threads may still convolve while the process ends.
 auto& table = *new std::unordered_map<std::string, Entry>;
+auto& answers = *new std::map<Layer, Answer>;
 auto& table_mutex = *new std::mutex;
+int64_t times_forgotten = 0;
+std::atomic<int64_t> answers_in_use = 0;
 std::optional<torch::Library> library;
 
 void append(std::string& key, IntArrayRef values) {
@@ -108,31 +142,75 @@ torch::jit::Stack call(const c10::OperatorHandle& function, torch::jit::Stack st
   return stack;
 }
 
-// Python's answer for one call. Which plans run it depends on the model that makes the call.
-struct Launches {
-  int64_t addresses[2] = {kAskInFull, kAskInFull};  // Of a `Launch`, or 0 for PyTorch.
-  int64_t stream = 0;
-
-  Launches(int64_t signature, const Tensor& w) {
-    static const auto function = python_function("seer::launches");
-    if (!signature) return;
-    auto answer = call(function, {signature, w});
-    for (int i : {0, 1}) addresses[i] = answer[i].toInt();
-    stream = answer[2].toInt();
+// Return the parameter that autograd shows a weight to be cast or computed from, or else the weight.
+Tensor source_of(const Tensor& w) {
+  if (!w.requires_grad()) return w;
+  auto node = w.grad_fn() ? w.grad_fn() : torch::autograd::impl::try_get_grad_accumulator(w);
+  for (int i = 0; node && i < kMaxWeightOperators; ++i) {
+    if (auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get())) {
+      return leaf->variable;
+    }
+    if (node->next_edges().empty()) break;
+    node = decltype(node)(node->next_edge(0).function);
   }
+  return w;
+}
+
+// The launches of one call, from Python or from its earlier answer for the same layer.
+class Launches : public Answer {
+ public:
+  Launches(int64_t signature, const Tensor& w, const Tensor& source)
+      : layer_(signature, source.unsafeGetTensorImpl(),
+               source.has_storage() ? source.storage().unsafeGetStorageImpl() : nullptr) {
+    static const auto function = python_function("seer::launches");
+    thread_local bool has_cuda_context = false;  // Python makes sure of it.
+    if (!signature) return;
+    std::unique_lock lock(table_mutex);
+    if (auto found = answers.find(layer_); found != answers.end() && has_cuda_context) {
+      if (found->second.repeats-- > 0) {
+        Answer::operator=(found->second);
+        answers_in_use += is_remembered_ = true;
+        return;
+      }
+      answers.erase(found);
+    }
+    const int64_t forgotten_before = times_forgotten;
+    lock.unlock();
+    auto answer = call(function, {signature, w, source});
+    Answer::operator=({{answer[0].toInt(), answer[1].toInt()}, answer[2].toInt()});
+    has_cuda_context |= addresses[0] != kAskInFull;
+    lock.lock();
+    if (answers.size() >= kMaxEntries) answers.clear();
+    if (repeats && times_forgotten == forgotten_before) answers[layer_] = *this;
+  }
+  Launches(const Launches&) = delete;
+  ~Launches() { answers_in_use -= is_remembered_; }
+
   const Launch& operator[](int i) const { return *reinterpret_cast<const Launch*>(addresses[i]); }
+
+  void forget() const {
+    std::lock_guard lock(table_mutex);
+    answers.erase(layer_);
+  }
+
+ private:
+  Layer layer_;
+  bool is_remembered_ = false;
 };
 
+using Pointers = std::array<void*, 4>;  // To x, w, y and a fused bias.
+
 // The numbers are those of seer/cuda/backend.py, and the ids those of seer/cuda/engines.py.
-bool execute(const Launch& launch, std::array<void*, 3> pointers, void* workspace, void* stream) {
+bool execute(const Launch& launch, Pointers pointers, void* workspace, void* stream) {
   constexpr int kVariantPack = 16, kIds = 1000, kPointers = 1001, kWorkspace = 1003;
   constexpr int kInt64 = 3, kVoidPointer = 6;
-  constexpr int64_t ids[] = {1, 2, 3};
+  constexpr int64_t ids[] = {1, 2, 3, 4};
+  const int64_t count = 3 + launch.adds_bias;
   if (launch.transposed) std::swap(pointers[0], pointers[2]);
   void* pack;
   if (launch.create(kVariantPack, &pack)) return false;
-  bool failed = launch.set(pack, kIds, kInt64, 3, ids) ||
-                launch.set(pack, kPointers, kVoidPointer, 3, pointers.data()) ||
+  bool failed = launch.set(pack, kIds, kInt64, count, ids) ||
+                launch.set(pack, kPointers, kVoidPointer, count, pointers.data()) ||
                 launch.set(pack, kWorkspace, kVoidPointer, 1, &workspace) || launch.finalize(pack);
   failed = failed || launch.set_stream(launch.handle, stream) ||
            launch.execute(launch.handle, launch.plan, pack);
@@ -146,16 +224,64 @@ Tensor packed(const Tensor& tensor, const Launch& launch) {
   return tensor.contiguous(tensor.dim() == 4 ? Format::ChannelsLast : Format::ChannelsLast3d);
 }
 
+bool convolve(const Launch& launch, const Pointers& pointers, void* workspace, void* stream) {
+  // Only Python may wait for the handle: it lets go of the GIL, which the holder may need.
+  if (launch.plan && !pthread_mutex_trylock(launch.mutex)) {
+    bool has_run = execute(launch, pointers, workspace, stream);
+    pthread_mutex_unlock(launch.mutex);
+    return has_run;
+  }
+  static const auto enqueue = python_function("seer::enqueue");
+  auto number = [](const void* pointer) { return reinterpret_cast<int64_t>(pointer); };
+  std::vector<int64_t> addresses;
+  for (void* pointer : {pointers[0], pointers[1], pointers[2], workspace}) {
+    addresses.push_back(number(pointer));
+  }
+  if (launch.adds_bias) addresses.push_back(number(pointers[3]));
+  return call(enqueue, {number(&launch), number(stream), addresses})[0].toBool();
+}
+
+// seer/torch/rewriting/steps.py does the same in Python.
+bool run_steps(const Launch& launch, const Pointers& pointers, void* workspace, void* stream,
+               c10::Device device) {
+  void* const buffers[] = {pointers[0], pointers[1], pointers[2], workspace};
+  for (const Step& step : c10::ArrayRef<Step>(launch.steps, launch.step_count)) {
+    auto start = [&](int i) -> void* {
+      return static_cast<char*>(buffers[step.buffers[i]]) + step.offsets[i];
+    };
+    auto tensor = [&](int i) {
+      constexpr at::ScalarType words[] = {at::kShort, at::kInt, at::kLong, at::kComplexDouble};
+      const at::ScalarType word = words[__builtin_ctzll(step.word_bytes) - 1];
+      return at::for_blob(start(i), IntArrayRef(step.sizes, step.rank))
+          .strides(IntArrayRef(step.strides[i], step.rank))
+          .options(at::TensorOptions(word).device(device))
+          .target_device(device)
+          .make_tensor();
+    };
+    if (step.kind == Step::kZero) {
+      tensor(0).zero_();
+    } else if (step.kind == Step::kCopy) {
+      tensor(0).copy_(tensor(1));
+    } else if (!convolve(launch, {start(0), start(1), start(2), pointers[3]}, workspace, stream)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 // Run a pass on its two operands, given in the order x, w, y. Return no tensor if that fails.
-Tensor run(const Launches& launches, int index, const Tensor& first, const Tensor& second) {
-  const Launch& launch = launches[index];
+Tensor run(const Launch& launch, const Tensor& first, const Tensor& second,
+           const Tensor& fused_bias = {}) {
   const Tensor a = packed(first, launch), b = packed(second, launch);
   // Asking for a mutable pointer would copy a tensor that is copy-on-write.
   void* a_data = const_cast<void*>(a.const_data_ptr());
   void* b_data = const_cast<void*>(b.const_data_ptr());
+  void* bias_data = launch.adds_bias ? const_cast<void*>(fused_bias.const_data_ptr()) : nullptr;
   c10::Allocator* allocator = a.storage().allocator();
-  auto bits = reinterpret_cast<uintptr_t>(a_data) | reinterpret_cast<uintptr_t>(b_data);
-  if (bits % kAlignment || !allocator) return {};
+  auto bits = reinterpret_cast<uintptr_t>(a_data) | reinterpret_cast<uintptr_t>(b_data) |
+              reinterpret_cast<uintptr_t>(bias_data);
+  void* stream;
+  if (bits % kAlignment || !allocator || launch.current_stream(a.get_device(), &stream)) return {};
 
   c10::DeviceGuard guard(a.device());
   Tensor result;
@@ -169,22 +295,11 @@ Tensor run(const Launches& launches, int index, const Tensor& first, const Tenso
   } catch (const c10::OutOfMemoryError&) {
     return {};
   }
-  std::array<void*, 3> pointers = {a_data, b_data, result.data_ptr()};
-  std::rotate(pointers.begin() + launch.result_index, pointers.begin() + 2, pointers.end());
-
-  // Only Python may wait for the handle: it lets go of the GIL, which the holder may need.
-  if (launch.plan && !pthread_mutex_trylock(launch.mutex)) {
-    auto stream = reinterpret_cast<void*>(launches.stream);
-    bool has_run = execute(launch, pointers, workspace.get(), stream);
-    pthread_mutex_unlock(launch.mutex);
-    return has_run ? result : Tensor();
-  }
-  static const auto enqueue = python_function("seer::enqueue");
-  torch::jit::Stack arguments = {index, launches.stream};
-  for (void* pointer : {pointers[0], pointers[1], pointers[2], workspace.get()}) {
-    arguments.emplace_back(reinterpret_cast<int64_t>(pointer));
-  }
-  return call(enqueue, std::move(arguments))[0].toBool() ? result : Tensor();
+  Pointers pointers = {a_data, b_data, result.data_ptr(), bias_data};
+  std::rotate(pointers.begin() + launch.result_index, pointers.begin() + 2, pointers.begin() + 3);
+  bool has_run = launch.steps ? run_steps(launch, pointers, workspace.get(), stream, a.device())
+                              : convolve(launch, pointers, workspace.get(), stream);
+  return has_run ? result : Tensor();
 }
 
 Tensor tensor_or_none(const c10::IValue& value) {
@@ -209,21 +324,32 @@ Tensor forward(const Tensor& x, const Tensor& w, const std::optional<Tensor>& op
   const Entry known = take(key());
   if (known.skips > 0) return in_pytorch();
 
-  Launches launches(known.signature, w);
+  const Tensor source = source_of(w);
+  const Launches launches(known.signature, w, source);
   if (!launches.addresses[0]) return in_pytorch();
   if (launches.addresses[0] != kAskInFull) {
-    if (Tensor y = run(launches, 0, x, w); y.defined()) {
-      if (!bias.defined()) return y;
+    const bool is_fused = launches[0].adds_bias;
+    if (Tensor y = run(launches[0], x, w, is_fused ? bias.contiguous() : Tensor()); y.defined()) {
+      if (is_fused || !bias.defined()) return y;
       at::DimVector sizes(y.dim() - 1, 1);
       sizes[0] = -1;
       return y.add_(bias.view(sizes));
     }
   }
+  launches.forget();
   static const auto function = python_function("seer::forward");
-  auto answer = call(function, {x, w, optional_bias, stride, padding, dilation, transposed,
+  auto answer = call(function, {source, x, w, optional_bias, stride, padding, dilation, transposed,
                                 output_padding, groups, deterministic, cudnn_enabled, allow_tf32});
   store(key(), {answer[1].toInt(), answer[2].toInt()});
   return answer[0].isNone() ? in_pytorch() : answer[0].toTensor();
+}
+
+bool allows_tf32(const at::Context& context) {
+#if __has_include(<torch/headeronly/version.h>)  // From PyTorch 2.10 on.
+  return context.allowTF32CuDNN(at::Float32Op::CONV);
+#else
+  return context.allowTF32CuDNN("conv");
+#endif
 }
 
 std::tuple<Tensor, Tensor, Tensor> backward(
@@ -233,7 +359,9 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   c10::DeviceGuard guard(grad.device());  // As in the kernel that this one replaces.
   const at::Context& context = at::globalContext();
   const bool deterministic = context.deterministicCuDNN() || context.deterministicAlgorithms();
-  const int64_t numbers[] = {transposed, groups, mask[0], mask[1], deterministic};
+  const int64_t numbers[] = {
+      transposed, groups, mask[0], mask[1], deterministic, context.userEnabledCuDNN(),
+      allows_tf32(context)};
   auto key = [&]() -> const std::string& {
     return key_of(x, w, grad, {stride, padding, dilation, output_padding, numbers});
   };
@@ -244,18 +372,20 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   const Entry known = take(key());
   if (known.skips > 0) return in_pytorch(grad, mask);
 
-  Launches launches(known.signature, w);
+  const Tensor source = source_of(w);
+  const Launches launches(known.signature, w, source);
   bool ask_in_full = launches.addresses[0] == kAskInFull;
   Tensor gradient = grad, results[2];
   for (int i : {0, 1}) {
     if (ask_in_full || !launches.addresses[i]) continue;
     gradient = packed(gradient, launches[i]);
-    results[i] = run(launches, i, i ? x : w, gradient);
+    results[i] = run(launches[i], i ? x : w, gradient);
     ask_in_full = !results[i].defined();
   }
   if (ask_in_full) {
+    launches.forget();
     static const auto function = python_function("seer::backward");
-    auto answer = call(function, {gradient, x, w, stride, padding, dilation, transposed,
+    auto answer = call(function, {source, gradient, x, w, stride, padding, dilation, transposed,
                                   output_padding, groups, mask[0], mask[1]});
     store(key(), {answer[2].toInt(), answer[3].toInt()});
     for (int i : {0, 1}) results[i] = tensor_or_none(answer[i]);
@@ -294,8 +424,11 @@ extern "C" C10_EXPORT int seer_register(const char* key) try {
 
 extern "C" C10_EXPORT void seer_unregister() { library.reset(); }
 
-// Ask Python about each call again.
-extern "C" C10_EXPORT void seer_forget() {
+// Ask Python about each call again. Return how many calls still use one of its earlier answers.
+extern "C" C10_EXPORT int seer_forget() {
   std::lock_guard lock(table_mutex);
   table.clear();
+  answers.clear();
+  ++times_forgotten;
+  return answers_in_use;
 }

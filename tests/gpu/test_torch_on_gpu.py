@@ -2,7 +2,9 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,18 @@ from torch import nn
 
 import seer.plans
 import seer.torch
+from seer.prediction.gains import MIN_GAIN_US
 from tests.conftest import run_seer
 from tests.torch.behaviour import *  # noqa: F403
 from tests.torch.behaviour import layer_case
-from tests.torch.checks import assert_close, plain_and_optimized, reasons, seer_engines, step
+from tests.torch.checks import (
+    assert_close,
+    capturable_step,
+    plain_and_optimized,
+    reasons,
+    seer_engines,
+    step,
+)
 from tests.torch.conftest import extension_path, fresh_process, isolated_settings  # noqa: F401
 from tests.torch.scope import *  # noqa: F403
 
@@ -36,7 +46,7 @@ def grouped(**settings):
     layer = nn.Conv2d(408, 408, 3, padding=1, groups=17, bias=False).cuda().half()
     x = torch.randn(96, 408, 14, 14, device="cuda").half()
     last = {"memory_format": torch.channels_last}
-    return *plain_and_optimized(layer.to(**last), **settings), x.to(**last)
+    return *plain_and_optimized(layer.to(**last), rewrites=False, **settings), x.to(**last)
 
 
 @pytest.mark.parametrize("filter_size", [1, 12])
@@ -87,12 +97,7 @@ def test_a_captured_graph_replays(warmed, tmp_path):
     plain, optimized, x = grouped(measure=3, picks=tmp_path / "picks.jsonl")
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     grad = torch.randn_like(x)
-
-    def whole(model):
-        given = x.detach().requires_grad_()
-        y = model(given)
-        return [y.detach(), *torch.autograd.grad(y, [given, model.weight], grad)]
-
+    whole = partial(capturable_step, x=x, grad=grad)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         whole(optimized if warmed else plain)
@@ -185,7 +190,7 @@ def test_tune_measures_what_optimize_then_finds(tmp_path):
     problem = "96,408,14,14,408,3,3,1,17,fp16,nhwc"
     rows = "".join(f"{problem},{name}\n" for name in ("fwd", "dgrad", "wgrad"))
     (tmp_path / "p.csv").write_text("n,c,h,w,k,r,s,pad,groups,dtype,layout,pass\n" + rows)
-    done = run_seer("tune", "--problems", tmp_path / "p.csv", "--format=json")
+    done = run_seer("tune", "--problems", tmp_path / "p.csv", "--format=json", "--no-rewrites")
     assert done.returncode == 0, done.stderr
     tuned = {row["pass"]: row for row in json.loads(done.stdout)}
     plain, optimized, x = grouped(predictor=False)
@@ -193,10 +198,35 @@ def test_tune_measures_what_optimize_then_finds(tmp_path):
     assert seer.torch.summary(optimized).hits == 3
     assert seer_engines(optimized)
     for row in seer.torch.summary(optimized).rows:
-        assert row.candidate == tuned[row.problem.pass_]["candidate"]
+        pick = tuned[row.problem.pass_]
+        assert row.candidate == (pick["candidate"] if pick["gain_us"] > MIN_GAIN_US else "pytorch")
         if row.candidate != "pytorch":
             (predicted,) = seer.predict(row.problem, candidate=row.candidate)
             assert row.time_us == pytest.approx(predicted.time_us, rel=0.5)
+
+
+def test_an_engine_that_is_compiled_in_the_background_breaks_no_capture(tmp_path):
+    layer = nn.Conv2d(96, 96, 5, padding=2, groups=96, bias=False).cuda().bfloat16()
+    plain, optimized = plain_and_optimized(layer, picks=tmp_path / "picks.jsonl")
+    x = torch.randn(64, 96, 56, 56, device="cuda", dtype=torch.bfloat16)
+    step(optimized, x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        doubled = 2 * x
+        time.sleep(3)
+    graph.replay()
+    assert torch.equal(doubled, 2 * x)
+    for _ in range(3):
+        assert_close(step(optimized, x), step(plain, x))
+    assert seer_engines(optimized)
+
+
+def test_an_odd_number_of_groups_of_four_leaves_other_tensors_alone():
+    layer = nn.Conv2d(92, 92, 11, groups=23).cuda().bfloat16()
+    layer = layer.to(memory_format=torch.channels_last)
+    plain, optimized = plain_and_optimized(layer, dynamic=True, picks=False)
+    x = torch.randn(1, 92, 38, 20, device="cuda", dtype=torch.bfloat16)
+    assert_close(step(optimized, x), step(plain, x))
+    assert seer_engines(optimized)["wgrad"].split("_")[0] not in ("eng9", "eng10")
 
 
 def replays(layer):

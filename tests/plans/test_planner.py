@@ -103,6 +103,11 @@ def test_a_wrong_result_cannot_win(fake, monkeypatch, dtype, fields):
     assert choice(dataclasses.replace(CONV, dtype=dtype, **fields)) == (LISTED[2], "measured")
 
 
+def test_an_engine_that_writes_past_its_result_cannot_win(fake):
+    fake.order.update(overrun=LISTED[1], spans_us={LISTED[1]: 10, LISTED[2]: 50, "others": 100})
+    assert choice(CONV) == (LISTED[2], "measured")
+
+
 def test_an_engine_that_writes_nothing_cannot_win(fake):
     fake.order["compute"] = False
     assert choice(CONV) == (LISTED[0], "measured")
@@ -138,7 +143,7 @@ def test_memory_is_given_back_and_a_lack_of_it_is_no_error(fake, pick_file):
     assert not fake_driver.allocations and not pick_file.exists()
     fake.order.update(free_bytes=1 << 29, workspaces={"101": 1 << 30})
     assert choice(CONV) == (proposed()[1], "measured")
-    assert LISTED[1] not in executed(fake)
+    assert LISTED[1] not in executed(fake) and not pick_file.exists()
     assert not fake_driver.allocations and not fake_driver.events
 
 
