@@ -44,12 +44,16 @@ def cold_start(model: list[str], level: str) -> None:
     )
 
 
-def median_us(call: Callable[[seer.Conv], object], convs: Sequence[seer.Conv]) -> float:
+def median_us(
+    call: Callable[[seer.Conv], object],
+    convs: Sequence[seer.Conv],
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
     times = []
     for conv in convs:
-        start = time.perf_counter()
+        start = clock()
         call(conv)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return statistics.median(times) * 1e6
 
 
@@ -73,10 +77,11 @@ def one_call(gpu: str | None, folder: str | None, level: str) -> None:
         return seer.predict(conv, gpu, model=folder, level=level)
 
     median_us(predict, warm_up)
-    seer_us = median_us(predict, timed)
     if not visible_gpus():
-        print(f"{level}, one call: {seer_us:.0f} us; cuDNN's heuristic query needs a GPU")
+        cpu_us = median_us(predict, timed, time.thread_time)
+        print(f"{level}, one call: {cpu_us:.0f} us of CPU time; cuDNN's query needs a GPU")
         return
+    seer_us = median_us(predict, timed)
     query = heuristic_query(level)
     median_us(query, warm_up)
     cudnn_us = median_us(query, timed)

@@ -17,6 +17,7 @@ import pytest
 import torch
 
 import seer
+from seer.training.dataset import load_dataset
 from tests.conftest import FAKES, ROOT
 from tests.docs import pages, stand_ins
 from tests.docs.running import make_inputs, named_inputs, parse, plan_jobs, run
@@ -54,6 +55,11 @@ def reports_on_a_cut_of_the_shipped_data(line):
     stand_ins.H100(cut := Path("cut"))
     runs_briefly("", {"seer.analysis.report.data.shipped_tables": lambda gpu, model: cut})(line)
     assert Path("report.html").exists()
+
+
+def a_cut_of_tables(sources):
+    stand_ins.H100(cut := Path("cut"))
+    return load_dataset([cut])
 
 
 def needs_a_gpu(line):
@@ -129,6 +135,7 @@ WAYS = {
     r"python benchmarks/other_cards\.py": needs("NeuSight's tables"),
     r"python benchmarks/parsing\.py --check": needs("a collection of real traces"),
     r"python benchmarks/parsing\.py": runs_briefly("--launches 200 --only nvprof"),
+    r"python benchmarks/held_out\.py": runs_briefly("", {"held_out.load_dataset": a_cut_of_tables}),
     r"python benchmarks/learners\.py": runs_briefly("", {"learners.ROUNDS": 3}),
     r"python benchmarks/predicting\.py": runs_briefly("", FEW_PREDICTIONS),
     r"python benchmarks/shapes\.py": runs_briefly("--calls 100"),
