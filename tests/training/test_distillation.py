@@ -7,7 +7,7 @@ from seer.prediction import nets
 from seer.prediction.features import feature_matrix
 from seer.prediction.model import Model
 from seer.training import distillation, fit
-from seer.training.dataset import load_dataset, load_kernels, load_survey
+from seer.training.dataset import Survey, load_dataset, load_kernels, load_survey
 from tests.conftest import ROOT
 from tests.fakes.site.small_nets import shrink
 
@@ -24,16 +24,20 @@ def test_the_student_is_one_net_that_agrees_with_its_teacher_on_new_problems(mon
 
     monkeypatch.setattr(fit, "MIN_SURVEYED", 1000)
     monkeypatch.setattr(fit, "distil", distil)
+    # This teacher is barely trained, so the measurements would pull the student away from it.
+    monkeypatch.setattr(distillation, "_MEASURED_COPIES", 0)
     monkeypatch.setattr(distillation, "_EPOCHS", 12)
     answers = read_table(DATA / "survey-1/answers.parquet", "answers")
-    write_shard(tmp_path, {"answers": answers.frame[:2500]}, answers.provenance)
+    write_shard(
+        tmp_path, {"answers": answers.frame.sample(2500, random_state=0)}, answers.provenance
+    )
     dataset = load_dataset([DATA / "default"])
     dataset = dataset._replace(rows=dataset.rows[dataset.rows["problem_id"] < "1"])
     kernels, survey = load_kernels([DATA / "default"]), load_survey([tmp_path], dataset)
+    new, survey = survey.convs[2000:], Survey(survey.rows[:2000], survey.convs[:2000])
     model = Model(*fit.fit_model(dataset, kernels, survey, 1, lambda *_: None))
 
-    new = dataset.rows.loc[dataset.rows["split"] == "validation", "problem"].unique()
-    features = feature_matrix([dataset.convs[i] for i in new], model.peak_rates)
+    features = feature_matrix(new, model.peak_rates)
     launches = [
         (row, estimate.variant_index, estimate.split_k)
         for row, estimates in enumerate(model.engines.propose(features))
