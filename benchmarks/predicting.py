@@ -44,12 +44,16 @@ def cold_start(model: list[str], level: str) -> None:
     )
 
 
-def median_us(call: Callable[[seer.Conv], object], convs: Sequence[seer.Conv]) -> float:
+def median_us(
+    call: Callable[[seer.Conv], object],
+    convs: Sequence[seer.Conv],
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
     times = []
     for conv in convs:
-        start = time.perf_counter()
+        start = clock()
         call(conv)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return statistics.median(times) * 1e6
 
 
@@ -73,10 +77,11 @@ def one_call(gpu: str | None, folder: str | None, level: str) -> None:
         return seer.predict(conv, gpu, model=folder, level=level)
 
     median_us(predict, warm_up)
-    seer_us = median_us(predict, timed)
     if not visible_gpus():
-        print(f"{level}, one call: {seer_us:.0f} us; cuDNN's heuristic query needs a GPU")
+        cpu_us = median_us(predict, timed, time.thread_time)
+        print(f"{level}, one call: {cpu_us:.0f} us of CPU time; cuDNN's query needs a GPU")
         return
+    seer_us = median_us(predict, timed)
     query = heuristic_query(level)
     median_us(query, warm_up)
     cudnn_us = median_us(query, timed)
@@ -92,9 +97,11 @@ def table(model: list[str], level: str) -> None:
             path = str(Path(folder) / "problems.csv")
             run(*SEER, "generate", "random", f"--count={length}", f"--seed={SEED}", "--out", path)
             options = ["--problems", path, "--level", level, "--format", "csv"]
-            _, seconds, peak, _ = run(*SEER, "predict", *model, *options)
-            rate = length / seconds
-            print(f"{level}, table of {length}, one core: {rate:.0f} a second, {peak:.0f} MB")
+            cpu_s, wall_s, peak, _ = run(*SEER, "predict", *model, *options)
+            print(
+                f"{level}, table of {length}, one core: {length / wall_s:.0f} a second, "
+                f"{length / cpu_s:.0f} a second of CPU time, {peak:.0f} MB"
+            )
 
 
 def main() -> None:
