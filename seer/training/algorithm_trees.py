@@ -8,13 +8,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from seer.core.candidates import ALGORITHMS
-from seer.core.records import Status
 from seer.measurement.tables.schema import WORKSPACES
 from seer.prediction.algorithms import AlgorithmTrees
 from seer.prediction.features import COLUMN
 from seer.prediction.forest import Tree
 from seer.training.dataset import Survey
-from seer.training.regions import around_wrong
+from seer.training.regions import around_wrong, new_wrong_results
 from seer.training.trees import Examples, constant, fit_boosted, fit_decision_tree
 
 WORKSPACE_ROUNDS = 30
@@ -70,7 +69,7 @@ class _TreeFitter:
         targets = {key: np.log(ratio / self._column(needing, key)) for key in WORKSPACE_FEATURES}
         formula = min(targets, key=lambda key: _mean_deviation(targets[key]))
         needs = (known["workspace_bytes"] > 0).to_numpy(float)
-        wrong = rows.loc[rows["status"].isin([Status.WRONG]), "problem"]
+        wrong = new_wrong_results(rows, self.features)["problem"]
         return AlgorithmTrees(
             pass_=pass_,
             candidate=name,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from seer.core.candidates import engine_of
 from seer.core.records import Status
 from seer.prediction.catalog import Variant
+from seer.prediction.errata import overruns
 from seer.prediction.features import COLUMN
 from seer.prediction.regions import RANGE_FEATURES, Ranges
 
@@ -52,6 +53,23 @@ def joined_ranges(*parts: Mapping[str, Ranges]) -> dict[str, Ranges]:
     return ranges
 
 
+def new_wrong_results(rows: pd.DataFrame, features: NDArray[np.float32]) -> pd.DataFrame:
+    """Return the rows with a wrong result, but for known overruns, whose exact region is barred."""
+    wrong = rows[rows["status"] == Status.WRONG]
+    is_known = [
+        any(
+            (level == "algo" or erratum.name == engine_of(name))
+            and erratum.pass_ == pass_
+            and erratum.region.contains(features[problem])
+            for erratum in overruns()
+        )
+        for level, name, pass_, problem in zip(
+            *(wrong[key] for key in ("level", "candidate", "cudnn_pass", "problem")), strict=True
+        )
+    ]
+    return wrong[~np.array(is_known, bool)]
+
+
 def around_wrong(
     wrong: NDArray[np.float32],
     same_in: tuple[str, ...] = SIMILARITY_FEATURES,
@@ -85,7 +103,7 @@ def wrong_engines(
     ran = rows[(rows["level"] == "engine") & rows["status"].isin([Status.OK, Status.WRONG])]
     ran = ran.assign(engine=ran["variant"].map(engine_of))
     ran["calls"] = ran.groupby(["cudnn_pass", "engine"])["status"].transform("size")
-    wrong = ran[ran["status"] == Status.WRONG]
+    wrong = new_wrong_results(ran, features)
     long = features[wrong["problem"].to_numpy(), COLUMN["depth"]] >= LONG_REDUCTION
     names = wrong["variant"].where(long, wrong["engine"])
     regions: dict[str, list[Ranges]] = {}

@@ -12,7 +12,6 @@ from seer.core.candidates import engine_of, level_of
 from seer.core.errors import InputError
 from seer.core.kernel_names import family_of, plain_name
 from seer.core.problem import DTYPES, PASSES
-from seer.core.records import Status
 from seer.prediction.algorithms import AlgorithmTrees
 from seer.prediction.catalog import Catalog, Variant
 from seer.prediction.features import NAMES
@@ -22,7 +21,7 @@ from seer.prediction.variant_classifier import OutputColumns
 from seer.prediction.weights import arrays_of
 from seer.training import optimizer
 from seer.training.classifier_targets import PassAlgorithm
-from seer.training.regions import around_wrong, joined_ranges
+from seer.training.regions import around_wrong, joined_ranges, new_wrong_results
 
 _SAME_KERNELS = optimizer.OptimizerConfig(learning_rate=0.0007, weight_decay=0)
 _OTHER_KERNELS = optimizer.OptimizerConfig(learning_rate=0.005, weight_decay=0)
@@ -145,7 +144,7 @@ class BaseModel:
         self, rows: pd.DataFrame, features: NDArray[np.float32]
     ) -> tuple[list[AlgorithmTrees], dict[str, NDArray[Any]]]:
         """Return the base's algorithms and trees, barred around the new GPU's wrong results too."""
-        wrong, entries = rows[rows["status"] == Status.WRONG], []
+        wrong, entries = new_wrong_results(rows, features), []
         for stored in self.metadata["algorithms"]["heads"]:
             algorithm = AlgorithmTrees(**stored)
             failures = wrong[
