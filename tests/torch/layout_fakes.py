@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from seer.prediction.layouts import Cost
-from seer.torch.layouts import norms, trials
+from seer.torch.layouts import engines, norms, trials
 from tests.conftest import ROOT
 
 
@@ -49,6 +49,7 @@ def clock(device, monkeypatch):
     monkeypatch.setattr(trials, "gpu_index", lambda where: 0 if where.type == device else None)
     monkeypatch.setattr(trials.Timer, "_run", counted_run)
     monkeypatch.setattr(trials, "measure", measure)
+    monkeypatch.setattr(engines, "PROMISING_SHARE", 0)  # No model predicts these times.
     return clock
 
 

@@ -5,6 +5,7 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import random
 import types
@@ -74,7 +75,7 @@ def step(model, x, seed=0):
     inputs = [x, *(item for item in model.parameters() if item.requires_grad)]
     grad = torch.arange(y.numel(), device=y.device).sin().view(y.shape).to(y.dtype)
     gradients = torch.autograd.grad(y, inputs, grad, allow_unused=True) if y.requires_grad else ()
-    if gradients:  # That of the input comes in the input's order, and PyTorch's in any.
+    if gradients:  # That of the input may be contiguous where PyTorch's is not.
         gradients = gradients[0].contiguous(), *gradients[1:]
     rest = [item.clone() for item in model.buffers()]
     return [
@@ -287,6 +288,13 @@ def without_gradient(self, x):
     return x + shift
 
 
+def recovering(self, x):
+    try:
+        return x.tanh()
+    except torch.OutOfMemoryError:
+        return torch.cat([part.tanh() for part in x.chunk(2)])
+
+
 def printing(self, x):
     print("step")
     return x
@@ -306,6 +314,8 @@ NOT_REPLAYED = {
     "tensor hook": hook_the_gradient,
     "no_grad": without_gradient,
     "print": printing,
+    "fallback for lack of memory": recovering,
+    "dropout rate in a tensor": lambda self, x: x + functional.dropout(x, torch.zeros(())),
     "checkpoint": lambda self, x: checkpoint(torch.tanh, x, use_reentrant=False),
 }
 
@@ -397,6 +407,80 @@ def test_a_change_takes_effect_at_the_next_call(device, name, monkeypatch):
     run_both(plain, optimized, x, steps=3)
 
 
+class Slots:
+    __slots__ = ("gain",)
+
+
+CONFIG, SLOTS, STAGES = types.ModuleType("config"), Slots(), {"a": torch.sin, "b": torch.exp}
+CONFIG.gain_1 = Slots.gain_1 = 1.0
+
+
+@functools.cache
+def cached_gain():
+    return CONFIG.gain_1
+
+
+def in_turn(self, x):
+    for function in STAGES.values():
+        x = function(x)
+    return x
+
+
+def optional(owner):
+    return lambda self, x: x * getattr(owner(self), "gain", 1.0)
+
+
+def by_computed_name(owner):
+    return lambda self, x: x * getattr(owner, f"gain_{x.dim() - 3}")
+
+
+def setting(owner, name):
+    return lambda model, patch: patch.setattr(owner(model), name, 3.0, raising=False)
+
+
+HIDDEN_CHANGES = {
+    "new in a module": (optional(lambda _: CONFIG), setting(lambda _: CONFIG, "gain")),
+    "new in a function": (optional(lambda _: in_turn), setting(lambda _: in_turn, "gain")),
+    "new in a tensor": (optional(lambda self: self.scale), setting(lambda m: m.scale, "gain")),
+    "empty slot": (optional(lambda _: SLOTS), setting(lambda _: SLOTS, "gain")),
+    "computed in a module": (by_computed_name(CONFIG), setting(lambda _: CONFIG, "gain_1")),
+    "computed in a class": (by_computed_name(SLOTS), setting(lambda _: Slots, "gain_1")),
+    "cleared cache": (
+        lambda self, x: x * cached_gain(),
+        lambda model, patch: patch.setattr(CONFIG, "gain_1", 3.0) or cached_gain.cache_clear(),
+    ),
+    "order of a dict": (
+        in_turn,
+        lambda model, patch: STAGES.update({(key := next(iter(STAGES))): STAGES.pop(key)}),
+    ),
+    "method of tensors": (
+        lambda self, x: x.sin(),
+        lambda model, patch: patch.setattr(torch.Tensor, "sin", torch.Tensor.cos),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_CHANGES)
+def test_a_change_that_no_named_attribute_shows_takes_effect_too(device, name, monkeypatch):
+    function, change = HIDDEN_CHANGES[name]
+    plain, optimized, x = case(device, Between(function))
+    plain.scale = optimized.scale
+    run_both(plain, optimized, x, steps=3)
+    assert moved(optimized) == {"": 4}
+    change(optimized, monkeypatch)
+    run_both(plain, optimized, x, steps=1)
+
+
+def test_a_norm_follows_an_epsilon_in_a_tensor(device, norm_kernels):  # noqa: F811
+    epsilon = torch.ones(())
+    model = Between(lambda self, x: functional.group_norm(x, 2, eps=epsilon))
+    plain, optimized, x = case(device, model)
+    run_both(plain, optimized, x, steps=3)
+    epsilon.fill_(9)
+    run_both(plain, optimized, x, steps=1)
+    assert moved(optimized) == {"": 4}
+
+
 @dataclasses.dataclass
 class Output:
     features: torch.Tensor
@@ -427,6 +511,54 @@ def test_results_and_arguments_keep_their_aliases_and_writes(device):
 
 
 # Training.
+
+
+class WithFeatures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.head = conv(), nn.Sequential(conv(), nn.Tanh(), conv())
+
+    def forward(self, x):
+        features = self.trunk(x)
+        return self.head(features), features
+
+
+def test_an_output_gets_the_gradient_of_the_outputs_that_follow_from_it(device, monkeypatch):
+    monkeypatch.setattr("seer.prediction.layouts.MAX_MEMORY_SHARE", 100)
+    plain, optimized, x = case(device, WithFeatures())
+    for _ in range(STEPS):
+        gradients = []
+        for model in (optimized, plain):
+            y, features = model(x)
+            features.retain_grad()
+            (y.square().sum() + features.mean()).backward()
+            gradients.append([features.grad, *torch.autograd.grad(*model(x), x)])
+        assert_same(*gradients)
+    (row,) = seer.torch.summary(optimized).regions
+    assert (row.channels_last, row.conversions) == (3, 4)
+
+
+class Shifted(nn.Module):
+    """The sum takes the order of its first operand, which is transposed."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift, self.layers = nn.Parameter(torch.ones(2, 9, 8)), Pair(1)
+
+    def forward(self, x):
+        return self.layers.first(self.layers.first(self.shift.mT + x).tanh())
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_an_inputs_gradient_is_contiguous_where_pytorchs_is(device, clock, is_transposed):  # noqa: F811
+    clock.us = {"add": (100, 9000)} | clock.us
+    plain, optimized, x = case(device, Shifted(), (2, 8, 9))
+    x = (x.mT.contiguous().mT if is_transposed else x).requires_grad_()
+    for _ in range(STEPS):
+        assert_same(
+            *(torch.autograd.grad(model(x).square().sum(), x) for model in (optimized, plain))
+        )
+    assert moved(optimized) == ({} if is_transposed else {"": 2})
 
 
 @pytest.mark.parametrize("rank", [1, 2])
@@ -533,6 +665,16 @@ def test_a_model_and_its_replaced_tensors_are_freed_at_once(device):
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_replaced_layer_is_freed_by_the_next_call(device):
+    plain, optimized, x = case(device, nn.Sequential(Pair(), Pair()))
+    for size in (x, x[:1]):
+        run_both(plain, optimized, size)
+    weight = weakref.ref(optimized[1].first.weight)
+    optimized[1] = nn.Tanh()
+    step(optimized, x)
+    assert weight() is None
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import pickle
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -12,10 +13,13 @@ from torch import nn
 
 import seer.torch
 from seer.core import torch_private
+from seer.plans.compiling import BackgroundCompiler
 from seer.prediction.layouts import Cost
-from seer.torch.layouts import compiled, entry, trials
+from seer.torch import selector, shortlist
+from seer.torch.layouts import compiled, engines, entry, trials
 from tests.torch.layout_fakes import clock, device, kernels  # noqa: F401
 from tests.torch.regions import (  # noqa: F401
+    LAYERS,
     STEPS,
     Pair,
     assert_same,
@@ -290,3 +294,105 @@ def test_engines_are_timed_by_the_third_step_and_only_in_the_chosen_layout(fake)
         step(optimized, x)
     picks = [json.loads(line) for line in fake.picks.read_text().splitlines()]
     assert len(picks) == 6 and {pick["layout"] for pick in picks} == {"nhwc"}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_trial_knows_the_calls_that_its_convolution_makes(name, monkeypatch):
+    expected, made, route = set(), set(), selector.EngineSelector.route
+
+    def noting(self, call):
+        is_real = "dispatch" in sys._getframe(1).f_globals["__name__"]
+        (made if is_real else expected).update(call.problems(True))
+        return route(self, call)
+
+    monkeypatch.setattr(selector.EngineSelector, "route", noting)
+    make, rank = LAYERS[name]
+    plain, optimized, x = case("cpu", nn.Sequential(make()), (2, 8, 8, 7, 6)[: rank + 2])
+    run_both(plain, optimized, x, steps=3)
+    assert {problem.layout for problem in expected} == {"nchw", "nhwc"}
+    assert expected <= made
+
+
+def test_compiled_picks_start_together_and_run_in_the_trials(fake, clock, monkeypatch):  # noqa: F811
+    def predict(self, device, builders, is_dynamic):
+        picks = [shortlist.RankedEngine("eng0", 10.0, 500.0, compiled=True)]
+        is_last = builders[0].problem.layout == "nhwc"
+        return [shortlist.Shortlist(picks * is_last, "", "predicted", 600.0)] * len(builders)
+
+    def measure(runs, made_up=trials.measure):
+        before = len(fake.state.executed)
+        runs()
+        ran_by_seer.append(len(fake.state.executed) - before)
+        return made_up(runs)
+
+    events, ran_by_seer = [], []
+    monkeypatch.setattr(selector.EngineSelector, "_predict", predict)
+    monkeypatch.setattr(BackgroundCompiler, "start", lambda *_: events.append("start"))
+    monkeypatch.setattr(BackgroundCompiler, "claim", lambda *_: events.append("claim"))
+    monkeypatch.setattr(trials, "measure", measure)
+    for basis in ("measured", "saved"):
+        events.clear()
+        (row,) = seer.torch.summary(chosen(rewrites=False)).regions
+        assert (row.basis, events) == (basis, ["start"] * 6 + ["claim"] * 6)
+    assert [count for count in ran_by_seer if count] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("default_us", "is_timed"), [((9000, 4000), True), ((9000, 200), False), ((4000, 9000), True)]
+)
+def test_a_layout_does_not_lose_by_an_engine_that_timing_replaces(
+    fake,
+    clock,  # noqa: F811
+    monkeypatch,
+    default_us,
+    is_timed,
+):
+    """The default layout is the faster, but only on engines that have to be timed."""
+
+    def measure(runs, made_up=trials.measure):
+        cost, is_steady = made_up(runs)
+        before = len(fake.state.executed)
+        is_default = runs()[0].is_contiguous()
+        is_seers = len(fake.state.executed) > before
+        return cost._replace(device_us=200.0 if is_default else 900.0) if is_seers else cost, True
+
+    monkeypatch.setattr(engines, "PROMISING_SHARE", PROMISING_SHARE)
+    monkeypatch.setattr(trials, "measure", measure)
+    monkeypatch.setattr(
+        selector.EngineSelector,
+        "_predict",
+        lambda _, i, builders, is_dynamic: [shortlist.Shortlist()] * len(builders),
+    )
+    fake.order["spans_us"] = {"others": 10}
+    clock.us = {"conversion": (10, 10), "conv": default_us}
+    plain, optimized, x = case("cpu", nn.Sequential(conv()), rewrites=False)
+    run_both(plain, optimized, x, steps=3, tolerance=5e-3)
+    picks = [json.loads(line) for line in fake.picks.read_text().splitlines()]
+    assert ("nchw" in {pick["layout"] for pick in picks}) == is_timed
+    assert bool(moved(optimized)) != is_timed
+
+
+PROMISING_SHARE = engines.PROMISING_SHARE
+
+
+def test_what_pytorch_compiles_for_a_trial_is_kept_and_is_not_counted_as_timing(monkeypatch):
+    def samples(runs, real=trials._Runs.samples):
+        call = next(iter(runs._side.calls), None)
+        skew_s[0] += 100 * bool(call and call.channels_last and call.parameters.groups > 1)
+        return real(runs)
+
+    def grad(results, inputs, *arguments, real=torch.autograd.grad, **options):
+        threads.add((inputs[-1].shape[1:], torch.autograd.is_multithreading_enabled()))
+        return real(results, inputs, *arguments, **options)
+
+    skew_s, threads = [0], set()
+    clock_s = SimpleNamespace(monotonic=lambda: time.monotonic() + skew_s[0])
+    monkeypatch.setattr(trials, "time", clock_s)
+    monkeypatch.setattr(trials._Runs, "samples", samples)
+    monkeypatch.setattr(torch.autograd, "grad", grad)
+    model = nn.Sequential(conv(groups=8, bias=False), conv(bias=False))
+    _, optimized, x = case("cpu", model)
+    for _ in range(3):
+        optimized(x)
+    assert skew_s == [100] and selector.budget.spent_s < 100
+    assert {((1, 3, 3), True), ((8, 3, 3), False)} <= threads

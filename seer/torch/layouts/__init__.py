@@ -7,8 +7,8 @@ is *replayed*: a generated function runs that sequence, with some operators in t
 - `entry` stands before a module's call, which `arguments` reduces to a key.
 - `recording` watches one real call, with the lists in `operators`. `state` finds all that its
   Python code can read or write, and `guard` checks before each replay that this has not changed.
-- `planning` finds the `forms` in the `graph`, has them timed (`trials`, `timings_file`), and asks
-  `seer.prediction.layouts` which to take. `regions` holds the outcome.
+- `planning` finds the `forms` in the `graph`, has them timed (`trials`, `engines`, `timings_file`),
+  and asks `seer.prediction.layouts` which to take. `regions` holds the outcome.
 - `program` writes the function, with the `conversions` that it needs.
 - `norms` is a channels-last group and instance norm, which PyTorch lacks.
 - `compiled` makes the same choice as a graph pass of `torch.compile`, on `fx_graphs`.

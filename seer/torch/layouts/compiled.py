@@ -22,6 +22,7 @@ from seer.torch.layouts.fx_graphs import FxGraph, has_fixed_sizes
 from seer.torch.layouts.graph import Operation, TensorSpec, Value
 from seer.torch.layouts.planning import Prices, convolutions_of, estimated, possible_forms
 from seer.torch.layouts.regions import RegionRow, decided
+from seer.torch.layouts.trials import Trial
 from seer.torch.ownership import ModuleTag
 
 _FUSED_BYTES_PER_US = 6e6
@@ -30,12 +31,8 @@ _COMES_BACK_CONTIGUOUS = ("group_norm", "instance_norm")
 
 
 class _FusedPrices(Prices):
-    def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
-        estimate = Cost(estimated(operation).device_us)
-        if not form.prepare_weight:
-            is_last = operation.name not in _COMES_BACK_CONTIGUOUS
-            return OperatorCosts(estimate, estimate if is_last else None)
-        # Inductor fuses the casts and the bias into other kernels.
+    def trial(self, operation: Operation, form: Form) -> Trial:
+        """Inductor fuses a convolution's casts and its bias into other kernels."""
         dtype = operation.results[0].spec.dtype
         x, w = (Value(value.spec._replace(dtype=dtype)) for value in operation.args[:2])
         kwargs = {name: item for name, item in operation.kwargs.items() if name != "bias"}
@@ -44,7 +41,14 @@ class _FusedPrices(Prices):
             requires_grad=x.spec.requires_grad or w.spec.requires_grad
         )
         alone = Operation(operation.function, operation.name, args, kwargs, Value(y))
-        default, last = super().of_operation(alone, form_of(alone, {}) or form)
+        return super().trial(alone, form_of(alone, {}) or form)
+
+    def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
+        estimate = Cost(estimated(operation).device_us)
+        if not form.prepare_weight:
+            is_last = operation.name not in _COMES_BACK_CONTIGUOUS
+            return OperatorCosts(estimate, estimate if is_last else None)
+        default, last = super().of_operation(operation, form)
         return OperatorCosts(default, last and last._replace(host_us=default.host_us))
 
     def of_conversion(self, default: TensorSpec, last: TensorSpec) -> tuple[Cost, Cost]:

@@ -56,7 +56,13 @@ def converter(source: TensorSpec, target: TensorSpec) -> Callable[[Tensor], Tens
 
 def with_gradient_in(strides: Sizes, tensor: Tensor) -> None:
     """Keep the contiguous gradient of a reduction from spreading to the operators before it."""
-    tensor.register_hook(lambda grad: grad if grad is None else restrided(grad, strides))  # type: ignore[no-untyped-call]
+    if tensor.requires_grad:
+        tensor.register_hook(lambda grad: grad if grad is None else restrided(grad, strides))  # type: ignore[no-untyped-call]
+
+
+def with_contiguous_gradient(tensor: Tensor) -> Tensor:
+    """Return a view of a contiguous tensor, whose backward makes the gradient contiguous."""
+    return tensor.view(-1).view(tensor.shape)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -111,14 +111,25 @@ class Entry:
         if len(self._misses) >= _MAX_KEYS:
             self._misses.clear()
         self._misses[arguments.key] += 1
+        misses = self._misses[arguments.key]
+        if misses.bit_count() == 1 and (misses > 1 or arguments.key in self.regions):
+            self._drop_outdated(module)
         doublings = min(self._recordings // _RECORDINGS_PER_DOUBLING, _MAX_DOUBLINGS)
         return (
-            self._misses[arguments.key] >= 2 << doublings
+            misses >= 2 << doublings
             and self._recordings < MAX_RECORDINGS
             and any(trials.gpu_index(tensor.device) is not None for tensor in arguments.tensors)
             and sys.getprofile() is None
             and _may_time()
         )
+
+    def _drop_outdated(self, module: nn.Module) -> None:
+        for key, regions in list(self.regions.items()):
+            self.regions[key] = [
+                item
+                for item in regions
+                if not (item.guard and item.guard.keeps_replaced_objects(module))
+            ]
 
     def step_aside(self, module: nn.Module) -> None:
         """Take no more of the module's host time, unless it has a use for a region."""

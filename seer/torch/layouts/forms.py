@@ -59,6 +59,18 @@ def _with_height(value: Any, neutral: int) -> Any:
     return value if isinstance(value, str) else (neutral, *leaves(value))
 
 
+def _neutral(parameter: str) -> int:
+    return 0 if "padding" in parameter else 1
+
+
+def convolution_parameters(operation: Operation) -> dict[str, Any]:
+    """Return the arguments that follow the bias, in their order."""
+    names = ["stride", "padding", "dilation", "groups"]
+    if "transpose" in operation.name:
+        names = ["stride", "padding", "output_padding", "groups", "dilation"]
+    return {name: operation.argument(i, name, _neutral(name)) for i, name in enumerate(names, 3)}
+
+
 def _convolution(operation: Operation, form: Form) -> Form | None:
     if len(operation.args) < 2 or operation.args[0] is operation.args[1]:
         return None
@@ -75,15 +87,11 @@ def _convolution(operation: Operation, form: Form) -> Form | None:
     form = form._replace(prepare_weight=prepare)
     if len(x.sizes) > 3:
         return form
-    names = ["stride", "padding", "dilation", "groups"]
-    if is_transposed := "transpose" in operation.name:
-        names = ["stride", "padding", "output_padding", "groups", "dilation"]
-    rest = []
-    for index, name in enumerate(names, 3):
-        neutral = 0 if "padding" in name else 1
-        value = operation.argument(index, name, neutral)
-        rest.append(value if name == "groups" else _with_height(value, neutral))
-    function = torch.conv_transpose2d if is_transposed else torch.conv2d
+    rest = [
+        value if name == "groups" else _with_height(value, _neutral(name))
+        for name, value in convolution_parameters(operation).items()
+    ]
+    function = torch.conv_transpose2d if "transpose" in operation.name else torch.conv2d
     args = (*operation.args[:2], operation.argument(2, "bias"), *rest)
     return _lifted(form._replace(function=function, args=args, kwargs={}), operation)
 

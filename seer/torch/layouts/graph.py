@@ -56,6 +56,11 @@ class TensorSpec(NamedTuple):
     def is_expanded(self) -> bool:
         return any(not self.strides[axis] for axis in self.order)
 
+    @property
+    def is_permuted(self) -> bool:
+        axes = [axis for axis in self.order if self.strides[axis]]
+        return axes != sorted(axes)
+
     def packed(self) -> "TensorSpec":
         """Return the tensor in the same order, without gaps or repeats."""
         axes = sorted(range(len(self.sizes)), key=lambda axis: -self.strides[axis])
@@ -126,6 +131,28 @@ class Graph(NamedTuple):
     @property
     def outputs(self) -> list[Value]:
         return list(leaves((self.result, self.lists), Value))
+
+    @property
+    def differentiable_outputs(self) -> set[Value]:
+        """The caller may ask for their gradients, so their readers must read the returned copy."""
+        return {value for value in self.outputs if value.spec.requires_grad}
+
+    @property
+    def exposed_inputs(self) -> set[Value]:
+        """The inputs to which a replay could hand a gradient in another order than PyTorch does.
+
+        A conversion gives a gradient its tensor's order. PyTorch's own gradient of a permuted
+        tensor has that order or the default one, depending on the operators.
+        """
+        values = {value for item in self.operations for value in (*item.operands, *item.results)}
+        if not self.differentiable_outputs or not any(
+            value.spec.is_permuted or (value.spec.is_expanded and value in self.inputs)
+            for value in values
+        ):
+            return set()
+        return {
+            item for item in self.inputs if item.spec.requires_grad and len(item.spec.order) > 1
+        }
 
 
 @functools.lru_cache(maxsize=256)

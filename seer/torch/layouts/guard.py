@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from seer.core.torch_private import tensor_guard
-from seer.torch.layouts.state import TENSOR_TYPES, Snapshot
+from seer.torch.layouts.state import CONSTANT_TYPES, TENSOR_TYPES, Snapshot
 
 
 def _columns(rows: Iterable[tuple[Any, ...]], width: int) -> list[list[Any]]:
@@ -58,6 +58,19 @@ class Guard:
         """Return the lasting tensors that the call can reach."""
         found: list[Any] = list(map(getitem, *self._slots))
         return found + self._held
+
+    def keeps_replaced_objects(self, module: nn.Module) -> bool:
+        """Return whether it may be all that keeps a former layer, tensor or container alive."""
+        rows = [(getitem, vars(module), *row) for row in zip(*self._own, strict=True)]
+        rows += [(getitem, *row) for row in zip(*self._items, strict=True)]
+        rows += [(getattr, *row) for row in zip(*self._attributes, strict=True)]
+        try:
+            return any(
+                type(value) not in CONSTANT_TYPES and read(owner, key) is not value
+                for read, owner, key, value in rows
+            )
+        except (LookupError, AttributeError, ValueError):
+            return True
 
     def checked_tensors(self, module: nn.Module) -> list[Tensor] | None:
         """Return `tensors`, or None if anything has changed."""

@@ -182,6 +182,7 @@ def own_norm(operation: Operation) -> tuple[GroupNorm, tuple[Value | None, ...]]
     is_plain = all(spec[:2] == (x.sizes[1:2], (1,)) for spec in parameters) and len(dtypes) == 1
     if (
         not is_plain
+        or isinstance(epsilon, Value)
         or not {x.dtype, y.dtype, *dtypes} <= _TYPES.keys()
         or x.sizes[0] > _MAX_SAMPLES
     ):

@@ -107,7 +107,7 @@ def is_replayable(name: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> 
         return not tensors
     if name == "getitem" and len(tensors) == 2 and tensors[1] is args[1]:
         return bool(tensors[1].dtype == torch.int64 and tensors[1].dim())
-    if name in _SHAPED_BY_ARGUMENTS:
+    if name in _SHAPED_BY_ARGUMENTS | DROPOUTS:  # At a rate of 0, a dropout returns its argument.
         return len(tensors) == 1
     if name in _ANY_TENSORS:
         return name != "where" or len(args) == 3

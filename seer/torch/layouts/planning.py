@@ -8,8 +8,9 @@ from torch import Tensor
 
 from seer.core.errors import SeerError
 from seer.prediction.layouts import Cost, LayoutPlan, OperatorCosts, TensorUse, plan_layouts, total
-from seer.torch.layouts import operators
+from seer.torch.layouts import operators, trials
 from seer.torch.layouts.conversions import converter
+from seer.torch.layouts.engines import calls_of
 from seer.torch.layouts.forms import Form, data_operands, form_of
 from seer.torch.layouts.graph import Graph, Operation, TensorSpec, Value, mapped
 from seer.torch.layouts.norms import GroupNorm
@@ -120,6 +121,9 @@ def operation_trial(operation: Operation, form: Form) -> Trial:
         [form.operands.get(item, item.spec) for item in operands],
         list(map(form.result, results)),
     )
+    if form.prepare_weight and (device := trials.gpu_index(results[0].spec.device)) is not None:
+        default = default._replace(calls=calls_of(operation, device, is_last=False))
+        last = last._replace(calls=calls_of(operation, device, is_last=True))
     return Trial(f"{describe(operation)}, channels on axis {form.axis}", default, last)
 
 
@@ -129,13 +133,16 @@ class Prices:
     def __init__(self, timer: Timer) -> None:
         self.timer = timer
 
+    def trial(self, operation: Operation, form: Form) -> Trial:
+        return operation_trial(operation, form)
+
     def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
         if isinstance(form.function, GroupNorm):
             try:
                 form.function.load()
             except SeerError:  # PyTorch's norm runs, on PyTorch's layout.
                 return OperatorCosts(estimated(operation))
-        default, last = self.timer.costs(operation_trial(operation, form))
+        default, last = self.timer.costs(self.trial(operation, form))
         noise_us = _HOST_NOISE_SHARE * default.host_us
         if form.prepare_weight:
             noise_us += _EXAMINING_US * (1 + operation.results[0].spec.requires_grad)
@@ -185,6 +192,9 @@ def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Pla
         is_free = default.order == last.order
         return (Cost(), Cost()) if is_free else prices.of_conversion(default, last)
 
+    convolutions = {key: prices.trial(key, forms[key]) for key in convolutions_of(list(forms))}
+    timer = prices.timer
+    timer.start_compiling(item for item in convolutions.values() if timer.will_run(item))
     timed = {
         operation: prices.of_operation(operation, form)
         for operation, form in forms.items()
@@ -197,7 +207,7 @@ def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Pla
     last_specs: dict[Value, TensorSpec] = {}
     readers = defaultdict[Value, list[int]](list)
     # Whoever gets an output may keep it too.
-    kept_outputs = {value: [None] for value in graph.outputs if value.spec.requires_grad}
+    kept_outputs = {value: [None] for value in graph.differentiable_outputs}
     keepers = defaultdict[Value, list[int | None]](list, kept_outputs)  # type: ignore[arg-type]
     in_default = set(graph.outputs)
     for index, operation in enumerate(graph.operations):
@@ -225,10 +235,18 @@ def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Pla
         keeping = (*keepers[value], *[writer] * value.is_kept_by_writer)
         uses = tuple(readers[value]), value in in_default
         size = value.spec.bytes * (value.spec.order != spec.order)
-        tensors.append(TensorUse(writer, *uses, there, None if is_view else back, size, keeping))
+        use = TensorUse(writer, *uses, there, None if is_view else back, size, keeping)
+        if value in kept_outputs and writer is not None and use.readers:
+            tensors.append(
+                use._replace(readers=(), keepers=(None, *keeping[len(keepers[value]) :]))
+            )
+            use = use._replace(writer=None, keepers=tuple(keepers[value]))
+        tensors.append(use)
     kept_bytes = _kept_bytes(convolutions_of(graph.operations))
     figures = plan_layouts(costs, tensors, kept_bytes, _MODULE_CALL_US * graph.module_calls)
     chosen = [graph.operations[index] for index in sorted(figures.channels_last)]
+    if not figures.refusal:
+        timer.start_compiling(convolutions[item] for item in convolutions_of(chosen))
     return Plan({operation: forms[operation] for operation in chosen}, figures, timed)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from seer.torch.layouts import operators
-from seer.torch.layouts.conversions import converter, with_gradient_in
+from seer.torch.layouts.conversions import converter, with_contiguous_gradient, with_gradient_in
 from seer.torch.layouts.forms import Form, as_layer, data_operands
 from seer.torch.layouts.graph import (
     Graph,
@@ -40,6 +40,7 @@ class _Writer:
         """Each value's variable as it was made, with its layout unless that is PyTorch's."""
         self._copies: dict[Value, dict[Order | str | None, str]] = {}
         self._outside = {value.storage for value in (*graph.inputs, *graph.constants)}
+        self._exposed = graph.exposed_inputs
         for index, value in enumerate(graph.inputs):
             self._originals[value] = f"inputs[{index}]", None
         for value, index in graph.constants.items():
@@ -91,7 +92,9 @@ class _Writer:
         call = form or operation
         names = {value: self._originals[value][0] for value in operation.operands}
         for value in data_operands(operation):
-            names[value] = self.tensor(value, form.operands.get(value) if form else None)
+            names[value] = name = self.tensor(value, form.operands.get(value) if form else None)
+            if value in self._exposed and name == self._originals[value][0]:
+                names[value] = self._copy(value, "view", with_contiguous_gradient, name)
         if form and form.prepare_weight:
             weight, kind = form.args[1], form.prepare_weight
             names[weight] = self._copy(weight, kind, form.prepare_weight, names[weight])
@@ -118,6 +121,11 @@ class _Writer:
         stale = self._outside if is_outside else {written.storage}
         for value in [value for value in self._copies if value.storage in stale]:
             del self._copies[value]
+
+    def continue_from_output(self, value: Value) -> None:
+        """Convert a value for the caller now, and let all that follows depend on that copy."""
+        self._originals[value] = self.tensor(value), None
+        self._copies.pop(value, None)
 
     def hold_gradient(self, value: Value) -> None:
         name, spec = self._originals[value]
@@ -154,7 +162,7 @@ def _is_reduction(operation: Operation) -> bool:
 
 def write_program(graph: Graph, forms: dict[Operation, Form]) -> Program:
     """Return a function that runs the graph, with some of its operations in these forms."""
-    writer = _Writer(graph)
+    writer, outputs = _Writer(graph), graph.differentiable_outputs
     reads = Counter(value for operation in graph.operations for value in data_operands(operation))
     for operation in graph.operations:
         form = forms.get(operation)
@@ -162,6 +170,9 @@ def write_program(graph: Graph, forms: dict[Operation, Form]) -> Program:
             writer.hold_gradient(operation.args[0])
         if operation.results:
             writer.operation(operation, form)
+        for value in operation.results:
+            if value in outputs:
+                writer.continue_from_output(value)
     names = {value: writer.tensor(value) for value in graph.outputs}
     for index, items in enumerate(graph.lists):
         writer.emit(f"lists[{index}][:] = {writer.expression(items, names)}")

@@ -304,6 +304,8 @@ class Recording(TorchFunctionMode):
             self._unseen_frame = frame
         elif event == "call":
             names = names_in(frame.f_code)
+            if names.recovers and frame.f_globals.get("__name__") != "contextlib":
+                self._refuse("it may catch an operator's error")
             self._watch(self._finder.of_globals(frame.f_globals, names))
             self._watch(self._finder.of_values(frame.f_locals.values(), names))
         elif event == "return":

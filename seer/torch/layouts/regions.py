@@ -9,7 +9,7 @@ from seer.torch import cuda, dispatch, failures, ownership
 from seer.torch.calls import Sizes
 from seer.torch.layouts import trials
 from seer.torch.layouts.forms import Form
-from seer.torch.layouts.graph import Graph, Operation
+from seer.torch.layouts.graph import Graph, Operation, Value, packed_strides
 from seer.torch.layouts.guard import Guard
 from seer.torch.layouts.planning import Plan, Prices, convolutions_of, make_plan, possible_forms
 from seer.torch.layouts.program import Program, write_program
@@ -59,6 +59,8 @@ class Region:
             self.program = None
 
     def _plan(self, graph: Graph, selector: EngineSelector) -> str:
+        if not all(_may_be_viewed(value, graph) for value in graph.exposed_inputs):
+            return "the gradient of an input could get other strides than PyTorch gives it"
         self.row, self.plan = decided(self.row, graph, possible_forms(graph), selector, Prices)
         if self.plan and not self.row.reason:
             self.program = write_program(graph, self.plan.forms)
@@ -66,6 +68,14 @@ class Region:
                 _forget_routes(item.module() if item.module else None, item.args[0].spec.sizes)
             dispatch.start_over()
         return self.row.reason
+
+
+def _may_be_viewed(value: Value, graph: Graph) -> bool:
+    """Return whether a replay can read an input through `with_contiguous_gradient`."""
+    sizes, strides = value.spec[:2]
+    return strides == packed_strides(sizes, range(len(sizes))) and not any(
+        item.writes and item.results[0].storage is value.storage for item in graph.operations
+    )
 
 
 def decided(

@@ -12,6 +12,7 @@ import dis
 import enum
 import functools
 import gc
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -59,6 +60,10 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
 }
 _CACHED_FUNCTION = type(functools.cache(len))
 _BY_COMPUTED_NAME = {"getattr", "hasattr", "setattr", "__dict__", "__getattribute__"}
+_OPERATOR_ERRORS = ("OutOfMemoryError", "RuntimeError")
+_SETTING_TYPES = CONSTANT_TYPES | {tuple, list, *TENSOR_TYPES}
+_LIBRARIES = {"torch", *sys.stdlib_module_names}
+"""Their modules hold none of the user's settings."""
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -68,6 +73,8 @@ class Names(NamedTuple):
     names: frozenset[str]
     computes_names: bool = False
     imports: bool = False
+    recovers: bool = False
+    """Whether it may catch an operator's error, such as a lack of memory, and go another way."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,8 +83,11 @@ def names_in(code: types.CodeType) -> Names:
     names = {code.co_name, *code.co_names}.union(*(item.names for item in inner))
     if computes_names := not names.isdisjoint(_BY_COMPUTED_NAME):
         names.update(item for item in code.co_consts if isinstance(item, str))
-    imports = dis.opmap["IMPORT_NAME"] in code.co_code[::2]
-    return Names(frozenset(names), computes_names, imports)
+    imports, catches = (
+        dis.opmap[name] in code.co_code[::2] for name in ("IMPORT_NAME", "CHECK_EXC_MATCH")
+    )
+    recovers = catches and not names.isdisjoint(_OPERATOR_ERRORS)
+    return Names(frozenset(names), computes_names, imports, recovers)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -155,6 +165,18 @@ class _Walk:
         self.snapshot.lengths.append((mapping, len(mapping)))
         self.named_items(mapping, computed)
 
+    def _open_namespace(self, mapping: Any) -> None:
+        """Also note what `getattr` could find among a module's, class's or tensor's attributes."""
+        self.named_items(mapping)
+        if self._names.computes_names:
+            self.snapshot.lengths.append((mapping, len(mapping)))
+            for name, value in list(mapping.items()):
+                if type(value) in _SETTING_TYPES and not name.startswith("__"):
+                    self.item(mapping, name, is_named=False)
+
+    def _keeps(self, condition: Callable[[], bool]) -> None:
+        self._attribute(_Probe(condition), "value")
+
     def visit(self, value: Any, is_named: bool = True) -> None:
         """`is_named` is False if only a computed name leads to the value."""
         cls: type = type(value)
@@ -166,13 +188,15 @@ class _Walk:
             self.snapshot.refusal = _TOO_MUCH
         elif cls in TENSOR_TYPES:
             self.snapshot.tensors.append(value)
-            self.named_items(vars(value))
+            self._open_namespace(vars(value))
         elif issubclass(cls, types.ModuleType):
-            self.named_items(vars(value))
+            is_library = vars(value).get("__name__", "").partition(".")[0] in _LIBRARIES
+            (self.named_items if is_library else self._open_namespace)(vars(value))
         elif issubclass(cls, type):
             for base in value.__mro__:
                 if not base.__flags__ & _IMMUTABLE_TYPE:
-                    self._namespace(_class_dict(base))
+                    self.snapshot.lengths.append((members := _class_dict(base), len(members)))
+                    self._open_namespace(members)
         elif cls is types.FunctionType:
             self._function(value)
         elif cls in _WRAPPED:
@@ -192,7 +216,7 @@ class _Walk:
         if function.__module__ not in FORWARDING_MODULES:
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._attribute(function, name)
-            self.named_items(vars(function))
+            self._open_namespace(vars(function))
             for cell in function.__closure__ or ():
                 if gc.get_referents(cell):
                     self._attribute(cell, "cell_contents")
@@ -208,6 +232,8 @@ class _Walk:
     def _cached_function(self, function: Any) -> None:
         """It answers from its cache without a frame, so all that it could answer is state."""
         for item in gc.get_referents(function):
+            if type(item) is dict and item is not vars(function):  # The cache may be cleared.
+                self.snapshot.items += [(item, *pair) for pair in item.items()]
             for result in item.values() if type(item) is dict else [item]:
                 if type(result).__name__ != "_lru_list_elem" and item is not vars(function):
                     self._fixed(result)
@@ -219,11 +245,13 @@ class _Walk:
             self.snapshot.lengths.append((value, len(value)))
             for key in list(value) if isinstance(value, dict) else range(len(value)):
                 self.item(value, key)
+            if isinstance(value, dict) and len(keys := list(value)) > 1:
+                self._keeps(lambda: all(map(operator.is_, value, keys)))
         else:
             for item in value:
                 self._fixed(item)
             if isinstance(value, set):
-                self._attribute(_Probe(functools.partial(value.__eq__, set(value))), "value")
+                self._keeps(functools.partial(value.__eq__, set(value)))
 
     def _object(self, value: Any, computed: bool) -> None:
         cls: type = type(value)
@@ -234,8 +262,11 @@ class _Walk:
         self.snapshot.attributes.append((value, "__class__", cls))
         self.snapshot.classes.add(cls)
         for name in _slots(cls):
-            if (computed or name in self._names.names) and hasattr(value, name):
-                self._attribute(value, name)
+            if computed or name in self._names.names:
+                if hasattr(value, name):
+                    self._attribute(value, name)
+                else:
+                    self._keeps(functools.partial(hasattr, value, name))
         if issubclass(cls, nn.Module):
             self._module(value, computed)
         elif cls.__dictoffset__:
@@ -311,6 +342,7 @@ class StateFinder:
         if (key := (id(variables), names)) not in self._snapshots:
             walk = _Walk(names, self.state)
             walk.named_items(variables)
+            walk.visit(Tensor)  # Its methods can be replaced.
             for module in _importable(variables, names) if names.imports else ():
                 walk.visit(module)
             self._keep(key, walk.snapshot)

@@ -1,12 +1,12 @@
 """Time one operator in both layouts, forward and backward, on random tensors of its sizes.
 
-Convolutions run on seer's predicted or saved picks. Nothing of the user's is read or written.
+Convolutions run on seer's picks: see `engines`. Nothing of the user's is read or written.
 """
 
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,9 +19,10 @@ from seer.core.torch_private import get_cudnn_benchmark
 from seer.core.version import __version__
 from seer.prediction.layouts import Cost, OperatorCosts
 from seer.torch import cuda, dispatch, ownership, selector
-from seer.torch.calls import cudnn_flags
+from seer.torch.calls import ConvCall, cudnn_flags
 from seer.torch.layouts.arguments import autocast_dtype
 from seer.torch.layouts.conversions import restrided
+from seer.torch.layouts.engines import start_compiling, time_if_promising, wait_for_compiled
 from seer.torch.layouts.forms import as_layer
 from seer.torch.layouts.graph import TensorSpec, leaves, order_of
 from seer.torch.layouts.timings_file import Timing, TimingsFile
@@ -44,6 +45,13 @@ class Side(NamedTuple):
     function: Callable[..., Any]
     operands: Sequence[TensorSpec]
     results: Sequence[TensorSpec]
+    calls: Sequence[ConvCall] = ()
+    """Those of a convolution, forward and backward."""
+
+    @property
+    def is_grouped(self) -> bool:
+        """PyTorch may compile an engine for such a convolution, anew in each thread."""
+        return any(call.parameters.groups > 1 for call in self.calls)
 
 
 class Trial(NamedTuple):
@@ -101,6 +109,7 @@ class _Runs:
         self._leaves = [tensor for tensor in self._operands if tensor.requires_grad]
         self._gradients = [_random(spec, 99) for spec in side.results if self._has_backward]
         self._device_type = side.results[0].device.type
+        self._uses_autograds_thread = side.is_grouped and torch.autograd.is_multithreading_enabled()
 
     def __call__(self) -> list[Tensor]:
         results = list(leaves(as_layer(self._layer, self._side.function, *self._operands)))
@@ -109,9 +118,11 @@ class _Runs:
         has_autocast = torch.is_autocast_enabled(self._device_type)
         torch.set_autocast_enabled(self._device_type, False)
         try:
-            gradients = torch.autograd.grad(
-                results, self._leaves, self._gradients, allow_unused=True
-            )
+            # Autograd's own thread would add its wake-up to the host time.
+            with torch.autograd.set_multithreading_enabled(self._uses_autograds_thread):
+                gradients = torch.autograd.grad(
+                    results, self._leaves, self._gradients, allow_unused=True
+                )
         finally:
             torch.set_autocast_enabled(self._device_type, has_autocast)
         # A gradient in the wrong layout costs its readers about as much as a conversion.
@@ -160,6 +171,8 @@ class Timer:
         self._known = _known.setdefault(engines, {})
         self._new: list[Timing] = []
         self._layer: nn.Module | None = None
+        self._compiling_s = 0.0
+        """What PyTorch took to compile engines in the current trial. That is not timing."""
         self.bases: set[str] = set()
         """Where the times so far came from: `measured` or `saved`."""
         handle, options = engines.gpu(device).handle, engines.options
@@ -182,6 +195,18 @@ class Timer:
         except InputError as error:
             engines.warn_once("layouts", f"going on without saved layouts: {error}")
 
+    def will_run(self, trial: Trial) -> bool:
+        key = self._setup, trial.description
+        is_known = key in self._known or (self._file and self._file.timing(*key))
+        return not is_known and self._may_time()
+
+    def _may_time(self) -> bool:
+        return not (self._engines.options.measure == 0 or cudnn_flags()[1] or cuda.is_capturing())
+
+    def start_compiling(self, trials: Iterable[Trial]) -> None:
+        """Start on the picks that convolutions are about to need in channels-last."""
+        start_compiling(self._engines, (c for item in trials for c in item.channels_last.calls))
+
     def costs(self, trial: Trial) -> OperatorCosts:
         """Raise NotTimedError if the times are not known, and cannot be had now."""
         key = self._setup, trial.description
@@ -198,7 +223,7 @@ class Timer:
         return selector.TIMING_MEMORY_SHARE * cuda.unused_bytes(self._device)
 
     def _timed(self, trial: Trial) -> Timing:
-        if self._engines.options.measure == 0 or cudnn_flags()[1] or cuda.is_capturing():
+        if not self._may_time():
             raise NotTimedError("its operators have no saved times, and nothing may be timed")
         if self._layer is None and selector.budget.is_spent():  # A region is finished once begun.
             raise NotTimedError("the time for automatic timing was spent")
@@ -210,29 +235,47 @@ class Timer:
             ownership.add_tags([self._layer], self._engines)
             cuda.record_event().synchronize()  # The user's kernels do not count against the budget.
         start, spent_s = time.monotonic(), selector.budget.spent_s
+        self._compiling_s = 0.0
         try:
-            return self._run(trial, self._layer)
+            timing, is_steady = self._on_good_engines(trial, self._layer)
         except torch.OutOfMemoryError:
             raise NotTimedError("there was too little memory to time its operators") from None
         finally:
-            selector.budget.spent_s = spent_s + time.monotonic() - start
+            selector.budget.spent_s = spent_s + time.monotonic() - start - self._compiling_s
+        self._new += [timing] * is_steady
+        return timing
 
-    def _run(self, trial: Trial, layer: nn.Module) -> Timing:
+    def _on_good_engines(self, trial: Trial, layer: nn.Module) -> tuple[Timing, bool]:
+        """Run a trial, and again whenever other engines may change its outcome by far."""
+        wait_for_compiled(self._engines, trial.channels_last.calls)
+        timing, is_steady = self._run(trial, layer)
+        sides = [trial.default, trial.channels_last]
+        if timing.channels_last_us and timing.channels_last_us < timing.default_us:
+            sides.reverse()
+        for side in sides:
+            last = timing.channels_last_us
+            if last and time_if_promising(
+                self._engines, side.calls, min(timing.default_us, last)[0]
+            ):
+                timing, is_steady = self._run(trial, layer)
+        return timing, is_steady
+
+    def _run(self, trial: Trial, layer: nn.Module) -> tuple[Timing, bool]:
         runs = _Runs(trial.default, layer)
         expected, (default, is_steady), last = runs.samples(), measure(runs), None
         del runs
         try:
-            runs = _Runs(trial.channels_last, layer)
-            if expected and (samples := runs.samples()) and _agree(samples, expected):
+            runs, start = _Runs(trial.channels_last, layer), time.monotonic()
+            samples = expected and runs.samples()
+            self._compiling_s += (time.monotonic() - start) * trial.channels_last.is_grouped
+            if expected and samples and _agree(samples, expected):
                 last, is_last_steady = measure(runs)
                 is_steady &= is_last_steady
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # Some kernels have lower limits on sizes in channels-last.
             last = None
-        timing = Timing(1, self._setup, trial.description, default, last)
-        self._new += [timing] * is_steady
-        return timing
+        return Timing(1, self._setup, trial.description, default, last), is_steady
 
     @contextmanager
     def running(self) -> Iterator["Timer"]:
@@ -243,7 +286,6 @@ class Timer:
             with (
                 cuda.on_device(self._device),
                 torch.autocast(device_type, dtype, enabled=bool(dtype), cache_enabled=False),
-                torch.autograd.set_multithreading_enabled(False),
                 dispatch.counting_sizes_as(has_recurred=False),
             ):
                 yield self
