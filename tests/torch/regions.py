@@ -778,3 +778,19 @@ def test_a_compiled_graph_runs_channels_last_with_pytorchs_results(device, run_p
     layers = {row.layer for row in summary.rows if row.problem and row.problem.layout == "nhwc"}
     # Before PyTorch 2.10, this backend shows no difference between the layers of one size.
     assert "before.first" in layers and ("after.first" in layers or torch.__version__ < (2, 10))
+
+
+def transposed_later(self, x):
+    x = x.tanh()
+    shift = x + 1
+    y = self.before.second(x + shift)
+    return y + shift.transpose_(2, 3).reshape(y.shape)
+
+
+@pytest.mark.parametrize(
+    "function", [transposed_later, lambda self, x: functional.glu(torch.cat([x, x], 1), 1)]
+)
+def test_a_compiled_graph_does_not_rely_on_what_the_compiler_has_wrong(device, run_pass, function):
+    plain, optimized, x = case(device, Between(function))
+    run_both(plain, torch.compile(optimized, backend=run_pass), x, steps=1)
+    assert bool(moved(optimized)) == (function is not transposed_later)

@@ -314,7 +314,7 @@ def test_a_trial_knows_the_calls_that_its_convolution_makes(name, monkeypatch):
 
 
 def test_compiled_picks_start_together_and_run_in_the_trials(fake, clock, monkeypatch):  # noqa: F811
-    def predict(self, device, builders, is_dynamic):
+    def predict(self, index, builders, is_dynamic):
         picks = [shortlist.RankedEngine("eng0", 10.0, 500.0, compiled=True)]
         is_last = builders[0].problem.layout == "nhwc"
         return [shortlist.Shortlist(picks * is_last, "", "predicted", 600.0)] * len(builders)
@@ -350,7 +350,7 @@ def test_a_layout_does_not_lose_by_an_engine_that_timing_replaces(
     """The default layout is the faster, but only on engines that have to be timed."""
 
     def measure(runs, made_up=trials.measure):
-        cost, is_steady = made_up(runs)
+        cost, _ = made_up(runs)
         before = len(fake.state.executed)
         is_default = runs()[0].is_contiguous()
         is_seers = len(fake.state.executed) > before

@@ -17,6 +17,7 @@ from seer.core import torch_private
 from seer.prediction.layouts import Cost, OperatorCosts
 from seer.torch import cuda, failures, ownership
 from seer.torch.calls import cudnn_flags
+from seer.torch.layouts import operators
 from seer.torch.layouts.forms import Form, form_of
 from seer.torch.layouts.fx_graphs import FxGraph, has_fixed_sizes
 from seer.torch.layouts.graph import Operation, TensorSpec, Value
@@ -27,7 +28,17 @@ from seer.torch.ownership import ModuleTag
 
 _FUSED_BYTES_PER_US = 6e6
 """What a conversion adds to the kernel that it is fused into: a quarter of a copy, on an H100."""
-_COMES_BACK_CONTIGUOUS = ("group_norm", "instance_norm")
+_COMES_BACK_CONTIGUOUS = ("group_norm", "instance_norm", "glu")
+
+
+def _keeps_channels_last(operation: Operation) -> bool:
+    """Return whether an operator that no trial checks may run channels-last.
+
+    Compiled code fails if a kernel returns other strides than were traced, as 3D paddings can.
+    """
+    if operation.name in operators.RESAMPLING and len(operation.results[0].spec.sizes) > 4:
+        return operation.name == "pad" and operation.argument(2, "mode", "constant") == "constant"
+    return operation.name not in _COMES_BACK_CONTIGUOUS
 
 
 class _FusedPrices(Prices):
@@ -46,8 +57,7 @@ class _FusedPrices(Prices):
     def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
         estimate = Cost(estimated(operation).device_us)
         if not form.prepare_weight:
-            is_last = operation.name not in _COMES_BACK_CONTIGUOUS
-            return OperatorCosts(estimate, estimate if is_last else None)
+            return OperatorCosts(estimate, estimate if _keeps_channels_last(operation) else None)
         default, last = super().of_operation(operation, form)
         return OperatorCosts(default, last and last._replace(host_us=default.host_us))
 

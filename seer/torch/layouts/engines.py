@@ -91,10 +91,13 @@ def _best_us(selector: EngineSelector, device: int, choice: PassChoice) -> float
 
 
 def time_if_promising(selector: EngineSelector, calls: Sequence[ConvCall], time_us: float) -> bool:
-    """Choose a convolution's engines now if they may be far under a time. Return whether it did."""
+    """Choose a convolution's engines now if they may be far under a time. Return whether it did.
+
+    Only a model of this GPU can tell. Without one, both layouts run on PyTorch's engines alike.
+    """
     choices = _choices(selector, calls) if time_us > _PROMISING_US else {}
     waiting = {name: item for name, item in choices.items() if _awaits_engine(item)}
-    if not waiting or not selector.gpu(device := calls[0].device).model:
+    if not waiting or not selector.gpu(device := calls[0].device).is_exact:
         return False
     best_us = sum(_best_us(selector, device, item) for item in choices.values())
     if best_us >= min(PROMISING_SHARE * time_us, time_us - _PROMISING_US):

@@ -28,12 +28,18 @@ from seer.torch.layouts.graph import (
 from seer.torch.passes import CHANNELS_LAST
 
 _EXAMPLE = "example_value"
+_CHANGE_METADATA = {
+    *("transpose_", "t_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
+    *("resize_", "resize_as_", "set_", "detach_", "requires_grad_"),
+}
 _NO_TENSOR = TensorSpec((), (), torch.bool, torch.device("cpu"), False)
 
 
 def has_fixed_sizes(graph: fx.Graph) -> bool:
+    """After a `transpose_` or the like, even the earlier nodes show the tensor's last sizes."""
     examples = leaves([node.meta.get(_EXAMPLE) for node in graph.nodes], Tensor)
-    return all(
+    names = (getattr(node.target, "__name__", node.target) for node in graph.nodes)
+    return _CHANGE_METADATA.isdisjoint(names) and all(
         item.layout == torch.strided
         and not item.is_nested
         and all(type(n) is int for n in item.shape)
