@@ -445,6 +445,14 @@ HIDDEN_CHANGES = {
     "empty slot": (optional(lambda _: SLOTS), setting(lambda _: SLOTS, "gain")),
     "computed in a module": (by_computed_name(CONFIG), setting(lambda _: CONFIG, "gain_1")),
     "computed in a class": (by_computed_name(SLOTS), setting(lambda _: Slots, "gain_1")),
+    "in a format": (
+        lambda self, x: x * float("{0.gain_1}".format(CONFIG)),  # noqa: UP032
+        setting(lambda _: CONFIG, "gain_1"),
+    ),
+    "hidden built-in": (
+        lambda self, x: x * abs(-2),
+        lambda model, patch: patch.setitem(globals(), "abs", float),
+    ),
     "cleared cache": (
         lambda self, x: x * cached_gain(),
         lambda model, patch: patch.setattr(CONFIG, "gain_1", 3.0) or cached_gain.cache_clear(),

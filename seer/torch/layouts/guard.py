@@ -61,7 +61,8 @@ class Guard:
 
     def keeps_replaced_objects(self, module: nn.Module) -> bool:
         """Return whether it may be all that keeps a former layer, tensor or container alive."""
-        rows = [(getitem, vars(module), *row) for row in zip(*self._own, strict=True)]
+        rows: list[tuple[Any, ...]] = []
+        rows += [(getitem, vars(module), *row) for row in zip(*self._own, strict=True)]
         rows += [(getitem, *row) for row in zip(*self._items, strict=True)]
         rows += [(getattr, *row) for row in zip(*self._attributes, strict=True)]
         try:

@@ -6,6 +6,7 @@ objects on those paths. If a call leaves it as it was, then the call has no side
 takes the same path whenever the snapshot holds and its arguments are alike.
 """
 
+import builtins
 import collections
 import contextvars
 import dis
@@ -13,6 +14,7 @@ import enum
 import functools
 import gc
 import operator
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -83,6 +85,9 @@ def names_in(code: types.CodeType) -> Names:
     names = {code.co_name, *code.co_names}.union(*(item.names for item in inner))
     if computes_names := not names.isdisjoint(_BY_COMPUTED_NAME):
         names.update(item for item in code.co_consts if isinstance(item, str))
+    if "format" in names:  # Its fields can name attributes.
+        texts = [item for item in code.co_consts if isinstance(item, str) and "{" in item]
+        names.update(re.findall(r"\.(\w+)", " ".join(texts)))
     imports, catches = (
         dis.opmap[name] in code.co_code[::2] for name in ("IMPORT_NAME", "CHECK_EXC_MATCH")
     )
@@ -174,7 +179,8 @@ class _Walk:
                 if type(value) in _SETTING_TYPES and not name.startswith("__"):
                     self.item(mapping, name, is_named=False)
 
-    def _keeps(self, condition: Callable[[], bool]) -> None:
+    def keeps(self, condition: Callable[[], bool]) -> None:
+        """Note a condition's value, which must stay the same."""
         self._attribute(_Probe(condition), "value")
 
     def visit(self, value: Any, is_named: bool = True) -> None:
@@ -246,12 +252,12 @@ class _Walk:
             for key in list(value) if isinstance(value, dict) else range(len(value)):
                 self.item(value, key)
             if isinstance(value, dict) and len(keys := list(value)) > 1:
-                self._keeps(lambda: all(map(operator.is_, value, keys)))
+                self.keeps(lambda: all(map(operator.is_, value, keys)))
         else:
             for item in value:
                 self._fixed(item)
             if isinstance(value, set):
-                self._keeps(functools.partial(value.__eq__, set(value)))
+                self.keeps(functools.partial(value.__eq__, set(value)))
 
     def _object(self, value: Any, computed: bool) -> None:
         cls: type = type(value)
@@ -266,7 +272,7 @@ class _Walk:
                 if hasattr(value, name):
                     self._attribute(value, name)
                 else:
-                    self._keeps(functools.partial(hasattr, value, name))
+                    self.keeps(functools.partial(hasattr, value, name))
         if issubclass(cls, nn.Module):
             self._module(value, computed)
         elif cls.__dictoffset__:
@@ -342,6 +348,8 @@ class StateFinder:
         if (key := (id(variables), names)) not in self._snapshots:
             walk = _Walk(names, self.state)
             walk.named_items(variables)
+            if built_in := (names.names & vars(builtins).keys()) - variables.keys():
+                walk.keeps(functools.partial(variables.keys().isdisjoint, built_in))
             walk.visit(Tensor)  # Its methods can be replaced.
             for module in _importable(variables, names) if names.imports else ():
                 walk.visit(module)
