@@ -446,7 +446,7 @@ HIDDEN_CHANGES = {
     "computed in a module": (by_computed_name(CONFIG), setting(lambda _: CONFIG, "gain_1")),
     "computed in a class": (by_computed_name(SLOTS), setting(lambda _: Slots, "gain_1")),
     "in a format": (
-        lambda self, x: x * float("{0.gain_1}".format(CONFIG)),  # noqa: UP032
+        lambda self, x: x * float("{.gain_1}".format(CONFIG)),  # noqa: UP032
         setting(lambda _: CONFIG, "gain_1"),
     ),
     "hidden built-in": (
