@@ -17,25 +17,33 @@ from seer.core import torch_private
 from seer.prediction.layouts import Cost, OperatorCosts
 from seer.torch import cuda, failures, ownership
 from seer.torch.calls import cudnn_flags
+from seer.torch.layouts import operators
 from seer.torch.layouts.forms import Form, form_of
 from seer.torch.layouts.fx_graphs import FxGraph, has_fixed_sizes
 from seer.torch.layouts.graph import Operation, TensorSpec, Value
 from seer.torch.layouts.planning import Prices, convolutions_of, estimated, possible_forms
 from seer.torch.layouts.regions import RegionRow, decided
+from seer.torch.layouts.trials import Trial
 from seer.torch.ownership import ModuleTag
 
 _FUSED_BYTES_PER_US = 6e6
 """What a conversion adds to the kernel that it is fused into: a quarter of a copy, on an H100."""
-_COMES_BACK_CONTIGUOUS = ("group_norm", "instance_norm")
+_COMES_BACK_CONTIGUOUS = ("group_norm", "instance_norm", "glu")
+
+
+def _keeps_channels_last(operation: Operation) -> bool:
+    """Return whether an operator that no trial checks may run channels-last.
+
+    Compiled code fails if a kernel returns other strides than were traced, as 3D paddings can.
+    """
+    if operation.name in operators.RESAMPLING and len(operation.results[0].spec.sizes) > 4:
+        return operation.name == "pad" and operation.argument(2, "mode", "constant") == "constant"
+    return operation.name not in _COMES_BACK_CONTIGUOUS
 
 
 class _FusedPrices(Prices):
-    def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
-        estimate = Cost(estimated(operation).device_us)
-        if not form.prepare_weight:
-            is_last = operation.name not in _COMES_BACK_CONTIGUOUS
-            return OperatorCosts(estimate, estimate if is_last else None)
-        # Inductor fuses the casts and the bias into other kernels.
+    def trial(self, operation: Operation, form: Form) -> Trial:
+        """Inductor fuses a convolution's casts and its bias into other kernels."""
         dtype = operation.results[0].spec.dtype
         x, w = (Value(value.spec._replace(dtype=dtype)) for value in operation.args[:2])
         kwargs = {name: item for name, item in operation.kwargs.items() if name != "bias"}
@@ -44,7 +52,13 @@ class _FusedPrices(Prices):
             requires_grad=x.spec.requires_grad or w.spec.requires_grad
         )
         alone = Operation(operation.function, operation.name, args, kwargs, Value(y))
-        default, last = super().of_operation(alone, form_of(alone, {}) or form)
+        return super().trial(alone, form_of(alone, {}) or form)
+
+    def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
+        estimate = Cost(estimated(operation).device_us)
+        if not form.prepare_weight:
+            return OperatorCosts(estimate, estimate if _keeps_channels_last(operation) else None)
+        default, last = super().of_operation(operation, form)
         return OperatorCosts(default, last and last._replace(host_us=default.host_us))
 
     def of_conversion(self, default: TensorSpec, last: TensorSpec) -> tuple[Cost, Cost]:
