@@ -32,6 +32,11 @@ class BackgroundCompiler:
     def is_full(self) -> bool:
         return len(self._plans) >= MAX_UNCLAIMED
 
+    def make_room(self) -> None:
+        """Drop the finished plans, if they are many. No graph may be being captured."""
+        if len(self._plans) > MAX_UNCLAIMED / 2:
+            self._plans = {key: item for key, item in list(self._plans.items()) if not item.done()}
+
     def start(self, conv: Conv, candidate: str) -> None:
         if not self.is_full and (conv, candidate) not in self._plans:
             future = self._plans[conv, candidate] = Future()

@@ -470,6 +470,17 @@ def test_engines_are_compiled_in_the_background_while_pytorch_runs_the_first_cal
     assert seer.torch.summary(layer).hits == 1
 
 
+def test_plans_that_an_earlier_model_never_claimed_make_room(fake, monkeypatch):
+    monkeypatch.setattr("seer.plans.compiling.MAX_UNCLAIMED", 2)
+    compiler = gpus.open_handle(0).compiler
+    for name in ("eng1", "eng2"):
+        compiler.start(PROBLEM, name)
+    join_threads()
+    assert compiler.is_full
+    run()
+    assert not compiler.is_full
+
+
 def test_dynamic_leaves_a_saved_compiled_winner_alone(fake):
     first = ranking()[0]
     fake.order.update(compiled=[engine_index(first)], spans_us={first: 10, "others": 30})

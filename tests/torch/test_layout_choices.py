@@ -17,6 +17,7 @@ from seer.plans.compiling import BackgroundCompiler
 from seer.prediction.layouts import Cost
 from seer.torch import selector, shortlist
 from seer.torch.layouts import compiled, engines, entry, trials
+from seer.torch.selection.choosing import EngineChooser
 from tests.torch.layout_fakes import clock, device, kernels  # noqa: F401
 from tests.torch.regions import (  # noqa: F401
     LAYERS,
@@ -314,7 +315,7 @@ def test_a_trial_knows_the_calls_that_its_convolution_makes(name, monkeypatch):
 
 
 def test_compiled_picks_start_together_and_run_in_the_trials(fake, clock, monkeypatch):  # noqa: F811
-    def predict(self, index, builders, is_dynamic):
+    def predict(self, builders, is_dynamic):
         picks = [shortlist.RankedEngine("eng0", 10.0, 500.0, compiled=True)]
         is_last = builders[0].problem.layout == "nhwc"
         return [shortlist.Shortlist(picks * is_last, "", "predicted", 600.0)] * len(builders)
@@ -326,7 +327,7 @@ def test_compiled_picks_start_together_and_run_in_the_trials(fake, clock, monkey
         return made_up(runs)
 
     events, ran_by_seer = [], []
-    monkeypatch.setattr(selector.EngineSelector, "_predict", predict)
+    monkeypatch.setattr(EngineChooser, "predict", predict)
     monkeypatch.setattr(BackgroundCompiler, "start", lambda *_: events.append("start"))
     monkeypatch.setattr(BackgroundCompiler, "claim", lambda *_: events.append("claim"))
     monkeypatch.setattr(trials, "measure", measure)
@@ -359,9 +360,9 @@ def test_a_layout_does_not_lose_by_an_engine_that_timing_replaces(
     monkeypatch.setattr(engines, "PROMISING_SHARE", PROMISING_SHARE)
     monkeypatch.setattr(trials, "measure", measure)
     monkeypatch.setattr(
-        selector.EngineSelector,
-        "_predict",
-        lambda _, i, builders, is_dynamic: [shortlist.Shortlist()] * len(builders),
+        EngineChooser,
+        "predict",
+        lambda _, builders, is_dynamic: [shortlist.Shortlist()] * len(builders),
     )
     fake.order["spans_us"] = {"others": 10}
     clock.us = {"conversion": (10, 10), "conv": default_us}
