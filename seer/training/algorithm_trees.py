@@ -99,6 +99,7 @@ def fit_algorithm_trees(
     fitter, fitted = _TreeFitter(features), []
     passes = np.array([conv.pass_ for conv in survey.convs])
     columns = ["problem", "split", "status", "supported", "deterministic", "workspace_bytes"]
+    columns += ["level", "candidate", "cudnn_pass"]
     for pass_, name in algorithms:
         frames = [rows.loc[(rows["cudnn_pass"] == pass_) & (rows["candidate"] == name), columns]]
         sizes = survey.rows.loc[passes == pass_, WORKSPACES[ALGORITHMS[pass_].index(name)]]

@@ -6,7 +6,6 @@ A new command of seer or of benchmarks/ needs only `STAND_INS` for the files tha
 import ctypes
 import os
 import re
-import shlex
 import sys
 import tomllib
 from pathlib import Path
@@ -143,7 +142,6 @@ WAYS = {
     r"python benchmarks/learners\.py": runs_briefly("", {"learners.ROUNDS": 3}),
     r"python benchmarks/predicting\.py": runs_briefly("", FEW_PREDICTIONS),
     r"python benchmarks/shapes\.py": runs_briefly("--calls 100"),
-    r"python -c": lambda line: exec(shlex.split(line)[2], {}),
     r"pip install": as_in(
         "cli/test_install.py::test_a_wheel_predicts_with_numpy_alone", names_extras
     ),

@@ -225,7 +225,7 @@ def test_the_command_says_what_it_includes_and_what_it_tried(cli):
     command = ("network", f"{HERE}:classifier", "--gpu", "H100", "--input", "2x64x8x8", "--train")
     text = " ".join(cli(*command, "--step", f"{HERE}:logged_step").stdout.split())
     assert "float32 weights, bf16 autocast, no optimizer, eager." in text
-    assert "seer tried other engines, the other layout" in text
+    assert "seer tried other engines, rewrites, the other layout" in text
     recipe = ("--autocast", "bf16", "--optimizer", "sgd", "--compile", "--accumulate", "2")
     report = json.loads(cli(*command, *recipe, "--format", "json", "--no-advice").stdout)
     assert sum(report["memory"].values()) == report["peak_bytes"] and report["fits"] is True

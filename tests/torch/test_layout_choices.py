@@ -303,7 +303,7 @@ def test_a_trial_knows_the_calls_that_its_convolution_makes(name, monkeypatch):
 
     def noting(self, call):
         is_real = "dispatch" in sys._getframe(1).f_globals["__name__"]
-        (made if is_real else expected).update(call.problems(True))
+        (made if is_real else expected).update(() if call.refusal else call.problems(True))
         return route(self, call)
 
     monkeypatch.setattr(selector.EngineSelector, "route", noting)

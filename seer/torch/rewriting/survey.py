@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 from seer.core.errors import SeerError
 from seer.core.problem import Conv
 from seer.core.records import Status
+from seer.measurement.pools import exit_with_parent
 from seer.plans.builder import PlanBuilder
 from seer.plans.rewrite_plans import RewritePlan
 from seer.plans.tuning import Tuner
@@ -122,6 +124,12 @@ def _attempt(function: Callable[[Conv], Any], problem: Conv) -> Any:
         return SeerError(f"{type(error).__name__}: {error}".partition("\n")[0])
 
 
+def _start_worker() -> None:
+    # The pool ends its worker with SIGTERM, and would wait forever if an inherited handler took it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    exit_with_parent()
+
+
 def in_worker(
     function: Callable[[Conv], Any], problems: Iterable[Conv], timeout_s: float
 ) -> Iterator[tuple[Conv, Any]]:
@@ -132,7 +140,7 @@ def in_worker(
     """
     remaining = iter(problems)
     while problem := next(remaining, None):
-        with multiprocessing.get_context(START_METHOD).Pool(1) as pool:
+        with multiprocessing.get_context(START_METHOD).Pool(1, _start_worker) as pool:
             limit_s: float = timeout_s + _START_S
             while problem:
                 try:

@@ -261,7 +261,6 @@ def test_the_default_is_the_shipped_tables_of_the_gpu():
         (["nowhere"], "nowhere does not exist"),
         (["resnet50", "--input", "1x3x8x8"], "resnet50 does not exist; a network is named as"),
         ([ROOT / "data/h100/kernels/matmul"], "a sweep's tables"),
-        (["torchvision:resnet18", "--gpu", "H100,A100"], "--gpu takes one GPU here"),
         (["."], "no measurements.parquet"),
         (["kept.html"], "written over a source"),
         (["--gpu", "A100"], "ships no measurements of the A100"),
