@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from seer.core.errors import InputError, SeerError
+from seer.core.errors import SeerError
 from seer.core.heuristic_result import HeuristicResult
 from seer.core.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
 from seer.core.version import __version__
@@ -70,10 +70,12 @@ def write_survey(
 
     Return the number of results, and the number of distinct problems.
     """
-    from seer.measurement.tables.heuristic_results import write_heuristic_results
+    from seer.measurement.tables.heuristic_results import (
+        refuse_earlier_survey,
+        write_heuristic_results,
+    )
 
-    if (table := out / "answers.parquet").exists():
-        raise InputError(f"{table} holds an earlier survey: choose another --out")
+    refuse_earlier_survey(out)
     library, has_tf32 = cudnn.library(), capability >= (8, 0)
     if not loader.wheel_library(f"libcublasLt.so.{library.cuda_major}"):
         raise SeerError("cuDNN needs cuBLASLt: install the nvidia-cublas wheel of its CUDA")

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from seer.core.candidates import ALGORITHMS, Engine, parse_engine, with_split_k
-from seer.core.errors import InputError, SeerError
+from seer.core.errors import SeerError
 from seer.core.heuristic_result import HeuristicResult
 from seer.core.problem import Conv, as_cudnn_runs_it, with_resolved_dtype
 from seer.core.version import __version__
@@ -187,10 +187,12 @@ def write_survey(
 
     Return the number of results, and the number of distinct problems.
     """
-    from seer.measurement.tables.heuristic_results import write_heuristic_results
+    from seer.measurement.tables.heuristic_results import (
+        refuse_earlier_survey,
+        write_heuristic_results,
+    )
 
-    if (table := out / "answers.parquet").exists():
-        raise InputError(f"{table} holds an earlier survey: choose another --out")
+    refuse_earlier_survey(out)
     gpus = select_gpus(device)
     gpu = gpus[0]
     convs = list(dict.fromkeys(with_resolved_dtype(conv, gpu.has_tf32) for conv in problems))

@@ -5,11 +5,9 @@ Several processes may share the file. They append under a lock, and never rewrit
 
 import json
 import os
-import threading
 from pathlib import Path
 from typing import Annotated, Any
 
-import filelock
 import msgspec
 from msgspec.structs import asdict, replace
 
@@ -17,6 +15,7 @@ from seer.core.candidates import parse_engine, parse_rewrite
 from seer.core.errors import InputError
 from seer.core.problem import COLUMNS, Conv, from_row, to_row
 from seer.core.resources import cache_folder
+from seer.plans.shared_lines import MAX_LINE_BYTES, SharedLines
 
 FORMAT = 2
 """Only a line for which rewrites were timed needs format 2. The others are written in format 1."""
@@ -24,11 +23,9 @@ PYTORCH = "pytorch"
 """The candidate that leaves a problem to PyTorch."""
 CUDNN = "cudnn"
 """The baseline of `Planner`, which compares engines with the first of cuDNN's list."""
-MAX_LINE_BYTES = 1 << 16
 
 _FORMAT_FIELD = "seer_picks"
 _LINE_START = f'{{"{_FORMAT_FIELD}": '.encode()
-_LOCK_TIMEOUT_S = 30
 
 _Bytes = Annotated[int, msgspec.Meta(ge=0)]
 _Microseconds = Annotated[float, msgspec.Meta(ge=0, lt=1e30)]
@@ -100,89 +97,15 @@ def _decode(row: Any) -> tuple[PickKey, SavedPick]:
     return key, pick
 
 
-class PickFile:
+class PickFile(SharedLines[PickKey, SavedPick]):
     """A pick file and its contents. A missing file counts as empty.
 
     Of two picks with the same key, the later one holds. Opening, `get` and `add` raise InputError
     if the file is damaged.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._lock = threading.Lock()
-        self._picks: dict[PickKey, SavedPick] = {}
-        self._stamp: tuple[int, ...] = ()
-        """The file's inode, size and modification time when it was last read."""
-        self._offset = self._line_count = 0
-        """How many bytes and lines have been read, up to the last line break."""
-        self._last_line = b""
-        self._partial_line = b""
-        """What follows that line break, if it is a line that a writer did not finish."""
-        self._refresh()
-
-    def get(self, key: PickKey) -> SavedPick | None:
-        with self._lock:
-            if key not in self._picks:
-                self._refresh()
-            return self._picks.get(key)
-
     def add(self, key: PickKey, pick: SavedPick) -> None:
-        path = self.path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), _LOCK_TIMEOUT_S)
-        with self._lock, lock:
-            self._refresh()
-            with path.open("ab") as file:
-                if self._partial_line:
-                    file.truncate(self._offset)
-                lacks_newline = not self._partial_line and file.tell() > self._offset
-                file.write(b"\n" * lacks_newline + _encode(key, pick))
-            self._picks[key] = pick
-
-    def _refresh(self) -> None:
-        """Read what other processes have added."""
-        try:
-            status = self.path.stat()
-        except FileNotFoundError:
-            self._stamp, self._offset, self._line_count, self._last_line, self._partial_line = (
-                (),
-                0,
-                0,
-                b"",
-                b"",
-            )
-            return
-        except OSError as error:
-            raise InputError(f"{self.path}: {error.strerror}") from error
-        stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
-        if stamp == self._stamp:
-            return
-        if not self.path.is_file():
-            raise InputError(f"{self.path} is not a file, so it cannot hold picks")
-        try:
-            self._read_new_lines()
-        except OSError as error:
-            raise InputError(f"{self.path}: {error.strerror}") from error
-        self._stamp = stamp
-
-    def _read_new_lines(self) -> None:
-        with self.path.open("rb") as file:
-            file.seek(self._offset - len(self._last_line))
-            if (
-                file.read(len(self._last_line)) != self._last_line
-            ):  # Someone edited or replaced the file.
-                self._picks, self._offset, self._line_count, self._last_line = {}, 0, 0, b""
-                file.seek(0)
-            self._partial_line = b""
-            while line := file.readline(MAX_LINE_BYTES + 1):
-                self._add_line(line)
-                if not line.endswith(b"\n"):
-                    break
-                self._offset, self._line_count, self._last_line = (
-                    file.tell(),
-                    self._line_count + 1,
-                    line,
-                )
+        self._append({key: pick}, _encode(key, pick))
 
     def _add_line(self, line: bytes) -> None:
         location = f"{self.path}, line {self._line_count + 1}"
@@ -207,4 +130,4 @@ class PickFile:
             key, pick = _decode(row)
         except (InputError, msgspec.ValidationError) as error:
             raise InputError(f"{location}: {error}") from None
-        self._picks[key] = pick
+        self._entries[key] = pick

@@ -113,9 +113,11 @@ def _tag(signature: Signature, w: Tensor, source: Tensor) -> ModuleTag | None:
     shape, node = signature.shape, running_node_number()
     shape.quiet_calls += 1
     ref = shape.tags_by_source.get(id(source))
-    of_node = ref() if ref else None if node is None else history.tag_of_node(shape, node, w)
+    of_node = None
+    if node is not None:
+        of_node = ref() if ref else history.tag_of_node(shape, node, w)
     if signature.is_forward:
-        tag = ownership.tag_of_caller(w, None if node is None else of_node)
+        tag = ownership.tag_of_caller(w, of_node)
         if signature.call.may_have_backward:
             history.note_forward(shape, w, tag)
             if not tag or ref is not tag.ref:

@@ -92,7 +92,7 @@ def test_a_file_that_a_person_edited_loses_nothing(path, edit):
 def test_a_released_line_is_written_again_byte_for_byte(tmp_path):
     released = ROOT / "tests/fixtures/formats/picks-1.jsonl"
     copy = PickFile(tmp_path / "picks.jsonl")
-    for stored_key, pick in PickFile(released)._picks.items():
+    for stored_key, pick in PickFile(released)._entries.items():
         copy.add(stored_key, pick)
     assert copy.path.read_bytes().splitlines()[:2] == released.read_bytes().splitlines()[:2]
 
@@ -154,7 +154,7 @@ def test_any_value_is_read_or_refused(tmp_path_factory, data, value):
     row = json.loads(path.read_text())
     path.write_text(json.dumps({**row, data.draw(st.sampled_from(list(row))): value}) + "\n")
     try:
-        assert len(PickFile(path)._picks) == 1
+        assert len(PickFile(path)._entries) == 1
     except InputError as error:
         assert "line 1" in str(error)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from seer.core.errors import InputError
 from seer.core.heuristic_result import HeuristicResult
 from seer.core.problem import to_row
 from seer.measurement.tables.io import SMALLEST_FILES, Provenance, write_shard
@@ -17,6 +18,11 @@ def _rounded_up(size: int) -> int:
     """Round a workspace size up by less than 2%, which halves the file's size."""
     step = 1 << max(0, size.bit_length() - _KEPT_BITS)
     return -(-size // step) * step
+
+
+def refuse_earlier_survey(folder: Path) -> None:
+    if (table := folder / "answers.parquet").exists():
+        raise InputError(f"{table} holds an earlier survey: choose another --out")
 
 
 def write_heuristic_results(

@@ -5,14 +5,12 @@ A plan follows from these times alone, so a restart makes the same plan and time
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import filelock
 import msgspec
 
-from seer.plans.pick_file import PickFile
+from seer.plans.shared_lines import SharedLines
 
-_LOCK_TIMEOUT_S = 30
 _Microseconds = Annotated[float, msgspec.Meta(ge=0, lt=1e30)]
 
 
@@ -28,29 +26,20 @@ class Timing(msgspec.Struct, frozen=True):
     """It is None if the operator has no kernel that keeps that layout and agrees with PyTorch."""
 
 
-class TimingsFile(PickFile):
-    """It is read and locked as the pick file is. A line that cannot be read is timed again."""
+class TimingsFile(SharedLines[tuple[str, str], Timing]):
+    """The timings by setup and operator. A line that cannot be read is timed again."""
 
     def __init__(self, pick_path: Path) -> None:
         super().__init__(pick_path.with_suffix(".layouts.jsonl"))
 
-    def timing(self, setup: str, operator: str) -> Timing | None:
-        key: Any = setup, operator
-        return self.get(key)  # type: ignore[return-value]
-
     def extend(self, timings: list[Timing]) -> None:
         """Raise InputError or OSError if the file cannot be written."""
-        path = self.path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
         lines = [json.dumps(msgspec.to_builtins(item)).encode() + b"\n" for item in timings]
-        with filelock.FileLock(path.with_name(f".{path.name}.lock"), _LOCK_TIMEOUT_S):
-            self._refresh()
-            with path.open("ab") as file:
-                file.write(b"\n" * (file.tell() > self._offset) + b"".join(lines))
+        self._append({(item.setup, item.operator): item for item in timings}, b"".join(lines))
 
     def _add_line(self, line: bytes) -> None:
         try:
             timing = msgspec.json.decode(line, type=Timing)
         except (msgspec.DecodeError, UnicodeError):
             return
-        self._picks[timing.setup, timing.operator] = timing  # type: ignore[index,assignment]
+        self._entries[timing.setup, timing.operator] = timing

@@ -197,7 +197,7 @@ class Timer:
 
     def will_run(self, trial: Trial) -> bool:
         key = self._setup, trial.description
-        is_known = key in self._known or (self._file and self._file.timing(*key))
+        is_known = key in self._known or (self._file and self._file.get(key))
         return not is_known and self._may_time()
 
     def _may_time(self) -> bool:
@@ -211,7 +211,7 @@ class Timer:
         """Raise NotTimedError if the times are not known, and cannot be had now."""
         key = self._setup, trial.description
         if key not in self._known:
-            saved = self._file and self._file.timing(*key)
+            saved = self._file and self._file.get(key)
             self._known[key] = (saved, "saved") if saved else (self._timed(trial), "measured")
         timing, basis = self._known[key]
         self.bases.add(basis)
