@@ -75,6 +75,8 @@ class TracedStep(NamedTuple):
     compiled: bool = False
     feature_widths: frozenset[int] = frozenset()
     """The sizes of the weights that are matrices."""
+    sequence_first: frozenset[tuple[int, ...]] = frozenset()
+    """The length and the batch size of each call of a layer that has `batch_first=False`."""
     missing: Missing | None = None
     recording: Recording | None = None
     warnings: Sequence[str] = ()

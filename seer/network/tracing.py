@@ -271,6 +271,11 @@ def _includes(
     return [*filter(None, parts), compiled]
 
 
+def sequence_first_layers(module: nn.Module) -> list[nn.Module]:
+    kinds = nn.RNNBase, nn.MultiheadAttention
+    return [item for item in module.modules() if isinstance(item, kinds) and not item.batch_first]
+
+
 def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
     """Trace one step. This consumes `network`, whose tensors become fake ones."""
     torch_private.require(torch_private.STEP_TRACING, torch_private.AUTOGRAD_NODES)
@@ -280,6 +285,15 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         if step.dtype:
             layer.to(DTYPES.get(step.dtype, torch.float32))
         layer.initialize_parameters = partial(tracer.run_untraced, layer.initialize_parameters)
+    sequence_first: set[tuple[int, ...]] = set()
+
+    def note_sequence(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        x = args[0] if args else kwargs.get("query", kwargs.get("input"))
+        if isinstance(x, Tensor) and x.dim() == 3:
+            sequence_first.add(tuple(x.shape[:2]))
+
+    for layer in sequence_first_layers(module):
+        layer.register_forward_pre_hook(note_sequence, with_kwargs=True)
     with torch_private.flex_attention_on_cpu():
         run = run_step(network, step, tracer.observe, tracer.call, tracer.end_batch)
     if run.stopped_by and not tracer.ops:
@@ -315,6 +329,7 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         autocast=bool(run.autocast.dtypes),
         compiled=compiled,
         feature_widths=frozenset(size for item in matrices for size in item.shape),
+        sequence_first=frozenset(sequence_first),
         missing=missing,
         warnings=[*partial_warnings, *run.autocast.warnings, *tracer.warnings],
     )

@@ -69,16 +69,23 @@ def _leading(inputs: Sequence[InputSpec]) -> int:
     return next(batched, next(iter(tensors), 0))
 
 
-def _with_batch(inputs: Sequence[InputSpec], batch: int | None) -> tuple[InputSpec, ...]:
-    """Set the batch size of every input whose first dimension matches the leading input's."""
+def _with_batch(
+    inputs: Sequence[InputSpec], batch: int | None, axis: int = 0
+) -> tuple[InputSpec, ...]:
+    """Set the batch size of every input that has the leading input's, on its axis or the first."""
     if batch not in (None, 1) and inputs and not any(item.sizes for item in inputs):
         raise InputError("the batch cannot be changed, since every input is a scalar")
-    return tuple(
-        item._replace(sizes=(batch, *item.sizes[1:]))
-        if batch and item.sizes and item.sizes[:1] == inputs[_leading(inputs)].sizes[:1]
-        else item
-        for item in inputs
-    )
+    if not batch or not inputs:
+        return tuple(inputs)
+    old = inputs[_leading(inputs)].sizes[axis : axis + 1]
+
+    def resized(item: InputSpec) -> InputSpec:
+        for i in (axis, 0):
+            if old and item.sizes[i : i + 1] == old:
+                return item._replace(sizes=(*item.sizes[:i], batch, *item.sizes[i + 1 :]))
+        return item
+
+    return tuple(map(resized, inputs))
 
 
 def _listed_samples(step: StepOptions) -> int:
@@ -113,8 +120,14 @@ class Trace:
         return self.step.inputs[_leading(self.step.inputs)].sizes
 
     @property
+    def _batch_axis(self) -> int:
+        """It is 1 if a layer takes the input's first two sizes as its length and its batch."""
+        sizes = self.input_sizes[:2]
+        return int(sizes in self.traced.sequence_first and sizes[0] != sizes[1])
+
+    @property
     def batch(self) -> int:
-        return _listed_samples(self.step) or (*self.input_sizes, 1)[0]
+        return _listed_samples(self.step) or (*self.input_sizes, 1)[self._batch_axis]
 
     @property
     def size(self) -> Sizes:
@@ -125,7 +138,7 @@ class Trace:
         if change not in self._variants:
             if change.batch and _listed_samples(self.step):
                 raise InputError("the batch is a list of examples: give a longer or shorter one")
-            inputs = list(_with_batch(self.step.inputs, change.batch))
+            inputs = list(_with_batch(self.step.inputs, change.batch, self._batch_axis))
             if change.size:
                 first = _leading(inputs)
                 inputs[first] = inputs[first]._replace(
@@ -206,9 +219,12 @@ def _trace_module(source: Any, step: StepOptions, batch: int | None) -> Trace:
     if not isinstance(source, str):
         # Keep a copy: advice traces the module again later, when its owner may have changed it.
         source = load(source).module
-    step = step._replace(inputs=_with_batch(step.inputs, batch))
     unused, warnings = [load(source, step.inputs)], []
     name = unused[0].name
+    # With such layers, only a trace tells which axis is the batch.
+    is_axis_unknown = bool(step.inputs and tracing.sequence_first_layers(unused[0].module))
+    if not is_axis_unknown:
+        step = step._replace(inputs=_with_batch(step.inputs, batch))
     if not step.inputs:
         step = step._replace(inputs=(unused[0].default_input(step.train, batch),))
         warnings.append(f"without --input, {name} is traced at {step.inputs[0]}")
@@ -217,7 +233,8 @@ def _trace_module(source: Any, step: StepOptions, batch: int | None) -> Trace:
         # Tracing consumes a module, so each later trace loads a new one.
         return tracing.trace_module(unused.pop() if unused else load(source, step.inputs), step)
 
-    return Trace(name, step, tracer, warnings)
+    trace = Trace(name, step, tracer, warnings)
+    return trace.changed(StepChange(batch=batch)) if is_axis_unknown else trace
 
 
 def _trace_onnx(path: str, step: StepOptions, batch: int | None) -> Trace:

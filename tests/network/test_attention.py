@@ -50,6 +50,18 @@ def test_a_mask_without_a_batch_axis_keeps_the_fused_kernel():
     assert kernels(masked) == {(LENGTH, LENGTH)}
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("kind", [nn.GRU, nn.TransformerEncoderLayer])
+def test_the_batch_is_the_axis_that_a_layer_takes_for_it(kind, batch_first):
+    layer = kind(64, 8, batch_first=batch_first)
+    small, large = ((n, 50, 64) if batch_first else (50, n, 64) for n in (4, 16))
+    assert network.predict(layer, small, "H100").batch == 4
+    changed = network.predict(layer, small, "H100", batch=16)
+    given = network.predict(layer, large, "H100")
+    assert (changed.batch, changed.peak_bytes) == (16, given.peak_bytes)
+    assert changed.device_us == given.device_us
+
+
 def test_eager_flex_attention_holds_all_scores():
     eager, fused = (predict(lambda x: flex_attention(x, x, x), compile=c) for c in (False, True))
     assert eager.peak_bytes > fused.peak_bytes + 2 * SCORE_BYTES
