@@ -12,6 +12,7 @@ from torch import Tensor
 
 from seer.core import torch_private
 from seer.core.errors import SeerError
+from seer.cuda import driver
 
 DISPATCH_KEY = "CUDA"
 
@@ -62,6 +63,11 @@ def current_stream_in_c() -> Any:
     """Return `current_stream` as the function of PyTorch's stable C interface."""
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
     return library.aoti_torch_get_current_cuda_stream
+
+
+def capture_status_in_c() -> Any:
+    """Return the driver's function that tells whether a stream is capturing."""
+    return driver.library().cuStreamIsCapturing
 
 
 def unused_bytes(index: int) -> int:

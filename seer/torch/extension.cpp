@@ -50,6 +50,7 @@ struct Launch {
   int (*set_stream)(void*, void*);
   int (*execute)(void*, void*, void*);
   int (*current_stream)(int, void**);
+  int (*capture_status)(void*, int*);  // Null unless the plan owns its kernels.
   void* handle;
   pthread_mutex_t* mutex;
   void* plan;  // Null while Python enqueues the calls, as it does to replay them.
@@ -227,9 +228,15 @@ Tensor packed(const Tensor& tensor, const Launch& launch) {
   return tensor.contiguous(tensor.dim() == 4 ? Format::ChannelsLast : Format::ChannelsLast3d);
 }
 
+// Return whether a user's CUDA graph is capturing a plan that Python must keep alive for it.
+bool must_outlive_capture(const Launch& launch, void* stream) {
+  int status = 0;
+  return launch.capture_status && (launch.capture_status(stream, &status) || status);
+}
+
 bool convolve(const Launch& launch, const Pointers& pointers, void* workspace, void* stream) {
   // Only Python may wait for the handle: it lets go of the GIL, which the holder may need.
-  if (launch.plan && !pthread_mutex_trylock(launch.mutex)) {
+  if (launch.plan && !must_outlive_capture(launch, stream) && !pthread_mutex_trylock(launch.mutex)) {
     bool has_run = execute(launch, pointers, workspace, stream);
     pthread_mutex_unlock(launch.mutex);
     return has_run;

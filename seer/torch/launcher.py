@@ -86,7 +86,7 @@ class LaunchDescription(ctypes.Structure):
     """All that extension.cpp needs to launch a plan. Its `Launch` has the same fields."""
 
     _fields_ = (
-        ("functions", ctypes.c_void_p * (len(_FUNCTIONS) + 1)),
+        ("functions", ctypes.c_void_p * (len(_FUNCTIONS) + 2)),
         *((name, ctypes.c_void_p) for name in ("handle", "mutex", "plan")),
         *((name, ctypes.c_int64) for name in ("workspace_bytes", "transposed", "channels_last")),
         ("result_index", ctypes.c_int64),
@@ -135,6 +135,7 @@ class Launcher:
         functions = (
             *(getattr(handle.library, name) for name in _FUNCTIONS),
             cuda.current_stream_in_c(),
+            cuda.capture_status_in_c() if self.plan.compiled else None,
         )
         return LaunchDescription(
             functions=tuple(ctypes.cast(item, ctypes.c_void_p) for item in functions),
@@ -178,7 +179,7 @@ class Launcher:
         elif self._replaying:
             with self._lock:
                 return self._replay_or_run(addresses, stream)
-        elif not self.plan.compiled:
+        else:
             # There is nothing left to decide, so the extension may launch it from now on.
             self._description.plan = self.plan.pointer
         return self._run(addresses, stream)

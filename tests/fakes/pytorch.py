@@ -128,6 +128,11 @@ def fake(fake_library, monkeypatch, tmp_path, fresh_process):
             raise torch.OutOfMemoryError("injected")
         return torch.empty_strided(sizes, strides, dtype=dtype)
 
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int))
+    def capture_status(stream, status):
+        status[0] = fake.capturing and stream == STREAM
+        return 0
+
     def backend(x, w, bias, *parameters):
         return SimpleNamespace(name="Depthwise" if 1 < parameters[-1] == x.shape[1] else "Cudnn")
 
@@ -135,6 +140,7 @@ def fake(fake_library, monkeypatch, tmp_path, fresh_process):
         "DISPATCH_KEY": "CPU",
         "ensure_context": lambda index: None,
         "current_stream_in_c": lambda: _current_stream_in_c,
+        "capture_status_in_c": lambda: capture_status,
         "unused_bytes": lambda index: fake.order.get("unused_bytes", 1 << 36),
         "device_of": lambda tensor: 0,
         "device": lambda index: torch.device("cpu"),

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import seer.torch
-from seer.torch import dispatch, extension, gpus, history, selector
+from seer.torch import dispatch, extension, gpus, history, launcher, selector
 from seer.torch import kernels as kernels_module
 from seer.torch import registration as registration_module
 from seer.torch.registration import registration
@@ -314,3 +314,16 @@ def test_a_process_starts_and_ends_without_a_word(extension_path, tmp_path, is_b
     command = ["env", f"XDG_CACHE_HOME={cache}", sys.executable, "-c", code]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_compiled_plan_enters_python_only_to_outlive_a_users_capture(fake, monkeypatch):
+    monkeypatch.setattr(launcher, "_never_freed", kept := set())
+    fake.order["compiled"] = range(1, 100)
+    _, optimized, x = gaining_layers(measure=0, workspace="1GB")
+    with torch.no_grad():
+        for _ in range(5):
+            optimized(x)
+        assert python_calls(optimized, x) == [] and not kept
+        fake.capturing = True
+        assert "enqueue" in python_calls(optimized, x)
+    assert [plan.compiled for plan in kept] == [True]
