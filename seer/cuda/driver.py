@@ -1,12 +1,13 @@
-"""Device memory, copies and events through the CUDA driver API, which needs no further package.
+"""Memory, copies, events and kernels through the CUDA driver API, which needs no further package.
 
-All work goes to the default stream of the current context.
+All work goes to the current context, and but for kernels to its default stream.
 """
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,9 @@ PROTOTYPES = {
     "cuGraphLaunch": (c_void_p, c_void_p),
     "cuGraphDestroy": (c_void_p,),
     "cuGraphExecDestroy": (c_void_p,),
+    "cuModuleLoadData": (c_void_p, c_void_p),
+    "cuModuleGetFunction": (c_void_p, c_void_p, c_void_p),
+    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
 }
 
 
@@ -119,6 +123,30 @@ class DeviceMemory:
         data = np.empty(min(size, self.size - offset), np.uint8)
         _call("cuMemcpyDtoH_v2", data.ctypes.data, self.address + offset, data.nbytes)
         return data
+
+
+class Kernel(NamedTuple):
+    """A loaded kernel that takes one argument."""
+
+    function: int
+
+    def launch(
+        self, grid: Sequence[int], block: Sequence[int], stream: int, argument: ctypes.Structure
+    ) -> None:
+        arguments = byref(c_void_p(ctypes.addressof(argument)))
+        _call("cuLaunchKernel", self.function, *grid, *block, 0, stream, arguments, None)
+
+
+class Module:
+    """Machine code in the current context. It is never unloaded, so a CUDA graph may hold it."""
+
+    def __init__(self, cubin: bytes) -> None:
+        self._module = c_void_p()
+        _call("cuModuleLoadData", byref(self._module), cubin)
+
+    def kernel(self, name: str) -> Kernel:
+        _call("cuModuleGetFunction", byref(function := c_void_p()), self._module, name.encode())
+        return Kernel(function.value or 0)
 
 
 class Event:

@@ -1,32 +1,45 @@
-"""Compile CUDA source with NVRTC, and launch its kernels through the driver."""
+"""Compile CUDA source with NVRTC, keep the machine code on disk, and load its kernels."""
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_size_t, c_uint, c_void_p
+import hashlib
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any
 
 from seer.core.errors import SeerError
-from seer.cuda.loader import wheel_library
+from seer.core.io.files import replacing
+from seer.core.resources import cache_folder, project_file
+from seer.cuda.driver import Module
+from seer.cuda.loader import preload, wheel_library
 
-Launch = Callable[[Sequence[int], Sequence[int], int, ctypes.Structure], None]
-"""It takes the three sizes of the grid and of a block, a stream, and the kernel's one argument."""
+_HEADER = "numbers.cuh"
+_DIGEST_BYTES = 16
+_compilers = ThreadPoolExecutor(4, "seer-nvrtc")
 
 
 @functools.cache
 def _nvrtc(cuda_major: int) -> Any:
     name = f"libnvrtc.so.{cuda_major}"
     try:
+        preload(f"libnvrtc-builtins.so.{cuda_major}.*")
         return ctypes.CDLL(str(wheel_library(name) or name))
     except OSError as error:
         raise SeerError(f"NVRTC could not be loaded ({error})") from error
 
 
 @functools.cache
-def _driver() -> Any:
-    library = ctypes.CDLL("libcuda.so.1")
-    library.cuLaunchKernel.argtypes = c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p
-    return library
+def _text(path: Path) -> str:
+    header = project_file(f"kernels/{_HEADER}").read_text()
+    return path.read_text().replace(f'#include "{_HEADER}"', header)
+
+
+def read_source(path: Path, macros: Iterable[tuple[str, object]]) -> str:
+    """Return a file's code after some macros, with kernels/numbers.cuh where it includes that."""
+    return "".join(f"#define {name} {value}\n" for name, value in macros) + _text(path)
 
 
 def compile_cubin(source: str, capability: tuple[int, int], cuda_major: int) -> bytes:
@@ -50,29 +63,38 @@ def compile_cubin(source: str, capability: tuple[int, int], cuda_major: int) -> 
     return text.raw
 
 
-def _check(status: int, name: str) -> None:
-    if status:
-        raise SeerError(f"the NVIDIA driver's {name} failed with error {status}")
+def _version(cuda_major: int) -> tuple[int, int]:
+    _nvrtc(cuda_major).nvrtcVersion(byref(major := c_int()), byref(minor := c_int()))
+    return major.value, minor.value
 
 
-def _launch(
-    kernel: c_void_p,
-    grid: Sequence[int],
-    block: Sequence[int],
-    stream: int,
-    argument: ctypes.Structure,
-) -> None:
-    arguments = byref(c_void_p(ctypes.addressof(argument)))
-    status = _driver().cuLaunchKernel(kernel, *grid, *block, 0, stream, arguments, None)
-    _check(status, "cuLaunchKernel")
+def _digest(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=_DIGEST_BYTES).digest()
 
 
-def load_kernels(cubin: bytes, names: Sequence[str]) -> dict[str, Launch]:
-    """Load kernels into the current context, for good. They can be launched only in that one."""
-    module, launches = c_void_p(), dict[str, Launch]()
-    _check(_driver().cuModuleLoadData(byref(module), cubin), "cuModuleLoadData")
-    for name in names:
-        status = _driver().cuModuleGetFunction(byref(kernel := c_void_p()), module, name.encode())
-        _check(status, "cuModuleGetFunction")
-        launches[name] = functools.partial(_launch, kernel)
-    return launches
+def cached_cubin(source: str, capability: tuple[int, int], cuda_major: int) -> bytes:
+    """Return the machine code from the user's cache folder, or else compile it and try to save it.
+
+    A file starts with a hash of the rest, since the driver may crash on damaged code.
+    """
+    name = _digest(repr((source, capability, _version(cuda_major))).encode()).hex()
+    with suppress(OSError, SeerError):
+        content = (cache_folder() / "kernels" / name).read_bytes()
+        if content[:_DIGEST_BYTES] == _digest(cubin := content[_DIGEST_BYTES:]):
+            return cubin
+    cubin = compile_cubin(source, capability, cuda_major)
+    with suppress(OSError, SeerError), replacing(cache_folder() / "kernels" / name) as scratch:
+        scratch.write_bytes(_digest(cubin) + cubin)
+    return cubin
+
+
+@functools.cache
+def start_compiling(source: str, capability: tuple[int, int], cuda_major: int) -> Future[bytes]:
+    """Have another thread fetch the machine code, once in a process."""
+    return _compilers.submit(cached_cubin, source, capability, cuda_major)
+
+
+@functools.cache
+def load(source: str, ordinal: int, capability: tuple[int, int], cuda_major: int) -> Module:
+    """Return a source's kernels on a GPU, which must be the current one, or raise SeerError."""
+    return Module(start_compiling(source, capability, cuda_major).result())

@@ -7,9 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from seer.core.candidates import RewriteName, parse_engine, parse_rewrite
+from seer.core.errors import SeerError
 from seer.core.problem import Conv
 from seer.plans.builder import EngineRefusedError, Plan, PlanBuilder
+from seer.plans.direct_plans import DirectPlan
 from seer.prediction.rewrites import is_allowed
+from seer.rewrites import direct
 from seer.rewrites.catalog import programs_for
 from seer.rewrites.programs import CUDNN_WITH_BIAS, Program
 
@@ -22,6 +25,7 @@ class RewritePlan(NamedTuple):
 
     program: Program
     inner: Plan | None = None
+    direct: DirectPlan | None = None
 
     @property
     def problem(self) -> Conv:
@@ -60,6 +64,19 @@ def fused_engines(builder: PlanBuilder, plain_engines: Sequence[str]) -> Iterato
     yield from listed
 
 
+def plan_without_engine(builder: PlanBuilder, program: Program) -> RewritePlan:
+    """Return the plan of a program that uses no engine, or raise EngineRefusedError."""
+    if not program.is_direct:
+        return RewritePlan(program)
+    handle, schedule = builder.handle, direct.schedule(program.inner)
+    try:
+        return RewritePlan(
+            program, None, DirectPlan(schedule, handle.gpu, handle.library.cuda_major)
+        )
+    except SeerError as error:
+        raise EngineRefusedError(str(error)) from error
+
+
 def build_plan(builder: PlanBuilder, candidate: str, with_bias: bool) -> Plan | RewritePlan:
     """Return the plan of an engine or a rewrite, or raise EngineRefusedError."""
     if not (name := parse_rewrite(candidate)):
@@ -69,5 +86,6 @@ def build_plan(builder: PlanBuilder, candidate: str, with_bias: bool) -> Plan | 
         raise EngineRefusedError("the rewrite does not apply")
     if not is_allowed(program, builder.constraints.workspace, builder.constraints.deterministic):
         raise EngineRefusedError("the rewrite is over the workspace limit, or not deterministic")
-    inner = inner_builder(builder, program).build(name.engine) if name.engine else None
-    return RewritePlan(program, inner)
+    if not name.engine:
+        return plan_without_engine(builder, program)
+    return RewritePlan(program, inner_builder(builder, program).build(name.engine))

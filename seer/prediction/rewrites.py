@@ -17,7 +17,7 @@ from seer.prediction.features import PeakRates
 from seer.prediction.gains import MARGIN_SHARE, MIN_GAIN_US, gain_after_margin_us
 from seer.prediction.model import Model
 from seer.prediction.ranking import Constraints, estimate_candidates
-from seer.rewrites import fft
+from seer.rewrites import direct, fft
 from seer.rewrites.catalog import programs_for
 from seer.rewrites.programs import CUDNN, CUDNN_WITH_BIAS, FFT, NATIVE, Copy, Program, Zero
 
@@ -26,6 +26,8 @@ _WORDS_PER_US, _TRANSPOSED_WORDS_PER_US = 2.6e3, 1e3
 _SECTOR_BYTES, _CACHE_LINE_BYTES = 32, 128
 _NATIVE_RATES = {"fwd": (1.1e3, 16e3), "dgrad": (0.8e3, 11e3), "wgrad": (2.1e3, 4.5e3)}
 """The outputs and the multiply-adds of PyTorch's depthwise kernels. Their two times add up."""
+_DIRECT_PRODUCTS_PER_US, _DIRECT_BANDWIDTH_SHARE = 120e3, 0.85
+"""The pace of seer's depthwise kernels. It is half of the multiply-adds that an SM can issue."""
 _FFT_PASSES, _FFT_PASSES_PER_AXIS = 6, 3
 """How often a spectrum's bytes are moved: to pad, convert and multiply it, and to transform it."""
 _STEP_ERROR = 1.7
@@ -66,9 +68,8 @@ class RewriteEstimate(NamedTuple):
 
 def host_us(program: Program) -> float:
     """Return the time that a program takes the host beyond one call of an engine."""
-    return _STEP_HOST_US * (len(program.steps) - 1) + program.calls * _PYTHON_HOST_US.get(
-        program.method, 0
-    )
+    launches = len(direct.schedule(program.inner).launches if program.is_direct else program.steps)
+    return _STEP_HOST_US * (launches - 1) + program.calls * _PYTHON_HOST_US.get(program.method, 0)
 
 
 def _strided_us(rates: PeakRates, words: float, size_bytes: float, pace: float) -> float:
@@ -101,9 +102,21 @@ def native_floor_us(conv: Conv, rates: PeakRates) -> float:
     return conv.flops / 2 / _NATIVE_RATES["fwd"][1] / rates.sm_count / _STEP_ERROR
 
 
+def direct_us(conv: Conv, rates: PeakRates) -> float:
+    """Return the time of seer's depthwise kernels, whose arithmetic hides much of their loads."""
+    schedule = direct.schedule(conv)
+    size_bytes = tensor_bytes(conv) + 2 * schedule.workspace_bytes
+    return len(schedule.launches) * rates.latency_us + math.hypot(
+        schedule.products / _DIRECT_PRODUCTS_PER_US / rates.sm_count,
+        size_bytes / _DIRECT_BANDWIDTH_SHARE / rates.bytes_per_us,
+    )
+
+
 def _method_us(program: Program, rates: PeakRates) -> float:
-    """Return the time of one call of PyTorch's depthwise kernel, or of the FFTs."""
+    """Return the time of one call of a depthwise kernel, or of the FFTs."""
     inner = program.inner
+    if program.is_direct:
+        return direct_us(inner, rates)
     if program.method == NATIVE:
         return _native_us(inner, rates)
     axes = sum(size > 1 for size in fft.transform_size(inner))
@@ -126,7 +139,7 @@ def _steps_us(program: Program, with_bias: bool, rates: PeakRates) -> float:
             time_us += _strided_us(rates, 0, step.target.elements * itemsize, _WORDS_PER_US)
         elif not program.uses_engine:
             time_us += _method_us(program, rates)
-    if with_bias and program.method != CUDNN_WITH_BIAS:
+    if with_bias and not program.adds_bias:
         time_us += bias_us(program.problem, rates)
     return time_us
 

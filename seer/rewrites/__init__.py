@@ -7,6 +7,7 @@ worth trying. `seer/torch/rewriting` runs and times it.
 
 - `views` and `programs` define what a program is made of, and the builder that writes one.
 - `sizes` derives the sizes of inner problems.
+- `direct` chooses the launches of seer's own depthwise kernels.
 - `catalog` lists the rewrites, and writes the programs that apply to a problem.
 - Each other module is one rewrite. It gets the problem as cuDNN runs it, so never 1D or transposed.
 

@@ -32,12 +32,13 @@ REWRITES = {
 def programs_for(problem: Conv, with_bias: bool = False) -> dict[str, Program]:
     """Return the programs of a problem, whose dtype must be resolved, by their names."""
     conv, programs = as_cudnn_runs_it(problem), {}
+    with_bias &= problem.pass_ == "fwd" and not problem.transposed
     for rewrite in REWRITES.values():
-        if rewrite is fused_bias.REWRITE and (problem.transposed or not with_bias):
+        if rewrite is fused_bias.REWRITE and not with_bias:
             continue
         with suppress(InputError):  # The inner problem is too large to be described.
             for setting in rewrite.settings(conv):
-                rewrite.write(builder := ProgramBuilder(problem), setting)
+                rewrite.write(builder := ProgramBuilder(problem, with_bias), setting)
                 name = rewrite.name if setting is None else f"{rewrite.name}={setting}"
                 programs[name] = builder.program(name)
     return programs

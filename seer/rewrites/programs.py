@@ -11,6 +11,8 @@ from seer.rewrites.views import View, coalesced
 
 CUDNN, CUDNN_WITH_BIAS, NATIVE, FFT = "cudnn", "cudnn with bias", "native", "fft"
 """What runs an inner problem: an engine, one that adds the bias, PyTorch's own kernel, or FFTs."""
+DIRECT, DIRECT_WITH_BIAS = "direct", "direct with bias"
+"""seer's own depthwise kernels, which run on the layer's tensors."""
 
 Pairs = Sequence[tuple[View, View]]
 """Views of an outer and an inner tensor that hold the same values, two by two."""
@@ -54,11 +56,19 @@ class Program(NamedTuple):
     temporaries: tuple[int, ...]
     """The number of elements in each further buffer."""
     method_bytes: int
-    """What PyTorch's kernel or the FFTs allocate in each call."""
+    """What a method other than an engine allocates in each call."""
 
     @property
     def uses_engine(self) -> bool:
         return self.method in (CUDNN, CUDNN_WITH_BIAS)
+
+    @property
+    def is_direct(self) -> bool:
+        return self.method in (DIRECT, DIRECT_WITH_BIAS)
+
+    @property
+    def adds_bias(self) -> bool:
+        return self.method in (CUDNN_WITH_BIAS, DIRECT_WITH_BIAS)
 
     @property
     def calls(self) -> int:
@@ -87,7 +97,9 @@ class ProgramBuilder:
     serves all three passes.
     """
 
-    def __init__(self, problem: Conv) -> None:
+    def __init__(self, problem: Conv, with_bias: bool = False) -> None:
+        self.with_bias = with_bias
+        """Whether this is the forward pass of a layer with a bias, which the program may add."""
         self._problem, self._itemsize = problem, element_bytes(problem)
         self.conv = as_cudnn_runs_it(problem)
         buffers = (2, 1, 0) if problem.transposed else (0, 1, 2)

@@ -33,15 +33,19 @@ using at::Tensor;
 
 // One step of a rewrite's program. `StepDescription` in launcher.py has the same fields.
 struct Step {
-  enum : int64_t { kZero, kCopy, kConvolve } kind;
+  enum : int64_t { kZero, kCopy, kConvolve, kKernel } kind;
   int64_t word_bytes, rank;
   // The target and the source, or the inner x, w and y: where each starts, in bytes, in one of the
   // layer's x, w and y and the workspace.
   int64_t buffers[3], offsets[3];
   int64_t sizes[8], strides[2][8];  // In words.
+  void* kernel;
+  unsigned grid[3], block[3];
+  std::array<int, 18> numbers;  // What follows the pointers in the kernel's argument.
 };
 
-// One pass on one cuDNN plan. `LaunchDescription` in launcher.py has the same fields.
+// One pass on a cuDNN plan or on seer's kernels.
+// `LaunchDescription` in launcher.py has the same fields.
 struct Launch {
   int (*create)(int, void**);
   int (*set)(void*, int, int, int64_t, const void*);
@@ -51,6 +55,8 @@ struct Launch {
   int (*execute)(void*, void*, void*);
   int (*current_stream)(int, void**);
   int (*capture_status)(void*, int*);  // Null unless the plan owns its kernels.
+  int (*launch_kernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                       void*, void**, void**);
   void* handle;
   pthread_mutex_t* mutex;
   void* plan;  // Null while Python enqueues the calls, as it does to replay them.
@@ -251,6 +257,19 @@ bool convolve(const Launch& launch, const Pointers& pointers, void* workspace, v
   return call(enqueue, {number(&launch), number(stream), addresses})[0].toBool();
 }
 
+// `DirectPlan.run` in seer/plans/direct_plans.py does the same in Python.
+bool run_kernel(const Launch& launch, const Step& step, const Pointers& pointers, void* workspace,
+                void* stream) {
+  struct {
+    Pointers pointers;
+    void* workspace;
+    decltype(Step::numbers) numbers;
+  } job = {pointers, workspace, step.numbers};
+  void* arguments[] = {&job};
+  return !launch.launch_kernel(step.kernel, step.grid[0], step.grid[1], step.grid[2], step.block[0],
+                               step.block[1], step.block[2], 0, stream, arguments, nullptr);
+}
+
 // seer/torch/rewriting/steps.py does the same in Python.
 bool run_steps(const Launch& launch, const Pointers& pointers, void* workspace, void* stream,
                c10::Device device) {
@@ -272,8 +291,12 @@ bool run_steps(const Launch& launch, const Pointers& pointers, void* workspace, 
       tensor(0).zero_();
     } else if (step.kind == Step::kCopy) {
       tensor(0).copy_(tensor(1));
-    } else if (!convolve(launch, {start(0), start(1), start(2), pointers[3]}, workspace, stream)) {
-      return false;
+    } else {
+      const Pointers inner = {start(0), start(1), start(2), pointers[3]};
+      if (step.kind == Step::kKernel ? !run_kernel(launch, step, inner, workspace, stream)
+                                     : !convolve(launch, inner, workspace, stream)) {
+        return false;
+      }
     }
   }
   return true;

@@ -11,15 +11,18 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from seer.core.errors import SeerError
 from seer.core.problem import Conv
+from seer.cuda import driver
 from seer.cuda.graphs import CudaGraph
 from seer.cuda.tensors import OPERANDS
 from seer.plans.builder import Plan
+from seer.plans.direct_plans import MAX_NUMBERS
 from seer.torch import cuda
 from seer.torch.calls import tensor_layouts
 
@@ -79,6 +82,9 @@ class StepDescription(ctypes.Structure):
         *((name, ctypes.c_int64 * 3) for name in ("buffers", "offsets")),
         ("sizes", ctypes.c_int64 * _MAX_RANK),
         ("strides", ctypes.c_int64 * _MAX_RANK * 2),
+        ("kernel", ctypes.c_void_p),
+        *((name, ctypes.c_uint * 3) for name in ("grid", "block")),
+        ("numbers", ctypes.c_int * MAX_NUMBERS),
     )
 
 
@@ -86,7 +92,11 @@ class LaunchDescription(ctypes.Structure):
     """All that extension.cpp needs to launch a plan. Its `Launch` has the same fields."""
 
     _fields_ = (
-        ("functions", ctypes.c_void_p * (len(_FUNCTIONS) + 2)),
+        ("functions", ctypes.c_void_p * len(_FUNCTIONS)),
+        *(
+            (name, ctypes.c_void_p)
+            for name in ("current_stream", "capture_status", "launch_kernel")
+        ),
         *((name, ctypes.c_void_p) for name in ("handle", "mutex", "plan")),
         *((name, ctypes.c_int64) for name in ("workspace_bytes", "transposed", "channels_last")),
         ("result_index", ctypes.c_int64),
@@ -94,6 +104,28 @@ class LaunchDescription(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("adds_bias", "step_count")),
         ("steps", ctypes.POINTER(StepDescription)),
     )
+
+    def describe(
+        self,
+        problem: Conv,
+        workspace_bytes: int,
+        steps: Sequence[StepDescription] = (),
+        adds_bias: bool = False,
+    ) -> None:
+        """Set the pass that the extension runs: by some steps, or else by the plan alone."""
+        result = OPERANDS[problem.pass_][2]
+        self.current_stream = _address(cuda.current_stream_in_c())
+        self.result_index = "xwy".index(result)
+        self.sizes, self.strides = tensor_layouts(problem)[result]
+        self.channels_last = problem.layout == "nhwc"
+        self.workspace_bytes, self.adds_bias = workspace_bytes, adds_bias
+        if steps:
+            self.launch_kernel = _address(driver.library().cuLaunchKernel)
+            self.steps, self.step_count = (StepDescription * len(steps))(*steps), len(steps)
+
+
+def _address(function: Any) -> ctypes.c_void_p:
+    return ctypes.cast(function, ctypes.c_void_p)
 
 
 launchers_by_address = weakref.WeakValueDictionary[int, "Launcher"]()
@@ -125,41 +157,22 @@ class Launcher:
         result = OPERANDS[plan.problem.pass_][2]
         self.result_index = "xwy".index(result)
         self.result_layout = tensor_layouts(plan.problem)[result]
-        self._description = self._describe()
-        self.address = ctypes.addressof(self._description)
+        self.description = self._describe()
+        self.address = ctypes.addressof(self.description)
         launchers_by_address[self.address] = self
         weakref.finalize(self, _release, plan, self._graphs).atexit = False
 
     def _describe(self) -> LaunchDescription:
         handle, problem = self.plan.handle, self.plan.problem
-        functions = (
-            *(getattr(handle.library, name) for name in _FUNCTIONS),
-            cuda.current_stream_in_c(),
-            cuda.capture_status_in_c() if self.plan.compiled else None,
-        )
-        return LaunchDescription(
-            functions=tuple(ctypes.cast(item, ctypes.c_void_p) for item in functions),
+        description = LaunchDescription(
+            functions=tuple(_address(getattr(handle.library, name)) for name in _FUNCTIONS),
+            capture_status=_address(cuda.capture_status_in_c()) if self.plan.compiled else None,
             handle=handle.pointer,
             mutex=handle.lock.address,
-            workspace_bytes=self.plan.workspace_bytes,
             transposed=problem.transposed,
-            channels_last=problem.layout == "nhwc",
-            result_index=self.result_index,
-            sizes=self.result_layout.sizes,
-            strides=self.result_layout.strides,
         )
-
-    def surround(
-        self, problem: Conv, steps: Sequence[StepDescription], workspace_bytes: int, adds_bias: bool
-    ) -> None:
-        """Have the extension run this plan as the inner problem of another problem's rewrite."""
-        description, result = self._description, OPERANDS[problem.pass_][2]
-        description.result_index = "xwy".index(result)
-        description.sizes, description.strides = tensor_layouts(problem)[result]
-        description.channels_last = problem.layout == "nhwc"
-        description.workspace_bytes, description.adds_bias = workspace_bytes, adds_bias
-        description.steps = (StepDescription * len(steps))(*steps)
-        description.step_count = len(steps)
+        description.describe(problem, self.plan.workspace_bytes)
+        return description
 
     def __call__(self, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None = None) -> None:
         """Enqueue on the current stream, whose order lets the workspace be freed at once."""
@@ -181,7 +194,7 @@ class Launcher:
                 return self._replay_or_run(addresses, stream)
         else:
             # There is nothing left to decide, so the extension may launch it from now on.
-            self._description.plan = self.plan.pointer
+            self.description.plan = self.plan.pointer
         return self._run(addresses, stream)
 
     def _run(self, addresses: Addresses, stream: int) -> None:

@@ -14,12 +14,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from seer.cuda import cudnn, engines
+from seer.cuda import cudnn, engines, nvrtc
 from seer.plans import builder, tuning
 from seer.torch import cuda, dispatch, extension, gpus, launcher, native, ownership, selector
 from seer.torch.history import History
 from seer.torch.registration import registration
 from tests.conftest import FAKES
+from tests.fakes.host_kernels import built_for_host
 
 STREAM = 0x7700
 
@@ -36,6 +37,8 @@ def _clear_library_caches():
         gpus.open_handle,
         builder._variant_pack,
         engines._cached_descriptor,
+        nvrtc.start_compiling,
+        nvrtc.load,
     ):
         cached.cache_clear()
 
@@ -55,6 +58,7 @@ def fake_library(monkeypatch):
             return real(name, *arguments, **keywords)
 
     monkeypatch.setattr(ctypes, "CDLL", Loader)
+    monkeypatch.setattr(nvrtc, "cached_cubin", built_for_host)
     gpu.ORDER.update(name="NVIDIA H100 80GB HBM3", listed=["eng0"], compute=True)
     gpu.state.queries, gpu.state.executed = 0, []
     _clear_library_caches()

@@ -21,6 +21,7 @@ from tests.torch.checks import (
     step,
 )
 from tests.torch.conftest import extension_path, fresh_process, isolated_settings  # noqa: F401
+from tests.torch.direct_kernels import *  # noqa: F403
 from tests.torch.rewritten import *  # noqa: F403
 from tests.torch.rewritten import chooser_with, plan_of, rewrites_of, rewritten
 
@@ -89,7 +90,9 @@ def test_an_fft_keeps_a_nan_in_its_sample_and_within_its_workspace(device, size,
         assert torch.cuda.max_memory_allocated() - before <= program.workspace_bytes + 8192
 
 
-@pytest.mark.parametrize("rewrite", ["space_to_depth", "fused_bias", "depthwise", "fft"])
+@pytest.mark.parametrize(
+    "rewrite", ["space_to_depth", "fused_bias", "depthwise", "depthwise=direct", "fft"]
+)
 def test_a_rewrite_follows_the_current_stream_into_a_captured_graph(rewrite):
     plain, optimized, x, picks = rewritten(rewrite, "cuda")
     assert_a_captured_step_replays(plain, optimized, x, warm_up=[optimized] * 4)

@@ -47,11 +47,12 @@ def random_problem(rng, rewrite):
 
 
 def random_programs(rewrite, count, seed=0):
-    """Return the programs of a rewrite for `count` problems."""
+    """Return the programs of a rewrite for `count` problems, but for `depthwise=direct`."""
     rng, programs = random.Random(f"{rewrite} {seed}"), []
     for _ in range(2000 * count):
         with suppress(InputError):
             found = programs_for.__wrapped__(random_problem(rng, rewrite), with_bias=True)
+            found = {name: item for name, item in found.items() if not item.is_direct}
             if own := [item for name, item in found.items() if name.startswith(rewrite)]:
                 programs += own
                 if not (count := count - 1):

@@ -1,16 +1,12 @@
 """Made-up times in which channels-last wins, and the kernels of group_norm.cu on the host."""
 
-import ctypes
-import functools
-import subprocess
-import tempfile
 from types import SimpleNamespace
 
 import pytest
 
+from seer.cuda import nvrtc
 from seer.prediction.layouts import Cost
 from seer.torch.layouts import engines, norms, trials
-from tests.conftest import ROOT
 
 
 @pytest.fixture
@@ -53,28 +49,9 @@ def clock(device, monkeypatch):
     return clock
 
 
-@functools.cache
-def _built_for_host(source, device):
-    names = norms._FORWARD + norms._BACKWARD
-    source += "".join(
-        f'\nextern "C" void run_{name}(void** given, dim3* sizes) {{ on_host::launch('
-        f"[](void** given) {{ on_host::call({name}, given); }}, given, sizes, true); }}"
-        for name in names
-    )
-    with tempfile.NamedTemporaryFile(suffix=".so") as built:
-        command = ["g++", "-shared", "-fPIC", "-fno-gnu-unique", "-w", "-o", built.name]
-        command += ["-include", ROOT / "tests/sweep/site/cupy/on_host.h", "-x", "c++", "-"]
-        subprocess.run(command, input=source, text=True, check=True)
-        library = ctypes.CDLL(built.name)
-
-    def launch(name, grid, block, stream, job):
-        given = ctypes.c_void_p(ctypes.addressof(job))
-        library[f"run_{name}"](ctypes.byref(given), (ctypes.c_uint * 6)(*grid, *block))
-
-    return {name: functools.partial(launch, name) for name in names}
-
-
 @pytest.fixture
 def norm_kernels(device, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(norms, "load_kernels", _built_for_host)
+        monkeypatch.setattr(
+            norms, "load_kernels", lambda source, _: nvrtc.load(source, 0, (9, 0), 13)
+        )

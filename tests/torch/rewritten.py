@@ -12,7 +12,7 @@ import seer.torch
 from seer import Conv
 from seer.core.problem import PASSES
 from seer.plans.pick_file import PickFile, SavedPick, default_path
-from seer.plans.rewrite_plans import RewritePlan, inner_builder
+from seer.plans.rewrite_plans import inner_builder, plan_without_engine
 from seer.rewrites import split
 from seer.rewrites.catalog import programs_for
 from seer.torch import cuda
@@ -38,6 +38,10 @@ LAYERS = {
     "depthwise": [
         {"c": 32, "k": 32, "groups": 32, "dtype": "fp16"},
         {"c": 8, "k": 8, "groups": 8, "layout": "nhwc"},
+    ],
+    "depthwise=direct": [
+        {"c": 16, "k": 32, "groups": 16, "stride": 2, "dtype": "bf16", "layout": "nhwc"},
+        {"c": 8, "k": 8, "groups": 8, "stride": 2, "transposed": True, "layout": "nhwc"},
     ],
     "fft": [
         {"c": 4, "k": 4, "r": 9, "s": 9, "pad": 4, "groups": 4, "dtype": "fp16"},
@@ -74,10 +78,11 @@ def chooser_with(**options):
 
 def plan_of(program, chooser, deterministic=False):
     """Return a program's plan on the first engine of cuDNN's list."""
-    if not program.uses_engine:
-        return RewritePlan(program)
     with cuda.on_device(0):
-        inner = inner_builder(chooser.builder(program.problem, deterministic), program)
+        builder = chooser.builder(program.problem, deterministic)
+        if not program.uses_engine:
+            return plan_without_engine(builder, program)
+        inner = inner_builder(builder, program)
         return next(buildable_plans(program, inner, inner.listed_engines))
 
 
@@ -138,7 +143,7 @@ def test_a_saved_rewrite_runs_and_gives_pytorchs_results_and_strides(device, rew
             assert "PyTorch ran" not in reasons(optimized)
 
 
-@pytest.mark.parametrize("rewrite", ["merge_groups", "fused_bias"])
+@pytest.mark.parametrize("rewrite", ["merge_groups", "fused_bias", "depthwise=direct"])
 def test_a_rewrite_follows_changes_of_the_weights(device, rewrite):
     plain, optimized, x, _ = rewritten(rewrite, device)
     for _ in range(6):
@@ -158,7 +163,7 @@ def test_threads_share_a_rewrite(device, rewrite):
     assert rewrites_of(optimized) == picks
 
 
-@pytest.mark.parametrize("rewrite", ["matmul", "merge_groups", "fft"])
+@pytest.mark.parametrize("rewrite", ["matmul", "merge_groups", "fft", "depthwise=direct"])
 def test_under_determinism_a_saved_rewrite_repeats_itself_exactly(device, rewrite):
     _, optimized, x, picks = rewritten(rewrite, device, deterministic=True)
     torch.backends.cudnn.deterministic = True

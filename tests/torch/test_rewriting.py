@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import seer.torch
+from seer.cuda import nvrtc
 from seer.measurement.tables.io import read_table
 from seer.plans.builder import EngineRefusedError
 from seer.plans.pick_file import PickFile
@@ -21,8 +22,16 @@ from seer.torch.rewriting import steps, survey, tuning
 from tests.conftest import ROOT
 from tests.torch.behaviour import kernels  # noqa: F401
 from tests.torch.checks import assert_close, plain_and_optimized, reasons, seer_engines, step
+from tests.torch.direct_kernels import *  # noqa: F403
 from tests.torch.rewritten import *  # noqa: F403
-from tests.torch.rewritten import LAYERS, chooser_with, problem_of, rewrites_of, rewritten
+from tests.torch.rewritten import (
+    LAYERS,
+    chooser_with,
+    layer_and_input,
+    problem_of,
+    rewrites_of,
+    rewritten,
+)
 from tests.torch.test_registration import python_calls
 
 pytestmark = pytest.mark.usefixtures("fake")
@@ -217,13 +226,43 @@ def test_a_saved_rewrite_that_no_longer_exists_is_chosen_anew(fake, timed):
 
 
 @pytest.mark.parametrize("kernels", ["extension"])
-@pytest.mark.parametrize("rewrite", ["as_2d", "fused_bias"])
+@pytest.mark.parametrize("rewrite", ["as_2d", "fused_bias", "depthwise=direct"])
 def test_the_extension_runs_a_rewrite_without_python(fake, rewrite):
     _, optimized, x, picks = rewritten(rewrite, "cpu")
     for _ in range(5):
         step(optimized, x)
     fake.state.executed = []
     assert python_calls(step, optimized, x) == [] and len(fake.state.executed) >= len(picks)
+
+
+def infer_depthwise():
+    problem = problem_of(LAYERS["depthwise=direct"][0])
+    layer, x = layer_and_input(problem, "cpu")
+    plain, optimized = plain_and_optimized(layer)
+    with torch.no_grad():
+        for _ in range(4):
+            assert_close([optimized(x)], [plain(x)])
+    return optimized
+
+
+@in_one_way
+@pytest.mark.parametrize("kernel_us", [5, 5000])
+def test_the_depthwise_kernels_are_timed_and_taken_if_they_win(fake, timed, kernel_us):
+    fake.us["others"], fake.order["kernel_us"] = 1000, kernel_us
+    assert ("depthwise=direct" in rewrites_of(infer_depthwise()).values()) == (kernel_us == 5)
+    assert "depthwise=direct" in timed[0]
+
+
+@in_one_way
+def test_without_nvrtc_a_saved_depthwise_kernel_gives_way(fake, timed, monkeypatch):
+    def missing(*_):
+        raise seer.SeerError("NVRTC could not be loaded")
+
+    fake.us["others"], fake.order["kernel_us"] = 1000, 5
+    assert rewrites_of(infer_depthwise()) == {"fwd": "depthwise=direct"}
+    monkeypatch.setattr(nvrtc, "cached_cubin", missing)
+    nvrtc.start_compiling.cache_clear(), nvrtc.load.cache_clear()
+    assert "depthwise=direct" not in rewrites_of(infer_depthwise()).values()
 
 
 @in_one_way

@@ -2,41 +2,11 @@
 //
 // The tensor is `samples x rows x channels`. A block takes a chunk of one sample's rows, and each of
 // its threads WIDTH neighbouring channels of every blockDim.y-th row. No kernel uses atomics.
-// norms.py defines WIDTH, and the types INPUT, OUTPUT and PARAMETER. It needs no header.
+// norms.py defines WIDTH, and the types INPUT, OUTPUT and PARAMETER.
+
+#include "numbers.cuh"
 
 constexpr int THREADS = 256;
-
-struct Half { unsigned short bits; };
-struct BFloat16 { unsigned short bits; };
-union Bits { float number; unsigned bits; };
-
-__device__ inline float widen(float x) { return x; }
-__device__ inline void narrow(float x, float& y) { y = x; }
-
-__device__ inline float widen(BFloat16 x) {
-  Bits wide;
-  wide.bits = unsigned(x.bits) << 16;
-  return wide.number;
-}
-
-__device__ inline void narrow(float x, BFloat16& y) {
-  const unsigned bits = Bits{x}.bits;
-  y.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-#ifdef __CUDA_ARCH__
-__device__ inline float widen(Half x) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-  return wide;
-}
-__device__ inline void narrow(float x, Half& y) {
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
-}
-#else  // The tests run these kernels on the host.
-inline float widen(Half x) { return __builtin_bit_cast(_Float16, x); }
-inline void narrow(float x, Half& y) { y = __builtin_bit_cast(Half, _Float16(x)); }
-#endif
 
 template <class T>
 struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Vector { T items[WIDTH]; };

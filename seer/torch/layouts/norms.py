@@ -4,7 +4,6 @@ PyTorch's own make their input contiguous, which would cost two conversions for 
 """
 
 import ctypes
-import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from torch.nn import functional
 from seer.core.errors import SeerError
 from seer.core.torch_private import has_storage
 from seer.cuda import nvrtc
+from seer.cuda.driver import Kernel, Module
 from seer.torch import cuda
 from seer.torch.layouts.conversions import restrided
 from seer.torch.layouts.graph import Operation, TensorSpec, Value
@@ -41,14 +41,12 @@ class _Job(ctypes.Structure):
     ]
 
 
-@functools.cache
-def load_kernels(source: str, device: torch.device) -> dict[str, nvrtc.Launch]:
+def load_kernels(source: str, device: torch.device) -> Module:
     if device.type != "cuda" or not torch.version.cuda:
         raise SeerError("seer's group norm needs an NVIDIA GPU")
     major = int(torch.version.cuda.partition(".")[0])
-    cubin = nvrtc.compile_cubin(source, torch.cuda.get_device_capability(device), major)
     with cuda.on_device(device.index):
-        return nvrtc.load_kernels(cubin, _FORWARD + _BACKWARD)
+        return nvrtc.load(source, device.index, torch.cuda.get_device_capability(device), major)
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -66,8 +64,7 @@ class GroupNorm:
         samples, channels, rows = *x.sizes[:2], math.prod(x.sizes[2:])
         width = math.gcd(channels, _ALIGNMENT // x.dtype.itemsize)
         types = {"INPUT": x.dtype, "OUTPUT": y, "PARAMETER": parameters}
-        definitions = {"WIDTH": width, **{name: _TYPES[dtype] for name, dtype in types.items()}}
-        self._prelude = "".join(f"#define {name} {item}\n" for name, item in definitions.items())
+        self._macros = [("WIDTH", width), *((name, _TYPES[dtype]) for name, dtype in types.items())]
         slices = math.ceil(channels // width / _THREADS)
         block_columns = math.ceil(channels // width / slices)
         block_rows = _THREADS // block_columns
@@ -79,15 +76,17 @@ class GroupNorm:
         self._launches = over_rows, ((groups, 1, samples), (1, group_threads, 1)), over_rows
         self._constants = rows, chunk_rows, channels, groups, chunks, epsilon
         self._partials = samples, chunks, 2, channels
-        self._kernels: dict[str, nvrtc.Launch] = {}
+        self._kernels: dict[str, Kernel] = {}
 
     @property
     def source(self) -> str:
-        return self._prelude + Path(__file__).with_name("group_norm.cu").read_text()
+        return nvrtc.read_source(Path(__file__).with_name("group_norm.cu"), self._macros)
 
     def load(self) -> None:
         """Compile the kernels, once for each set of types. Raise SeerError if that fails."""
-        self._kernels = load_kernels(self.source, self._x.device)
+        module = load_kernels(self.source, self._x.device)
+        with cuda.on_device(self._x.device.index):
+            self._kernels = {name: module.kernel(name) for name in _FORWARD + _BACKWARD}
 
     def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         tensors = x, weight, bias
@@ -105,7 +104,7 @@ class GroupNorm:
         with cuda.on_device(index):
             stream = cuda.current_stream(index)
             for name, (grid, block) in zip(names, self._launches, strict=False):
-                self._kernels[name](grid, block, stream, job)
+                self._kernels[name].launch(grid, block, stream, job)
 
     def forward(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None

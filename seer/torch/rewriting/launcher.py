@@ -1,5 +1,6 @@
 """Launch a rewrite as `Launcher` does an engine, and describe its steps to the extension."""
 
+import ctypes
 import math
 from itertools import accumulate
 
@@ -10,16 +11,19 @@ from seer.core.errors import SeerError
 from seer.core.problem import element_bytes
 from seer.cuda.tensors import OPERANDS
 from seer.plans.builder import Plan
+from seer.plans.direct_plans import DirectPlan
 from seer.plans.rewrite_plans import RewritePlan
-from seer.rewrites.programs import CUDNN_WITH_BIAS, Convolve, Copy, Program, Step, Zero
+from seer.rewrites.programs import Convolve, Copy, Program, Step, Zero
+from seer.torch import cuda
 from seer.torch.calls import tensor_layouts
-from seer.torch.launcher import MAX_OOM_ERRORS, Launcher, StepDescription
+from seer.torch.launcher import MAX_OOM_ERRORS, LaunchDescription, Launcher, StepDescription
 from seer.torch.rewriting import steps
 
 IN_PYTHON = -1
 """The address of a launcher that the extension cannot run."""
 
 _KINDS = (Zero, Copy, Convolve)
+_KERNEL = len(_KINDS)
 _WORKSPACE, _ALIGNMENT = 3, 512
 """The extension keeps the temporaries in the engine's workspace, which is its fourth buffer."""
 
@@ -51,12 +55,22 @@ def _describe(program: Program, engine_bytes: int) -> tuple[list[StepDescription
     return list(map(described, program.steps)), workspace_bytes
 
 
+def _describe_kernels(program: Program, plan: DirectPlan) -> list[StepDescription]:
+    (call,), schedule = program.steps, plan.schedule
+    assert isinstance(call, Convolve)
+    shared = {"kind": _KERNEL, "buffers": tuple(view.buffer for view in call)}
+    return [
+        StepDescription(**shared, kernel=function, grid=grid, block=block, numbers=schedule.numbers)
+        for (function,), (_, grid, block) in zip(plan.kernels, schedule.launches, strict=True)
+    ]
+
+
 class RewriteLauncher:
     """A rewrite as a function of tensors. It disables itself if memory keeps running out."""
 
     def __init__(self, plan: RewritePlan, device: int, replay: bool, gain_us: float) -> None:
         self.plan = plan
-        self.adds_bias = plan.program.method == CUDNN_WITH_BIAS
+        self.adds_bias, self._device = plan.program.adds_bias, device
         result = OPERANDS[plan.problem.pass_][2]
         self.result_index = "xwy".index(result)
         self.result_layout = tensor_layouts(plan.problem)[result]
@@ -66,9 +80,14 @@ class RewriteLauncher:
         self._engine, self.address = None, IN_PYTHON
         if plan.inner:
             self._engine = Launcher(plan.inner, device, replay, gain_us)
-            description = _describe(plan.program, plan.inner.workspace_bytes)
-            self._engine.surround(plan.problem, *description, self.adds_bias)
+            described, size = _describe(plan.program, plan.inner.workspace_bytes)
+            self._engine.description.describe(plan.problem, size, described, self.adds_bias)
             self.address = self._engine.address
+        elif plan.direct:
+            described = _describe_kernels(plan.program, plan.direct)
+            self._description = description = LaunchDescription()
+            description.describe(plan.problem, plan.workspace_bytes, described, self.adds_bias)
+            self.address = ctypes.addressof(description)
 
     @property
     def replays(self) -> int:
@@ -78,13 +97,26 @@ class RewriteLauncher:
         if self._oom_errors >= MAX_OOM_ERRORS:
             raise SeerError(f"{self.plan.candidate} keeps finding no memory for its workspace")
         try:
-            if self._engine and self.adds_bias:
+            if self.plan.direct:
+                self._run_kernels(self.plan.direct, x, w, y, bias)
+            elif self._engine and self.adds_bias:
                 self._engine(x, w, y, bias)
             else:
                 steps.run(self.plan.program, (x, w, y), self._engine, self.allocate)
         except torch.OutOfMemoryError:
             self._oom_errors += 1
             raise
+
+    def _run_kernels(
+        self, plan: DirectPlan, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None
+    ) -> None:
+        size = plan.schedule.workspace_bytes
+        workspace = self.allocate(size // 4, torch.float32) if size else None
+        tensors = (y, w, x) if self.plan.problem.transposed else (x, w, y)
+        x_at, w_at, y_at, workspace_at, bias_at = (
+            0 if item is None else item.data_ptr() for item in (*tensors, workspace, bias)
+        )
+        plan.run(x_at, w_at, y_at, workspace_at, cuda.current_stream(self._device), bias_at)
 
 
 AnyLauncher = Launcher | RewriteLauncher

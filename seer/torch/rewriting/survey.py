@@ -18,7 +18,6 @@ from seer.plans.rewrite_plans import RewritePlan
 from seer.plans.tuning import Tuner
 from seer.prediction import rewrites
 from seer.prediction.ranking import Constraints
-from seer.rewrites.programs import CUDNN_WITH_BIAS
 from seer.torch import autotuner, cuda
 from seer.torch.ahead_of_time import cudnn_flags_for
 from seer.torch.options import OptimizeOptions
@@ -53,7 +52,7 @@ class RewriteTiming(NamedTuple):
 def _timings(
     chooser: EngineChooser, builder: PlanBuilder, with_bias: bool
 ) -> Iterator[RewriteTiming]:
-    """Yield a row for each program, on its fastest engine. With a bias, only the fused one runs."""
+    """Yield a row for each program, on its fastest engine. With a bias, only fused ones run."""
     problem, gpu, device = builder.problem, chooser.gpu, chooser.device
     if not gpu.model:
         raise SeerError(f"rewrites need a model to propose their engines: {gpu.why_no_model}")
@@ -71,7 +70,7 @@ def _timings(
     (found,) = rewrites.estimate_rewrites(gpu.model, [rival._replace(time_us=math.inf)], limits)
     for rewrite in found:
         program, predicted_us = rewrite.program, round(rewrite.estimate.time_us, 1)
-        if with_bias and program.method != CUDNN_WITH_BIAS:
+        if with_bias and not program.adds_bias:
             continue
         row = RewriteTiming(
             *(with_bias, program.name, Status.SKIPPED, "it is predicted to be far slower"),

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from seer.core.problem import Conv, tensor_bytes
-from seer.plans.builder import Plan, PlanBuilder, PlanConstraints
-from seer.plans.rewrite_plans import RewritePlan, fused_engines, inner_builder
+from seer.cuda import nvrtc
+from seer.plans.builder import EngineRefusedError, Plan, PlanBuilder, PlanConstraints
+from seer.plans.direct_plans import source_of
+from seer.plans.rewrite_plans import RewritePlan, fused_engines, inner_builder, plan_without_engine
 from seer.plans.tuning import CallTime, Tuner
 from seer.prediction import registry, rewrites
 from seer.prediction.model import Model
 from seer.prediction.ranking import Constraints
 from seer.prediction.rewrites import Incumbent, RewriteEstimate
 from seer.prediction.roofline import Roofline
+from seer.rewrites import direct
 from seer.rewrites.programs import CUDNN_WITH_BIAS, Program
 from seer.torch import autotuner, native, shortlist
 from seer.torch.autotuner import TorchTestbed, TuningResult
@@ -67,10 +70,17 @@ def incumbent(
 def worth_timing(
     gpu: GpuContext, incumbents: Sequence[Incumbent], limits: PlanConstraints
 ) -> list[list[RewriteEstimate]]:
-    """Return the short list of rewrites of each problem."""
+    """Return the short list of rewrites of each problem, and start to compile their kernels."""
     assert gpu.model
     query = Constraints("engine", None, limits.workspace, limits.deterministic)
-    return [found[:_PROGRAMS] for found in rewrites.estimate_rewrites(gpu.model, incumbents, query)]
+    lists = [
+        found[:_PROGRAMS] for found in rewrites.estimate_rewrites(gpu.model, incumbents, query)
+    ]
+    for program, *_ in chain.from_iterable(lists):
+        if program.is_direct:
+            source = source_of(direct.schedule(program.inner))
+            nvrtc.start_compiling(source, gpu.handle.gpu.capability, gpu.handle.library.cuda_major)
+    return lists
 
 
 def buildable_plans(
@@ -86,7 +96,10 @@ def plans_to_time(
     """Return a program's plans on the engines that are worth timing."""
     program = rewrite.program
     if not program.uses_engine:
-        return [RewritePlan(program)]
+        try:
+            return [plan_without_engine(builder, program)]
+        except EngineRefusedError:
+            return []
     inner = inner_builder(builder, program)
     if program.method == CUDNN_WITH_BIAS:
         assert gpu.model

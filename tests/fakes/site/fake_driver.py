@@ -1,12 +1,14 @@
-"""A fake libcuda: the GPUs, graphs of the fake cuDNN's calls, events, and memory on the host.
+"""A fake libcuda: the GPUs, graphs of the fake cuDNN's calls, events, and memory and kernels.
 
 The option `free_bytes` limits what all allocations may take together.
 """
 
 import ctypes
 import itertools
+import math
 import mmap
 import os
+import tempfile
 import threading
 from ctypes import c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 
@@ -206,8 +208,44 @@ def cuEventDestroy_v2(event):
     return 0
 
 
+INVALID_IMAGE = 200
+modules, kernels = [], {}
+
+
+def cuModuleLoadData(module, image):
+    """Load what tests/fakes/host_kernels.py has built."""
+    if ctypes.string_at(image, 4) != b"host":
+        return INVALID_IMAGE
+    with tempfile.NamedTemporaryFile(suffix=".so", buffering=0) as file:
+        file.write(ctypes.string_at(image + 8, int.from_bytes(ctypes.string_at(image + 4, 4))))
+        modules.append(ctypes.cdll.LoadLibrary(file.name))
+    put(module, c_void_p, len(modules))
+    return 0
+
+
+def cuModuleGetFunction(function, module, name):
+    name = ctypes.string_at(name).decode()
+    kernels[len(kernels) + 1] = name, modules[module - 1][f"run_{name}"]
+    put(function, c_void_p, len(kernels))
+    return 0
+
+
+def cuLaunchKernel(function, *rest):
+    *sizes, _, stream, arguments, _ = rest
+    if not all(sizes) or max(sizes[1:3]) > 65535 or math.prod(sizes[3:]) > 1024 or sizes[5] > 64:
+        return INVALID_VALUE
+    name, run = kernels[function]
+    run(c_void_p(arguments), (c_uint * 6)(*sizes))
+    state.executed.append((name, stream))
+    state.now += 1000 * ORDER.get("kernel_us", 10_000)
+    return 0
+
+
 LIBRARY = c_library(
     [
+        (cuModuleLoadData, c_int, [c_void_p, c_void_p]),
+        (cuModuleGetFunction, c_int, [c_void_p, c_void_p, c_void_p]),
+        (cuLaunchKernel, c_int, [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]),
         (cuCtxGetCurrent, c_int, [c_void_p]),
         (cuCtxSetCurrent, c_int, [c_void_p]),
         (cuDevicePrimaryCtxRetain, c_int, [c_void_p, c_int]),
