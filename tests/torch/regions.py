@@ -167,6 +167,9 @@ REPLAYED = {
     "snake": snake,
     "layer norm": over_last_axis,
     "excitation": lambda self, x: x * x.mean(tuple(range(2, x.dim())), keepdim=True).sigmoid(),
+    "mean": lambda self, x: x - x.mean((-1, 2)[: x.dim() - 2]).view(2, 8, *[1] * (x.dim() - 2)),
+    "mean of channels": lambda self, x: x - x.mean(1, keepdim=True),
+    "mean of moved axes": lambda self, x: x * x.transpose(1, 2).mean([2, -1][4 - x.dim() :]).sum(),
     "pad and crop": lambda self, x: functional.pad(x, (2, 0))[..., :-2] * self.scale,
     "reflect": lambda self, x: functional.pad(x, (1, 2, *[0, 0] * (x.dim() - 3)), "reflect"),
     "chunks": lambda self, x: torch.cat(x.chunk(2, 1)[::-1], dim=1),
@@ -198,6 +201,11 @@ LAYERS = {
         2,
     ),
     "3d": (lambda: nn.Conv3d(8, 8, (1, 3, 3), (2, 1, 1)), 3),
+    "3d batch norm": (lambda: Pair(3), 3),
+    "3d one position": (
+        lambda: nn.Sequential(nn.AdaptiveAvgPool3d(1), nn.ConvTranspose3d(8, 8, 4)),
+        3,
+    ),
 }
 
 

@@ -67,7 +67,7 @@ def test_the_plan_counts_conversions_and_what_lies_between(clock, times, convolu
     assert bool(row.reason) == (not convolutions)
 
 
-@pytest.mark.parametrize(("host_us", "is_taken"), [((100, 300), True), ((5000, 7000), False)])
+@pytest.mark.parametrize(("host_us", "is_taken"), [((100, 300), True), ((5000, 11_000), False)])
 def test_host_time_is_added_only_while_the_device_hides_it(clock, host_us, is_taken):  # noqa: F811
     clock.host_us = {"conv2d": host_us, "": (1, 1)}
     assert bool(moved(chosen())) == is_taken
@@ -339,7 +339,7 @@ def test_compiled_picks_start_together_and_run_in_the_trials(fake, clock, monkey
 
 
 @pytest.mark.parametrize(
-    ("default_us", "is_timed"), [((9000, 4000), True), ((9000, 200), False), ((4000, 9000), True)]
+    ("default_us", "is_timed"), [((9000, 4000), True), ((9000, 90), False), ((4000, 9000), True)]
 )
 def test_a_layout_does_not_lose_by_an_engine_that_timing_replaces(
     fake,

@@ -7,17 +7,19 @@ That default can be many times slower, and may itself take half a second to comp
 from collections.abc import Iterable, Sequence
 
 from seer.prediction.gains import MIN_GAIN_US
+from seer.prediction.rewrites import Incumbent
 from seer.torch import dispatch
 from seer.torch.calls import ConvCall, ConvParameters, cudnn_flags, looks_channels_last
 from seer.torch.layouts.forms import convolution_parameters
 from seer.torch.layouts.graph import Operation, leaves
 from seer.torch.passes import ExecutionRoute, PassChoice
+from seer.torch.rewriting import tuning as rewrite_tuning
 from seer.torch.selector import EngineSelector
 from seer.torch.shortlist import rank_engines
 
 PROMISING_SHARE = 0.5
 """Engines are timed for a trial only if they are predicted to take less than this of its time."""
-_PROMISING_US = 10 * MIN_GAIN_US
+_PROMISING_US = 4 * MIN_GAIN_US
 
 
 def calls_of(operation: Operation, device: int, is_last: bool) -> list[ConvCall]:
@@ -83,21 +85,37 @@ def _awaits_engine(choice: PassChoice) -> bool:
 
 
 def _best_us(selector: EngineSelector, device: int, choice: PassChoice) -> float:
-    if not (_awaits_engine(choice) and choice.problem and (model := selector.gpu(device).model)):
+    """Return the least time that a pass is predicted to take, once all is timed."""
+    gpu, problem = selector.gpu(device), choice.problem
+    if not (choice.is_provisional and problem and gpu.model):
         return choice.time_us or 0.0
-    builder, replay = selector.builder(device, choice.problem, False), selector.options.replay
-    (ranking,) = rank_engines(model, [builder.cudnn_problem], builder.constraints, replay)
-    return min((item.time_us for item in ranking.estimates), default=0.0)
+    scale = rewrite_tuning._slowdown(problem, gpu.model, gpu.handle.gpu.name)
+    time_us, rewrites = (choice.time_us or 0.0) / scale, choice.rewrites
+    if _awaits_engine(choice):
+        builder, options = selector.builder(device, problem, False), selector.options
+        limits = builder.constraints
+        (ranking,) = rank_engines(gpu.model, [builder.cudnn_problem], limits, options.replay)
+        time_us = min((item.time_us for item in ranking.estimates), default=0.0)
+        if options.rewrites:
+            (rewrites,) = rewrite_tuning.worth_timing(gpu, [Incumbent(problem, time_us)], limits)
+    return scale * min([time_us, *(item.estimate.time_us for item in rewrites)])
 
 
 def time_if_promising(selector: EngineSelector, calls: Sequence[ConvCall], time_us: float) -> bool:
     """Choose a convolution's engines now if they may be far under a time. Return whether it did.
 
-    Only a model of this GPU can tell. Without one, both layouts run on PyTorch's engines alike.
+    Only a model can tell. Without one, both layouts run on PyTorch's engines alike.
     """
     choices = _choices(selector, calls) if time_us > _PROMISING_US else {}
-    waiting = {name: item for name, item in choices.items() if _awaits_engine(item)}
-    if not waiting or not selector.gpu(device := calls[0].device).is_exact:
+    if not choices or not selector.gpu(device := calls[0].device).model:
+        return False
+    waiting = {
+        name: item
+        for name, item in choices.items()
+        if _awaits_engine(item)
+        or _best_us(selector, device, item) < PROMISING_SHARE * (item.time_us or 0)
+    }
+    if not waiting:
         return False
     best_us = sum(_best_us(selector, device, item) for item in choices.values())
     if best_us >= min(PROMISING_SHARE * time_us, time_us - _PROMISING_US):

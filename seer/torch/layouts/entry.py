@@ -88,9 +88,10 @@ class Entry:
                     continue
                 if region.graph:
                     self._decide(module, region)
-                    if region.program:
-                        with dispatch.counting_sizes_as(has_recurred=True):
+                    with dispatch.counting_sizes_as(has_recurred=True):
+                        if region.program:
                             return region.program(arguments.tensors, state, arguments.lists)
+                        return getattr(module, CALL)(*args, **kwargs)
                 if region.program:
                     return region.program(arguments.tensors, state, arguments.lists)
                 break

@@ -156,8 +156,11 @@ def _is_rebuilt(item: Any) -> bool:
     return type(item) not in (tuple, slice) or any(map(_is_rebuilt, items))
 
 
-def _is_reduction(operation: Operation) -> bool:
-    return operation.name in operators.REDUCTIONS or operation.name.startswith("adaptive_avg")
+def _is_reduction(operation: Operation, form: Form) -> bool:
+    """Return whether a form is PyTorch's own reduction, whose gradient is contiguous."""
+    name = operation.name
+    is_reduction = name in operators.REDUCTIONS or name.startswith("adaptive_avg")
+    return is_reduction and form.function is operation.function
 
 
 def write_program(graph: Graph, forms: dict[Operation, Form]) -> Program:
@@ -166,7 +169,7 @@ def write_program(graph: Graph, forms: dict[Operation, Form]) -> Program:
     reads = Counter(value for operation in graph.operations for value in data_operands(operation))
     for operation in graph.operations:
         form = forms.get(operation)
-        if form and _is_reduction(operation) and reads[operation.args[0]] == 1:
+        if form and _is_reduction(operation, form) and reads[operation.args[0]] == 1:
             writer.hold_gradient(operation.args[0])
         if operation.results:
             writer.operation(operation, form)

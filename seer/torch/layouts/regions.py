@@ -13,6 +13,7 @@ from seer.torch.layouts.graph import Graph, Operation, Value, packed_strides
 from seer.torch.layouts.guard import Guard
 from seer.torch.layouts.planning import Plan, Prices, convolutions_of, make_plan, possible_forms
 from seer.torch.layouts.program import Program, write_program
+from seer.torch.layouts.substitutes import substituted
 from seer.torch.selector import EngineSelector
 
 
@@ -61,7 +62,8 @@ class Region:
     def _plan(self, graph: Graph, selector: EngineSelector) -> str:
         if not all(_may_be_viewed(value, graph) for value in graph.exposed_inputs):
             return "the gradient of an input could get other strides than PyTorch gives it"
-        self.row, self.plan = decided(self.row, graph, possible_forms(graph), selector, Prices)
+        forms = {key: substituted(key, form) for key, form in possible_forms(graph).items()}
+        self.row, self.plan = decided(self.row, graph, forms, selector, Prices)
         if self.plan and not self.row.reason:
             self.program = write_program(graph, self.plan.forms)
             for item in convolutions_of(list(self.plan.forms)):
