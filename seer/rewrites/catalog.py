@@ -9,6 +9,7 @@ from seer.rewrites import (
     as_2d,
     depthwise,
     fft,
+    fold_width,
     fused_bias,
     matmul,
     merge_groups,
@@ -23,7 +24,7 @@ REWRITES = {
     module.REWRITE.name: module.REWRITE
     for module in (
         *(matmul, pad_channels, merge_groups, space_to_depth, shuffle),
-        *(as_2d, depthwise, fft, split, fused_bias),
+        *(as_2d, fold_width, depthwise, fft, split, fused_bias),
     )
 }
 

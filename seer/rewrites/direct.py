@@ -21,6 +21,7 @@ _LINE_BYTES = 128
 _SHARED_BYTES = 40 << 10
 _MAX_VALUES = 150
 """A thread that holds more numbers than this leaves too few warps on an SM, or spills."""
+_MIN_THREADS = 1 << 15
 _REDUCING_THREADS = 256
 
 
@@ -87,7 +88,7 @@ def applies(conv: Conv) -> bool:
     )
 
 
-def _values(conv: Conv, settings: Settings) -> float:
+def values_held(conv: Conv, settings: Settings) -> float:
     """Return about how many sums and operands a thread holds at once."""
     _, height, width = _axes(conv)
     tile, multiplier = settings.tile_height * settings.tile_width, conv.k // conv.c
@@ -100,22 +101,27 @@ def _values(conv: Conv, settings: Settings) -> float:
 
 
 def default_settings(conv: Conv) -> Settings:
-    """Return the first settings of a pass's list whose values fit into a thread's registers."""
+    """Return the first settings of a list that fit into the registers and give enough threads."""
     _, height, width = _axes(conv)
-    rows = 2 if height.taps > height.stride else 1
-    if conv.pass_ == "wgrad":
+    rows, is_wgrad = 2 if height.taps > height.stride else 1, conv.pass_ == "wgrad"
+    if is_wgrad:
         tiles = [(8, 1, 4, True), (4, rows, 4, True), (4, 1, 4, True), (2, 1, 8, True)]
-        tiles += [(4, 1, 8, False), (4, 1, 4, False), (2, 1, 8, False), (1, 1, 4, False)]
+        tiles += [(4, 1, 8, False), (4, 1, 4, False), (2, 1, 4, False), (1, 1, 4, False)]
         options = [Settings(*tile, threads=128 if tile[3] else 256, blocks=768) for tile in tiles]
     else:
-        is_small = height.taps * width.taps <= 9
-        tiles = [(8, rows, 4, True)] * (width.taps <= 3 * width.stride and is_small)
-        tiles += [(4, rows, 8, False)] * (width.stride == 1 or conv.pass_ == "dgrad")
+        is_small, has_short_rows = max(height.taps, width.taps) <= 3, conv.pass_ == "dgrad"
+        has_short_rows |= width.stride == 1
+        tiles = [(8, rows if has_short_rows else 1, 4, True)] * is_small
+        tiles += [(4, rows, 8, False)] * has_short_rows
         tiles += [(4, rows, 4, False), (2, rows, 8, False), (2, 1, 4, False)]
         options = [Settings(*tile, threads=128, blocks=4096) for tile in tiles]
-    widest = VECTOR_BYTES // element_bytes(conv)
-    options = [item._replace(channels=min(item.channels, widest)) for item in options]
-    return next((item for item in options if _values(conv, item) <= _MAX_VALUES), options[-1])
+    results = element_counts(conv)[0 if conv.pass_ == "dgrad" else 2]
+    for option in options:
+        option = option._replace(channels=min(option.channels, VECTOR_BYTES // element_bytes(conv)))
+        has_enough_threads = is_wgrad or results >= _MIN_THREADS * math.prod(option[:3])
+        if has_enough_threads and values_held(conv, option) <= _MAX_VALUES:
+            break
+    return option
 
 
 def _tiles(size: int, tile: int, dilation: int) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from seer import Conv
 from seer.core.candidates import ALGORITHMS
 from seer.core.resources import project_file
 from seer.cuda import (
@@ -25,6 +26,9 @@ from seer.cuda import (
     loader,
     nvml,
 )
+from seer.cuda.nvrtc import compile_cubin
+from seer.plans.direct_plans import source_of
+from seer.rewrites.direct import schedule
 
 pytestmark = pytest.mark.gpu
 
@@ -167,7 +171,8 @@ def test_cupti_has_the_functions_that_are_called_directly():
 
 
 @pytest.mark.parametrize(
-    "source", sorted(path.name for path in project_file("kernels").glob("*.cu"))
+    "source",
+    sorted({path.name for path in project_file("kernels").glob("*.cu")} - {"depthwise.cu"}),
 )
 def test_the_kernels_compile_for_every_gpu_that_nvrtc_knows(source):
     ctypes.CDLL(library_of("libnvrtc-builtins.so.*"))
@@ -183,6 +188,15 @@ def test_the_kernels_compile_for_every_gpu_that_nvrtc_knows(source):
         nvrtc.nvrtcCreateProgram(ctypes.byref(program), code, b"a.cu", 0, None, None)
         options = (ctypes.c_char_p * 2)(b"-arch=sm_%d" % capability, define)
         assert nvrtc.nvrtcCompileProgram(program, 2, options) == 0, capability
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+@pytest.mark.parametrize("pass_", ["fwd", "dgrad", "wgrad"])
+def test_the_depthwise_kernels_compile(capability, pass_):
+    major = int(str(library_of("libnvrtc.so.1?")).rpartition(".")[2])
+    sizes = {"n": 1, "c": 8, "k": 8, "groups": 8, "h": 9, "w": 9, "r": 3, "s": 3, "stride": 2}
+    source = source_of(schedule(Conv(**sizes, dtype="fp16", layout="nhwc", pass_=pass_)))
+    assert compile_cubin(source, capability, major).startswith(b"\x7fELF")
 
 
 def test_nvmls_names_and_reasons():

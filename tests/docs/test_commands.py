@@ -127,7 +127,9 @@ WAYS = {
     r"seer paper evaluate": runs_briefly(
         "--splits 2", {"seer.training.paper.boosted._MAX_ROUNDS": 3}
     ),
-    r"python benchmarks/(agreement|first_picks|measuring|networks|rewrites)\.py": needs("a GPU"),
+    r"python benchmarks/(agreement|depthwise|first_picks|measuring|networks|rewrites)\.py": needs(
+        "a GPU"
+    ),
     r"python benchmarks/monitoring\.py": needs("a GPU and torchvision", names_files),
     r"python benchmarks/workloads\.py": needs("a GPU and the networks' libraries", names_files),
     r"python benchmarks/layouts\.py": needs("a GPU and the networks' libraries", names_files),

@@ -32,6 +32,8 @@ def random_problem(rng, rewrite):
         filter_size = per_axis(*[(64, 77), (8, 9), (4, 5)][ndim - 1])
     if rewrite == "split":
         size[rng.randrange(ndim)] = rng.randrange(50, 400)
+    if rewrite == "fold_width":
+        groups, size[-1], stride = 1, rng.choice([8, 16, 24]), [*stride[:-1], 1]
     transposed = rng.random() < 0.3
     return from_sizes(
         size,

@@ -9,6 +9,7 @@ from seer.cuda.tensors import OPERANDS, conv_tensor_layouts
 from seer.rewrites import fft, split
 from seer.rewrites.catalog import REWRITES, programs_for
 from seer.rewrites.programs import FFT, Convolve, Copy
+from seer.rewrites.sizes import extents
 from seer.torch import cuda
 from seer.torch.rewriting import steps
 from tests.rewrites.cases import SMALL_LIMIT, exact_result, random_programs, whole_tensors
@@ -64,7 +65,7 @@ def test_the_result_is_the_exact_one_rounded_once(rewrite):
         else:
             assert torch.equal(result, expected.to(result.dtype)), (program.name, problem)
     passes = {as_cudnn_runs_it(program.problem).pass_ for program in programs}
-    only = {"shuffle": {"dgrad"}, "fused_bias": {"fwd"}}
+    only = {"shuffle": {"dgrad"}, "fused_bias": {"fwd"}, "fold_width": {"fwd", "dgrad"}}
     assert passes == only.get(rewrite, {"fwd", "dgrad", "wgrad"})
 
 
@@ -78,6 +79,10 @@ def allowed_spread(program, reached):
     if rewrite == "fft":
         groups = reached.flatten(1).unflatten(1, (conv.groups, -1))
         return groups.any(2, keepdim=True).expand_as(groups)
+    if rewrite == "fold_width":
+        gaps = (conv.dilation[-1] > 1) * (extents(conv)[-1] - 1)
+        for _ in range(2 * int(program.name.partition("=")[2]) - 2 + gaps):
+            reached = reached | reached.roll(1, -1) | reached.roll(-1, -1)
     if rewrite in ("space_to_depth", "shuffle"):
         for axis, stride in enumerate(conv.stride, 2):
             for _ in range((stride > 1) * (1 if conv.pass_ == "fwd" else stride - 1)):

@@ -217,3 +217,23 @@ def test_the_examples_compute_what_their_references_do(name, tmp_path, on_fake_g
     assert set(rows["status"]) == {"ok"}, done.stderr
     assert set(rows["variant"]) == set(example["variants"])
     assert rows["output_error"].max() < 1e-5
+
+
+@needs_compiler
+def test_the_depthwise_sweep_runs_the_packages_kernels_beside_cudnn(tmp_path, on_fake_gpu):
+    folder = shutil.copytree(ROOT / "kernels", tmp_path / "kernels")
+    with (folder / "depthwise.py").open("a") as file:
+        file.write(
+            f"import sys\nsys.path.append({str(ROOT)!r})\n"
+            "import seer.cuda.nvrtc, tests.fakes.host_kernels as host\n"
+            "seer.cuda.nvrtc.cached_cubin = host.built_for_host\n"
+        )
+    example = yaml.safe_load((folder / "depthwise.yaml").read_text())
+    example["sizes"] = example["sizes"][2] | {"n": 2, "c": 8, "size": 5, "r": 3}
+    settings = example["variants"]["direct"]["settings"]
+    settings |= {name: values[0] for name, values in settings.items()}
+    (folder / "small.json").write_text(json.dumps(example))
+    arguments = ("--out", tmp_path / "out", "--repeats", 1)
+    done = on_fake_gpu("sweep", folder / "small.json", *arguments, compute=True)
+    assert done.returncode == 0, done.stderr
+    assert list(rows_in(tmp_path)["status"]) == ["ok"] * 6, done.stderr

@@ -35,6 +35,7 @@ LAYERS = {
     "space_to_depth": [{"c": 3, "k": 16, "r": 7, "s": 7, "stride": 2, "pad": 3, "layout": "nhwc"}],
     "shuffle": [{"c": 16, "w": 40, "k": 8, "s": 8, "stride": 4, "pad": 2, "transposed": True}],
     "as_2d": [{"c": 8, "d": 5, "k": 8, "t": 3, "pad": 1, "dtype": "bf16"}],
+    "fold_width": [{"c": 16, "k": 32, "pad": 1, "dtype": "bf16", "layout": "nhwc"}],
     "depthwise": [
         {"c": 32, "k": 32, "groups": 32, "dtype": "fp16"},
         {"c": 8, "k": 8, "groups": 8, "layout": "nhwc"},

@@ -22,7 +22,7 @@ cuda = _base["cuda"]
 cuda.Stream.null = cuda.Stream(False)
 cuda.get_current_stream = lambda: cuda.Stream.null
 cuda.runtime.deviceSynchronize = cuda.Stream.null.synchronize
-cuda.Device = lambda ordinal=0, device=cuda.Device: device(ordinal)
+cuda.Device = lambda ordinal=0, old=cuda.Device: SimpleNamespace(**vars(old(ordinal)), id=ordinal)
 cuda.compiler = SimpleNamespace(CompileException=type("CompileException", (Exception,), {}))
 
 
