@@ -1,4 +1,4 @@
-# seer's depthwise kernels (depthwise.cu) beside cuDNN's best engine, in channels-last fp16.
+# seer's depthwise kernels (depthwise.cu) beside seer's pick of cuDNN, in channels-last fp16.
 # seer/rewrites/direct.py turns the settings into launches, and has the defaults.
 sizes:
   - {direction: [fwd, dgrad, wgrad], ndim: 1, n: 16, c: 384, size: 2000, r: [7, 31], stride: 1, m: 1}

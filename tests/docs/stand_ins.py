@@ -148,6 +148,9 @@ STAND_INS = {
     "data/h100/test": cut("h100/test", "03"),
     "data/h200": h200,
     "data/h200/test": cut("h200/test", "03"),
+    "kernels/depthwise.yaml": lambda path: shutil.copytree(
+        ROOT / "kernels", path.parent, dirs_exist_ok=True
+    ),
     "ops.txt": text("128 64 80 128 0 3 1 1\n"),
     "report.nsys-rep": nsys_report,
     "results": run_results,

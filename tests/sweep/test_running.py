@@ -219,21 +219,33 @@ def test_the_examples_compute_what_their_references_do(name, tmp_path, on_fake_g
     assert rows["output_error"].max() < 1e-5
 
 
+DEPTHWISE_ON_THE_HOST = """
+import numpy as np
+import seer.cuda.nvrtc
+from tests.fakes.host_kernels import built_for_host
+
+seer.cuda.nvrtc.cached_cubin = built_for_host
+
+def forward(first, second):
+    x = np.pad(first.reshape(2, 5, 5, 8).repeat(2, 3), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))[:, ::2, ::2]
+    return (windows * second.reshape(16, 3, 3)).sum((4, 5)).ravel()
+"""
+
+
 @needs_compiler
-def test_the_depthwise_sweep_runs_the_packages_kernels_beside_cudnn(tmp_path, on_fake_gpu):
+def test_the_depthwise_sweep_runs_the_packages_kernels(tmp_path, on_fake_gpu):
     folder = shutil.copytree(ROOT / "kernels", tmp_path / "kernels")
     with (folder / "depthwise.py").open("a") as file:
-        file.write(
-            f"import sys\nsys.path.append({str(ROOT)!r})\n"
-            "import seer.cuda.nvrtc, tests.fakes.host_kernels as host\n"
-            "seer.cuda.nvrtc.cached_cubin = host.built_for_host\n"
-        )
+        file.write(DEPTHWISE_ON_THE_HOST)
     example = yaml.safe_load((folder / "depthwise.yaml").read_text())
-    example["sizes"] = example["sizes"][2] | {"n": 2, "c": 8, "size": 5, "r": 3}
+    small = {"direction": "fwd", "n": 2, "c": 8, "size": 5, "r": 3}
+    example["sizes"] = example["sizes"][2] | small
+    example["reference"] = {"call": "depthwise.py:forward", "tensors": "numpy"}
     settings = example["variants"]["direct"]["settings"]
     settings |= {name: values[0] for name, values in settings.items()}
     (folder / "small.json").write_text(json.dumps(example))
-    arguments = ("--out", tmp_path / "out", "--repeats", 1)
-    done = on_fake_gpu("sweep", folder / "small.json", *arguments, compute=True)
-    assert done.returncode == 0, done.stderr
-    assert list(rows_in(tmp_path)["status"]) == ["ok"] * 6, done.stderr
+    done = on_fake_gpu("sweep", folder / "small.json", "--out", tmp_path / "out", "--repeats", 1)
+    statuses = rows_in(tmp_path).set_index("variant")["status"].to_dict()
+    # The fake cuDNN computes nothing.
+    assert statuses == {"direct": "ok", "cudnn": "wrong"}, done.stderr

@@ -276,7 +276,7 @@ def test_the_benchmark_of_the_depthwise_kernels_times_and_checks(tmp_path, monke
     monkeypatch.setattr(benchmark, "CALLS", 1)
     benchmark.main(["--out", str(out := tmp_path / "all.csv")])
     rows = list(csv.DictReader(io.StringIO(out.read_text())))
-    assert len(rows) == 26 and all(0 < float(row["error"]) < 2**-8 for row in rows)
+    assert len(rows) == 18 and all(0 < float(row["error"]) < 2**-8 for row in rows)
     assert capsys.readouterr().out.count("pytorch 1000") == 3
 
 

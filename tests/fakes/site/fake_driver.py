@@ -12,7 +12,7 @@ import tempfile
 import threading
 from ctypes import c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 
-from fake_gpu import MEMORY, ORDER, c_library, put, state, visible_gpus
+from fake_gpu import MEMORY, ORDER, c_library, launch, put, state, visible_gpus
 
 
 def cuInit(flags):
@@ -237,7 +237,7 @@ def cuLaunchKernel(function, *rest):
     name, run = kernels[function]
     run(c_void_p(arguments), (c_uint * 6)(*sizes))
     state.executed.append((name, stream))
-    state.now += 1000 * ORDER.get("kernel_us", 10_000)
+    launch("kernel", name, 1000 * ORDER.get("kernel_us", 10_000))
     return 0
 
 
