@@ -1,5 +1,6 @@
 """Build the cuDNN execution plans of one problem, and run them."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterable, Iterator
@@ -25,7 +26,6 @@ from seer.cuda.engines import (
 from seer.cuda.gpus import GpuInfo
 from seer.cuda.graphs import CudaGraph, new_stream
 from seer.cuda.mutex import new_mutex
-from seer.plans.compiling import BackgroundCompiler
 from seer.prediction.errata import Errata, errata_for, overruns, pytorch_skips, reason_against
 from seer.prediction.features import UNIT_RATES, feature_matrix
 
@@ -62,7 +62,6 @@ class CudnnHandle:
         self.library = cudnn.library()
         self.errata = errata_for(gpu.capability, self.library.version)
         self.lock = new_mutex()
-        self.compiler = BackgroundCompiler(gpu.ordinal)
         try:
             self.pointer = self.library.new_handle(0)
         except CudnnError as error:
@@ -151,6 +150,14 @@ class PlanBuilder:
         self.handle = handle
         self._with_bias = with_bias
         self._graph: OperationGraph | None = None
+        self.is_precompiled = False
+        """Whether neither seer nor PyTorch may have an engine compiled for this problem."""
+
+    def precompiled(self) -> "PlanBuilder":
+        builder = copy.copy(self)
+        builder.constraints = self.constraints._replace(may_compile=False)
+        builder.is_precompiled = True
+        return builder
 
     @functools.cached_property
     def _features(self) -> list[float]:
@@ -175,6 +182,20 @@ class PlanBuilder:
         """
         barred = _OVERRUNS.barred(self._features)
         return bool(barred) and any(reason_against(barred, name) for name in self.listed_engines)
+
+    @property
+    def avoids_pytorch(self) -> bool:
+        """Whether PyTorch's own call must neither run this problem nor be timed on it."""
+        return self.is_precompiled or self.may_overrun
+
+    @property
+    def first_is_compiled(self) -> bool:
+        """Whether cuDNN compiles the engine that PyTorch takes."""
+        for name in self.heuristic_engines(1):
+            with suppress(CudnnError), self.handle.lock:
+                config = self._operation_graph().configure(parse_engine(name))
+                return RUNTIME_COMPILATION in config.notes
+        return False
 
     def _operation_graph(self) -> OperationGraph:
         """Return the problem's operation graph. The caller must hold the handle's lock."""
@@ -240,9 +261,7 @@ class PlanBuilder:
                     raise EngineRefusedError(reason)
                 if RUNTIME_COMPILATION in config.notes and not self.constraints.may_compile:
                     raise EngineRefusedError("it must be compiled first")
-                claim = self.handle.compiler.claim
-                compiled = None if self._with_bias else claim(self.cudnn_problem, candidate)
-                plan = compiled or graph.plan(config)
+                plan = graph.plan(config)
         except CudnnError as error:
             raise EngineRefusedError(f"cuDNN refuses it: {error}") from error
         if plan.workspace_bytes > self.constraints.workspace:

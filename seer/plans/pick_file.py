@@ -23,6 +23,8 @@ PYTORCH = "pytorch"
 """The candidate that leaves a problem to PyTorch."""
 CUDNN = "cudnn"
 """The baseline of `Planner`, which compares engines with the first of cuDNN's list."""
+PRECOMPILED = "precompiled"
+"""The baseline where nothing was to be compiled: the first such engine of cuDNN's list."""
 
 _FORMAT_FIELD = "seer_picks"
 _LINE_START = f'{{"{_FORMAT_FIELD}": '.encode()

@@ -68,7 +68,7 @@ def _stand_in(builder: PlanBuilder, device: int) -> Launcher:
 class TorchTestbed:
     """A problem's tensors on the current stream, with PyTorch's own call as the baseline.
 
-    Where that call may write past its result, the first safe engine of cuDNN's list stands in.
+    Where that call must be avoided, the first engine of cuDNN's list that is allowed stands in.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class TorchTestbed:
     ) -> None:
         problem = builder.problem
         self._problem, self._device, self._replay = problem, device, replay
-        self.stand_in = _stand_in(builder, device) if builder.may_overrun else None
+        self.stand_in = _stand_in(builder, device) if builder.avoids_pytorch else None
         # A generator of its own leaves the user's random sequence as it is.
         rng, scale = torch.Generator(cuda.device(device)).manual_seed(0), input_scale(problem)
         layouts, dtype = tensor_layouts(problem), DTYPES[problem.dtype]
@@ -99,6 +99,8 @@ class TorchTestbed:
         if self.stand_in:
             self._expected = torch.empty_like(self._result)
             self.stand_in(**self._tensors | {OPERANDS[self._problem.pass_][2]: self._expected})
+            if self._bias is not None:
+                native.add_bias(self._expected, self._bias)
         else:
             self._expected = native.run(self._problem, **self._tensors, bias=self._bias)
 
@@ -225,7 +227,7 @@ def run_tuner(
     problem = builder.problem
     if (spare_bytes := memory_bytes - _tensor_bytes(problem)) < 0:
         raise torch.OutOfMemoryError("the tensors for timing would take too much memory")
-    is_barred = builder.may_overrun or (
+    is_barred = builder.avoids_pytorch or (
         options.workspace is not None
         and native.uses_cudnn(problem, device)
         and any(map(builder.exceeds_limit, builder.heuristic_engines(1)))

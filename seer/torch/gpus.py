@@ -50,7 +50,6 @@ def load_user_model(folder: str) -> Model:
 def open_gpu(device: int, predictor: str | bool) -> GpuContext:
     """Open a GPU, which must be the current device. Raise SeerError if its cuDNN is unusable."""
     handle = open_handle(device)
-    handle.compiler.make_room()  # Earlier models leave the plans of the layout that lost.
     if not predictor:
         return GpuContext(handle, why_no_model="the models are switched off")
     target = Target(handle.gpu.name, handle.gpu.capability, handle.library.version)

@@ -41,8 +41,8 @@ class PassChoice:
     """Whether it is for forward calls with a bias alone, and so may fuse that."""
     rewrites: Sequence[RewriteEstimate] = ()
     """The rewrites that are still to be timed against a choice that is otherwise made."""
-    compiling: Shortlist | None = None
-    """The shortlist that is applied next, once its first engine has been compiled."""
+    deferred: Shortlist | None = None
+    """The shortlist that is applied if the size recurs, since its engine must be compiled."""
     may_save: bool = True
     """False once a timing was in doubt, since a later one builds on its winner."""
 

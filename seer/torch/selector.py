@@ -5,7 +5,8 @@ This module keeps those choices, and says when they may be made. `selection` mak
 
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from seer.torch.options import OptimizeOptions
 from seer.torch.passes import ExecutionRoute, PassChoice
 from seer.torch.selection.budget import TIMING_MEMORY_SHARE, TimingBudget
 from seer.torch.selection.choosing import EngineChooser
+from seer.torch.selection.precompiled import precompiled_choice
 from seer.torch.selection.refining import Refinement
 from seer.torch.selection.saved import SavedPicks
 
@@ -115,10 +117,9 @@ class EngineSelector:
             problems = call.problems(chooser.gpu.handle.gpu.has_tf32)
         except InputError as error:
             return _fallback_route(call, str(error))
-        with_bias = call.has_bias and any(map(chooser.may_fuse_bias, problems))
-        keys = {item: (call.device, item, call.deterministic, with_bias) for item in problems}
+        keys = self._keys(call, problems)
         if new := [problem for problem in problems if keys[problem] not in self._choices]:
-            first = chooser.first_choices(new, call.deterministic, with_bias)
+            first = chooser.first_choices(new, *keys[new[0]][2:])
             self._choices.update(zip((keys[problem] for problem in new), first, strict=True))
         for key in keys.values():
             self._choices.move_to_end(key)
@@ -126,6 +127,23 @@ class EngineSelector:
         while len(self._choices) > MAX_PROBLEMS:
             self._choices.popitem(last=False)
         return ExecutionRoute(call, choices, self)
+
+    def _keys(self, call: ConvCall, problems: Sequence[Conv]) -> dict[Conv, _ProblemKey]:
+        with_bias = call.has_bias and any(map(self.chooser(call.device).may_fuse_bias, problems))
+        return {item: (call.device, item, call.deterministic, with_bias) for item in problems}
+
+    def introduce(self, call: ConvCall, may_time: bool) -> None:
+        """Choose for a call that only seer's own layout brings about, before PyTorch meets it."""
+        with self._lock, cuda.on_device(call.device), suppress(InputError):
+            chooser = self.chooser(call.device)
+            problems = call.problems(chooser.gpu.handle.gpu.has_tf32)
+            for problem, key in self._keys(call, problems).items():
+                if key not in self._choices and (
+                    choice := precompiled_choice(
+                        chooser, problem, key[-1], budget if may_time else None
+                    )
+                ):
+                    self._choices[key] = choice
 
     def calls_before_refining(self, call: ConvCall) -> int:
         """Return at which of a layer's calls with one size its provisional choices are refined.

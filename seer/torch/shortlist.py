@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from seer.core.problem import Conv
 from seer.plans.builder import PlanBuilder, PlanConstraints
-from seer.plans.tuning import WORTH_COMPILING, CallTime
+from seer.plans.tuning import CallTime
 from seer.prediction.estimates import Estimate, RankedEstimates
 from seer.prediction.gains import gain_after_margin_us
 from seer.prediction.model import Model
@@ -99,17 +99,6 @@ def rank_engines(
     )
 
 
-def start_compiling(model: Model, builders: Sequence[PlanBuilder], replay: bool) -> None:
-    """For problems that will be timed, start on each first proposal that is worth compiling."""
-    convs, compiler = [builder.cudnn_problem for builder in builders], builders[0].handle.compiler
-    rankings = rank_engines(model, convs, builders[0].constraints, replay)
-    for conv, ranking in zip(convs, rankings, strict=True):
-        others_us = [item.time_us for item in ranking.estimates if not item.compiled]
-        for first in ranking.estimates[:1]:
-            if first.time_us < WORTH_COMPILING * min(others_us, default=math.inf):
-                compiler.start(conv, first.candidate)
-
-
 def _beating_default(default: Estimate | None, ranking: RankedEstimates, replay: bool) -> Shortlist:
     if ranking.extrapolated:
         return Shortlist(reason=_EXTRAPOLATED)
@@ -127,9 +116,10 @@ def _beating_default(default: Estimate | None, ranking: RankedEstimates, replay:
     )
 
 
-def _replacing_default(ranking: RankedEstimates) -> Shortlist:
+def without_default(ranking: RankedEstimates, reason: str) -> Shortlist:
+    """Return a shortlist that takes any ranked engine, and has this reason if none builds."""
     engines = [RankedEngine(item.candidate, item.time_us, math.inf) for item in ranking.estimates]
-    return Shortlist(engines, "no engine fits the workspace limit", "predicted")
+    return Shortlist(engines, reason, "predicted")
 
 
 def predict_shortlists(
@@ -154,7 +144,7 @@ def predict_shortlists(
         ):
             defaults[i] = next(iter([*named.estimates, *named.barred]), None)
     return [
-        _replacing_default(ranking)
+        without_default(ranking, "no engine fits the workspace limit")
         if (has_user_limit and any(map(builder.exceeds_limit, names)))
         or (builder.may_overrun and not ranking.extrapolated)
         else _beating_default(default, ranking, replay)

@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -193,21 +192,6 @@ def test_tune_measures_what_optimize_then_finds(tmp_path):
         if row.candidate != "pytorch":
             (predicted,) = seer.predict(row.problem, candidate=row.candidate)
             assert row.time_us == pytest.approx(predicted.time_us, rel=0.5)
-
-
-def test_an_engine_that_is_compiled_in_the_background_breaks_no_capture(tmp_path):
-    layer = nn.Conv2d(96, 96, 5, padding=2, groups=96, bias=False).cuda().bfloat16()
-    plain, optimized = plain_and_optimized(layer, picks=tmp_path / "picks.jsonl")
-    x = torch.randn(64, 96, 56, 56, device="cuda", dtype=torch.bfloat16)
-    step(optimized, x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        doubled = 2 * x
-        time.sleep(3)
-    graph.replay()
-    assert torch.equal(doubled, 2 * x)
-    for _ in range(3):
-        assert_close(step(optimized, x), step(plain, x))
-    assert seer_engines(optimized)
 
 
 @pytest.mark.parametrize("settings", [{}, {"dynamic": True}, {"measure": 2}])

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import threading
 import warnings
 import weakref
 
@@ -431,54 +430,32 @@ def test_picks_that_cannot_be_saved_still_serve(fake):
 
 
 @pytest.fixture
-def compiling_threads(monkeypatch):
-    """For each plan of a compiled engine, whether the main thread has built it."""
+def compiled(monkeypatch):
+    """The engines that cuDNN has compiled."""
     seen, plan = [], OperationGraph.plan
 
     def recording(graph, config):
-        if RUNTIME_COMPILATION in config.notes:
-            seen.append(threading.current_thread() is threading.main_thread())
+        seen.extend([config.engine.number] * (RUNTIME_COMPILATION in config.notes))
         return plan(graph, config)
 
     monkeypatch.setattr(OperationGraph, "plan", recording)
     return seen
 
 
-def join_threads():
-    for thread in threading.enumerate():
-        if "_run" in thread.name:
-            thread.join()
-
-
-def test_engines_are_compiled_in_the_background_while_pytorch_runs_the_first_call(
-    fake, compiling_threads
-):
+def test_an_engine_is_compiled_only_when_its_size_recurs(fake, compiled):
     layer, x = nn.Conv2d(96, 96, 3, padding=1, groups=96), torch.randn(64, 96, 56, 56)
     layer, x = layer.bfloat16(), x.bfloat16()
     fake.order.update(compiled=[5], spans_us={"eng5": 10, "others": 500})
     for basis in ("measured", "saved"):
         seer.torch.optimize(layer, rewrites=False)
-        compiling_threads.clear()
+        compiled.clear()
         with torch.no_grad():
             layer(x)
-            assert not seer_engines(layer)
-            join_threads()
+            assert not seer_engines(layer) and not compiled
             layer(x)
         (row,) = seer.torch.summary(layer).rows
-        assert (row.candidate.split("_")[0], row.basis) == ("eng5", basis)
-        assert compiling_threads == [False]
+        assert (row.candidate.split("_")[0], row.basis, compiled) == ("eng5", basis, [5])
     assert seer.torch.summary(layer).hits == 1
-
-
-def test_plans_that_an_earlier_model_never_claimed_make_room(fake, monkeypatch):
-    monkeypatch.setattr("seer.plans.compiling.MAX_UNCLAIMED", 2)
-    compiler = gpus.open_handle(0).compiler
-    for name in ("eng1", "eng2"):
-        compiler.start(PROBLEM, name)
-    join_threads()
-    assert compiler.is_full
-    run()
-    assert not compiler.is_full
 
 
 def test_dynamic_leaves_a_saved_compiled_winner_alone(fake):

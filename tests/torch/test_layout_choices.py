@@ -5,6 +5,7 @@ import json
 import pickle
 import sys
 import time
+import traceback
 from types import SimpleNamespace
 
 import pytest
@@ -13,9 +14,8 @@ from torch import nn
 
 import seer.torch
 from seer.core import torch_private
-from seer.plans.compiling import BackgroundCompiler
 from seer.prediction.layouts import Cost
-from seer.torch import selector, shortlist
+from seer.torch import native, selector, shortlist
 from seer.torch.layouts import compiled, engines, entry, trials
 from seer.torch.selection.choosing import EngineChooser
 from tests.torch.layout_fakes import clock, device, kernels  # noqa: F401
@@ -243,8 +243,8 @@ def test_measuring_takes_the_least_time_and_doubts_an_outlier(fake, monkeypatch)
         assert next(times, None) is None and isinstance(cost, Cost)
         return cost.device_us, is_steady
 
-    assert measured(210, 200, 500) == (200, True)
-    assert measured(2000, 3000) == (2000, False)
+    assert measured(210, 200) == measured(500, 210, 200) == (200, True)
+    assert measured(2000, 3000, 4000) == (2000, False)
 
 
 MEASURE = trials.measure
@@ -314,7 +314,7 @@ def test_a_trial_knows_the_calls_that_its_convolution_makes(name, monkeypatch):
     assert expected <= made
 
 
-def test_compiled_picks_start_together_and_run_in_the_trials(fake, clock, monkeypatch):  # noqa: F811
+def test_compiled_picks_run_in_the_trials(fake, clock, monkeypatch):  # noqa: F811
     def predict(self, builders, is_dynamic):
         picks = [shortlist.RankedEngine("eng0", 10.0, 500.0, compiled=True)]
         is_last = builders[0].problem.layout == "nhwc"
@@ -326,16 +326,39 @@ def test_compiled_picks_start_together_and_run_in_the_trials(fake, clock, monkey
         ran_by_seer.append(len(fake.state.executed) - before)
         return made_up(runs)
 
-    events, ran_by_seer = [], []
+    ran_by_seer = []
     monkeypatch.setattr(EngineChooser, "predict", predict)
-    monkeypatch.setattr(BackgroundCompiler, "start", lambda *_: events.append("start"))
-    monkeypatch.setattr(BackgroundCompiler, "claim", lambda *_: events.append("claim"))
     monkeypatch.setattr(trials, "measure", measure)
     for basis in ("measured", "saved"):
-        events.clear()
-        (row,) = seer.torch.summary(chosen(rewrites=False)).regions
-        assert (row.basis, events) == (basis, ["start"] * 6 + ["claim"] * 6)
+        summary = seer.torch.summary(chosen(rewrites=False))
+        assert summary.regions[0].basis == basis
+        assert {row.candidate for row in summary.rows} == {"eng0"}
     assert [count for count in ran_by_seer if count] == [3, 3]
+
+
+@pytest.mark.parametrize(("rewrite_us", "is_spared"), [(5, True), (5000, False)])
+def test_a_moved_depthwise_layer_is_spared_compiling_unless_that_loses(
+    fake, monkeypatch, rewrite_us, is_spared
+):
+    def kernel(x, w, *arguments, real=native.forward_kernel()):  # noqa: B008
+        is_fake_cudnn = any("fake_cudnn" in item.filename for item in traceback.extract_stack())
+        met_by_pytorch.append(not x.is_contiguous() and not is_fake_cudnn)
+        return real(x, w, *arguments)
+
+    met_by_pytorch = []
+    monkeypatch.setattr(native, "forward_kernel", lambda: kernel)
+    fake.order.update(listed=["eng5", "eng0"], compiled=[5])
+    fake.order["spans_us"] = {"eng0": 9000, "eng5": 10, "others": rewrite_us}
+    model = nn.Sequential(conv(channels=64, groups=64, bias=False)).bfloat16()
+    for basis in ("measured", "saved"):
+        plain, optimized, x = case("cpu", model, (8, 64, 28, 28))
+        with torch.no_grad():
+            for _ in range(STEPS):
+                assert_same([optimized(x.bfloat16())], [plain(x.bfloat16())], 3e-2)
+        (row,) = seer.torch.summary(optimized).rows
+        assert row.problem.layout == "nhwc"
+        assert (row.basis == basis and row.candidate != "pytorch") == is_spared
+        assert any(met_by_pytorch) != is_spared
 
 
 @pytest.mark.parametrize(

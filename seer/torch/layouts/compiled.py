@@ -7,6 +7,7 @@ once the compiler is imported, which would take seconds if seer did it.
 import hashlib
 import importlib.abc
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,9 @@ class _FusedPrices(Prices):
         )
         alone = Operation(operation.function, operation.name, args, kwargs, Value(y))
         return super().trial(alone, form_of(alone, {}) or form)
+
+    def introduce(self, convolutions: Iterable[Trial]) -> None:
+        """Leave them to PyTorch: in compiled code, each call that seer takes enters Python."""
 
     def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
         estimate = Cost(estimated(operation).device_us)

@@ -1,11 +1,12 @@
 """Have a convolution's trial run on engines like those that it would keep in each layout.
 
-A layer's first call is often PyTorch's: while its pick is compiled, or until its engines are timed.
+A layer's first call is often PyTorch's: until its pick is compiled, or its engines are timed.
 That default can be many times slower, and may itself take half a second to compile.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from seer.core.problem import tensor_bytes
 from seer.prediction.gains import MIN_GAIN_US
 from seer.prediction.rewrites import Incumbent
 from seer.torch import dispatch
@@ -57,12 +58,6 @@ def calls_of(operation: Operation, device: int, is_last: bool) -> list[ConvCall]
     return [forward, call._replace(passes=passes)] if y.requires_grad and passes else [forward]
 
 
-def start_compiling(selector: EngineSelector, calls: Iterable[ConvCall]) -> None:
-    """Choose the engines of many calls now, so that those to be compiled are so in parallel."""
-    for call in calls:
-        selector.route(call)
-
-
 def _refine(selector: EngineSelector, call: ConvCall, choices: dict[str, PassChoice]) -> None:
     selector.refine(call, [ExecutionRoute(call, choices, selector)])
     dispatch.start_over()
@@ -72,32 +67,34 @@ def _choices(selector: EngineSelector, calls: Sequence[ConvCall]) -> dict[str, P
     return {name: item for call in calls for name, item in selector.route(call).choices.items()}
 
 
-def wait_for_compiled(selector: EngineSelector, calls: Sequence[ConvCall]) -> None:
-    """Put the picks to use that are being compiled for one convolution."""
-    if choices := {
-        name: item for name, item in _choices(selector, calls).items() if item.compiling
-    }:
+def compile_picks(selector: EngineSelector, calls: Sequence[ConvCall]) -> None:
+    """Compile those picks of one convolution that were put off, and put them to use."""
+    if choices := {name: item for name, item in _choices(selector, calls).items() if item.deferred}:
         _refine(selector, calls[0], choices)
 
 
 def _awaits_engine(choice: PassChoice) -> bool:
-    return choice.is_provisional and (choice.basis is None or choice.compiling is not None)
+    return choice.is_provisional and (choice.basis is None or choice.deferred is not None)
 
 
-def _best_us(selector: EngineSelector, device: int, choice: PassChoice) -> float:
-    """Return the least time that a pass is predicted to take, once all is timed."""
+def _best_us(selector: EngineSelector, device: int, choice: PassChoice, limit_us: float) -> float:
+    """Return the least time that a pass is predicted to take, or some time over the limit."""
     gpu, problem = selector.gpu(device), choice.problem
     if not (choice.is_provisional and problem and gpu.model):
         return choice.time_us or 0.0
     scale = rewrite_tuning._slowdown(problem, gpu.model, gpu.handle.gpu.name)
     time_us, rewrites = (choice.time_us or 0.0) / scale, choice.rewrites
     if _awaits_engine(choice):
+        rates, work = gpu.model.peak_rates, (problem.flops, tensor_bytes(problem))
+        if (floor_us := scale * rates.roofline_us(problem.dtype, *work)) >= limit_us:
+            return floor_us
         builder, options = selector.builder(device, problem, False), selector.options
         limits = builder.constraints
         (ranking,) = rank_engines(gpu.model, [builder.cudnn_problem], limits, options.replay)
         time_us = min((item.time_us for item in ranking.estimates), default=0.0)
         if options.rewrites:
-            (rewrites,) = rewrite_tuning.worth_timing(gpu, [Incumbent(problem, time_us)], limits)
+            rival = Incumbent(problem, min(time_us, limit_us / scale))
+            (rewrites,) = rewrite_tuning.worth_timing(gpu, [rival], limits)
     return scale * min([time_us, *(item.estimate.time_us for item in rewrites)])
 
 
@@ -109,16 +106,15 @@ def time_if_promising(selector: EngineSelector, calls: Sequence[ConvCall], time_
     choices = _choices(selector, calls) if time_us > _PROMISING_US else {}
     if not choices or not selector.gpu(device := calls[0].device).model:
         return False
-    waiting = {
-        name: item
-        for name, item in choices.items()
-        if _awaits_engine(item)
-        or _best_us(selector, device, item) < PROMISING_SHARE * (item.time_us or 0)
-    }
+    limit_us = min(PROMISING_SHARE * time_us, time_us - _PROMISING_US)
+    waiting, total_us = {}, 0.0
+    for name, choice in choices.items():
+        total_us += (best_us := _best_us(selector, device, choice, limit_us - total_us))
+        if total_us >= limit_us:
+            return False
+        if _awaits_engine(choice) or best_us < PROMISING_SHARE * (choice.time_us or 0):
+            waiting[name] = choice
     if not waiting:
-        return False
-    best_us = sum(_best_us(selector, device, item) for item in choices.values())
-    if best_us >= min(PROMISING_SHARE * time_us, time_us - _PROMISING_US):
         return False
     _refine(selector, calls[0], waiting)
     return any(item.launcher for item in waiting.values())

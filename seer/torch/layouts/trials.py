@@ -4,9 +4,10 @@ Convolutions run on seer's picks: see `engines`. Nothing of the user's is read o
 """
 
 import functools
+import math
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,16 +23,16 @@ from seer.torch import cuda, dispatch, ownership, selector
 from seer.torch.calls import ConvCall, cudnn_flags
 from seer.torch.layouts.arguments import autocast_dtype
 from seer.torch.layouts.conversions import restrided
-from seer.torch.layouts.engines import start_compiling, time_if_promising, wait_for_compiled
+from seer.torch.layouts.engines import compile_picks, time_if_promising
 from seer.torch.layouts.forms import as_layer
 from seer.torch.layouts.graph import TensorSpec, leaves, order_of
 from seer.torch.layouts.timings_file import Timing, TimingsFile
 from seer.torch.selector import EngineSelector
 
-_TIMED_RUNS = 3
-_LONG_US = 1000
-"""An operator that takes longer than this is timed twice only."""
-_FIRST_BLOCK_US, _MAX_BLOCK_US = 600.0, 5000.0
+_MAX_TIMED_RUNS = 3
+_FIRST_BLOCK_US, _MAX_BLOCK_US = 1000.0, 5000.0
+_GAP_SHARE = 0.1
+"""A run counts if the device can have waited for the host for at most this share of it."""
 _TOLERANCE = 0.1
 """It tells a kernel that is wrong in channels-last from one that only rounds differently."""
 _SAMPLES_PER_AXIS = 8
@@ -145,10 +146,15 @@ class _Runs:
         return list(map(_sample, tensors))
 
 
+def _are_steady(times_us: Sequence[float]) -> bool:
+    least, second = sorted([*times_us, math.inf, math.inf])[:2]
+    return second < 1.2 * least + 10
+
+
 def measure(run: Callable[[], object]) -> tuple[Cost, bool]:
-    """Return the least time of some further runs, and whether another run came close to it."""
+    """Return the least time of two or three further runs, and whether another came close to it."""
     host_us, device_us, block_us = list[float](), list[float](), _FIRST_BLOCK_US
-    while len(device_us) < _TIMED_RUNS - (min(device_us, default=0) > _LONG_US):
+    while len(device_us) < _MAX_TIMED_RUNS and not _are_steady(device_us):
         # While the stream is blocked, the host can enqueue all the kernels, which leaves no gaps.
         cuda.block_stream(block_us)
         start, start_s = cuda.record_event(), time.perf_counter()
@@ -156,11 +162,11 @@ def measure(run: Callable[[], object]) -> tuple[Cost, bool]:
         end = cuda.record_event()
         host_us.append((time.perf_counter() - start_s) * 1e6)
         end.synchronize()
-        if host_us[-1] < block_us or len(host_us) > 2:
-            device_us.append(start.elapsed_time(end) * 1e3)
+        time_us = start.elapsed_time(end) * 1e3
+        if host_us[-1] < block_us + _GAP_SHARE * time_us or len(host_us) > 2:
+            device_us.append(time_us)
         block_us = min(_MAX_BLOCK_US, 1.5 * host_us[-1] + 50)
-    least, second = sorted(device_us)[:2]
-    return Cost(round(least, 1), round(min(host_us), 1)), second <= 1.2 * least + 10
+    return Cost(round(min(device_us), 1), round(min(host_us), 1)), _are_steady(device_us)
 
 
 class Timer:
@@ -203,9 +209,10 @@ class Timer:
     def _may_time(self) -> bool:
         return not (self._engines.options.measure == 0 or cudnn_flags()[1] or cuda.is_capturing())
 
-    def start_compiling(self, trials: Iterable[Trial]) -> None:
-        """Start on the picks that convolutions are about to need in channels-last."""
-        start_compiling(self._engines, (c for item in trials for c in item.channels_last.calls))
+    def introduce(self, trial: Trial) -> None:
+        """Choose a convolution's channels-last engines, where PyTorch would compile its own."""
+        for call in trial.channels_last.calls:
+            self._engines.introduce(call, self._may_time())
 
     def costs(self, trial: Trial) -> OperatorCosts:
         """Raise NotTimedError if the times are not known, and cannot be had now."""
@@ -247,7 +254,7 @@ class Timer:
 
     def _on_good_engines(self, trial: Trial, layer: nn.Module) -> tuple[Timing, bool]:
         """Run a trial, and again whenever other engines may change its outcome by far."""
-        wait_for_compiled(self._engines, trial.channels_last.calls)
+        compile_picks(self._engines, trial.channels_last.calls)
         timing, is_steady = self._run(trial, layer)
         sides = [trial.default, trial.channels_last]
         if timing.channels_last_us and timing.channels_last_us < timing.default_us:

@@ -16,7 +16,7 @@ from seer.torch.passes import PassChoice
 from seer.torch.rewriting import tuning as rewrite_tuning
 from seer.torch.rewriting.launcher import launcher_for
 from seer.torch.selection.saved import SavedPicks
-from seer.torch.shortlist import RankedEngine, Shortlist, predict_shortlists, start_compiling
+from seer.torch.shortlist import RankedEngine, Shortlist, predict_shortlists
 
 WORKSPACE_SHARE = 1 / 8
 """The share of the GPU's memory that one workspace may take, unless the user sets a limit."""
@@ -24,12 +24,12 @@ WORKSPACE_SHARE = 1 / 8
 _BYTES_PER_US_AND_SM = 8e3
 """About how fast an elementwise kernel moves memory, from the T4 to the H100."""
 _NOT_TIMED_YET = "its engines are timed if its size recurs"
-_COMPILING = "its engine is being compiled, and runs if its size recurs"
+_NOT_COMPILED_YET = "its engine is compiled if its size recurs"
 
 
-def _first_to_compile(shortlist: Shortlist) -> str | None:
+def _must_be_compiled(shortlist: Shortlist) -> bool:
     first = next((item for item in shortlist.engines if item.gain_us > MIN_GAIN_US), None)
-    return first.candidate if first and first.compiled else None
+    return bool(first and first.compiled)
 
 
 def _without_pytorch(shortlist: Shortlist, builder: PlanBuilder) -> Shortlist:
@@ -70,30 +70,18 @@ class EngineChooser:
         self, problems: Sequence[Conv], deterministic: bool, with_bias: bool
     ) -> list[PassChoice]:
         """Return the choices for the passes of one call, which are predicted in one batch."""
-        options, gpu = self.options, self.gpu
         builders = [self.builder(problem, deterministic) for problem in problems]
-        may_time = options.measure != 0 and not deterministic
+        may_time = self.options.measure != 0 and not deterministic
         shortlists = self._first_shortlists(builders, with_bias, may_time)
         uses_cudnn = native.uses_cudnn(problems[0], self.device)
-        # Engines are compiled in the background where PyTorch may run the first call meanwhile.
-        may_wait = options.measure is None and options.workspace is None and not options.dynamic
-        may_wait &= may_time and not gpu.handle.compiler.is_full
-        choices, open_to_rewrites, to_time = [], [], []
+        choices, open_to_rewrites = [], []
         for problem, builder, shortlist in zip(problems, builders, shortlists, strict=True):
             choices.append(choice := PassChoice(problem, with_bias=with_bias))
             # PyTorch's own kernels return contiguous results, where cuDNN's would be channels-last.
             if not uses_cudnn and problem.layout == "nhwc":
                 shortlist = Shortlist(reason="PyTorch does not run it in cuDNN, nor channels-last")
-            elif may_time and shortlist.basis is None:
-                choice.is_provisional = True
-                shortlist = shortlist._replace(reason=_NOT_TIMED_YET)
-                to_time.append(builder)
-            elif may_wait and (name := _first_to_compile(shortlist)):
-                gpu.handle.compiler.start(builder.cudnn_problem, name)
-                choice.compiling, choice.is_provisional = shortlist, True
-                shortlist = Shortlist((), _COMPILING, shortlist.basis, shortlist.pytorch_us)
-            elif options.dynamic and not deterministic:
-                choice.is_provisional = shortlist.basis != "saved"
+            elif not deterministic:
+                shortlist = self._until_it_recurs(choice, shortlist)
             if not uses_cudnn and problem.pass_ == "fwd":
                 choice.bias_us = self._bias_us(problem)
             self.apply(choice, shortlist, builder)
@@ -101,10 +89,21 @@ class EngineChooser:
                 self._fixed[problem, with_bias] = shortlist
             if may_time and not choice.is_provisional and not shortlist.is_final:
                 open_to_rewrites.append(choice)
-        if may_wait and to_time and gpu.model:
-            start_compiling(gpu.model, to_time, options.replay)
         self.find_rewrites(open_to_rewrites, builders[0].constraints)
         return choices
+
+    def _until_it_recurs(self, choice: PassChoice, shortlist: Shortlist) -> Shortlist:
+        """Put off what is slow to do, and return what runs the problem meanwhile."""
+        options = self.options
+        if options.measure != 0 and shortlist.basis is None:
+            choice.is_provisional = True
+            return shortlist._replace(reason=_NOT_TIMED_YET)
+        if options.dynamic:
+            choice.is_provisional = shortlist.basis != "saved"
+        elif options.measure is None and options.workspace is None and _must_be_compiled(shortlist):
+            choice.deferred, choice.is_provisional = shortlist, True
+            return Shortlist((), _NOT_COMPILED_YET, shortlist.basis, shortlist.pytorch_us)
+        return shortlist
 
     def _first_shortlists(
         self, builders: Sequence[PlanBuilder], with_bias: bool, may_time: bool
@@ -170,7 +169,7 @@ class EngineChooser:
 
         `plan` is that of its first engine, if timing has built it.
         """
-        if builder.may_overrun and native.uses_cudnn(builder.problem, self.device):
+        if builder.avoids_pytorch and native.uses_cudnn(builder.problem, self.device):
             shortlist = _without_pytorch(shortlist, builder)
         reasons, launcher, time_us, gain_us = [], None, shortlist.pytorch_us, math.inf
         for engine in shortlist.engines:

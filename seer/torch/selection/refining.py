@@ -8,7 +8,7 @@ from contextlib import suppress
 import torch
 
 from seer.core.torch_private import get_cudnn_benchmark
-from seer.plans.builder import Plan
+from seer.plans.builder import Plan, PlanBuilder
 from seer.plans.pick_file import PYTORCH, PickKey
 from seer.plans.rewrite_plans import RewritePlan
 from seer.torch import autotuner, cuda
@@ -24,11 +24,17 @@ from seer.torch.shortlist import Shortlist
 class Refinement:
     """One attempt at a provisional choice. It stays provisional while the budget is spent."""
 
-    def __init__(self, chooser: EngineChooser, choice: PassChoice, budget: TimingBudget) -> None:
+    def __init__(
+        self,
+        chooser: EngineChooser,
+        choice: PassChoice,
+        budget: TimingBudget,
+        builder: PlanBuilder | None = None,
+    ) -> None:
         assert choice.problem
         self._chooser, self._choice, self._budget = chooser, choice, budget
         self._options = chooser.options
-        self._builder = chooser.builder(choice.problem)
+        self._builder = builder or chooser.builder(choice.problem)
         self._keys = chooser.picks.keys(self._builder, choice.with_bias)
 
     def run(self) -> None:
@@ -36,13 +42,13 @@ class Refinement:
         # Another process may have timed it by now.
         saved = chooser.picks.find(self._builder, choice.with_bias)
         if (is_final := bool(saved and saved.is_final)) or not choice.rewrites:
-            compiling, choice.compiling, choice.rewrites = choice.compiling, None, ()
-            chooser.picks.hits += bool(saved and not compiling)
-            self._choose_engine(saved or compiling)
+            deferred, choice.deferred, choice.rewrites = choice.deferred, None, ()
+            chooser.picks.hits += bool(saved and not deferred)
+            self._choose_engine(saved or deferred)
             if not (choice.is_provisional or is_final or self._options.measure == 0):
                 chooser.find_rewrites([choice], self._builder.constraints)
         if choice.rewrites and self._has_time():
-            self._time_rewrites()
+            self.time_rewrites()
 
     def _has_time(self) -> bool:
         return bool(self._options.measure) or not self._budget.is_spent()
@@ -73,7 +79,7 @@ class Refinement:
                 return predicted
         return Shortlist(reason="there was too little memory to time its engines")
 
-    def _time_rewrites(self) -> None:
+    def time_rewrites(self) -> None:
         choice = self._choice
         best = choice.launcher.plan if choice.launcher else None
         contenders = best, choice.rewrites, choice.with_bias

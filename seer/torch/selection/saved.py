@@ -10,7 +10,7 @@ from seer.core.candidates import parse_rewrite
 from seer.core.errors import InputError, SeerError
 from seer.core.gpu_names import short_name
 from seer.plans.builder import PlanBuilder
-from seer.plans.pick_file import PYTORCH, PickFile, PickKey, SavedPick, default_path
+from seer.plans.pick_file import PRECOMPILED, PYTORCH, PickFile, PickKey, SavedPick, default_path
 from seer.rewrites.catalog import programs_for
 from seer.torch.failures import Warner
 from seer.torch.options import OptimizeOptions
@@ -58,6 +58,7 @@ class SavedPicks:
             problem=builder.problem,
             deterministic=builder.constraints.deterministic,
             workspace_limit=self._options.workspace,
+            baseline=PRECOMPILED if builder.is_precompiled else PYTORCH,
         )
         biases = dict.fromkeys([with_bias, False] * self._options.rewrites)
         return [*(replace(key, rewrites=True, bias=bias) for bias in biases), key]
