@@ -95,7 +95,7 @@ def without_seer() -> Iterator[None]:
         yield
 
 
-def print_steps(step: Callable[[], None], sides: dict[str, Any], rounds: int) -> None:
+def print_steps(step: Callable[[], object], sides: dict[str, Any], rounds: int) -> None:
     walls, peaks = defaultdict[str, list[float]](list), {}
     for _ in range(rounds):
         for name, side in sides.items():

@@ -11,13 +11,15 @@ A set-up is `default`, or some of these joined by `+`:
   no-rewrites with `rewrites=False`
   hidden      with this GPU's models hidden, so that another's proposes
   unaided     with no model at all
-  restarted   with the picks that the same set-up without `restarted`, listed earlier, has saved
+  restarted   only starts, with the picks that the same set-up without `restarted` has saved
   python      without seer's C++ extension, as on a machine that has no compiler
 
 It needs timm, torchvision, transformers, diffusers and MONAI. Rows are printed as CSV as they
 finish. `wall_ms` is the median turn and `least_ms` the quickest. `vs_first` is the median ratio to
-the first set-up's turn, `unlisted_calls` counts the convolutions whose sizes are not in seer's
-summary, and `timed` the problems that seer has timed.
+the first set-up's turn, and `unlisted_calls` counts the convolutions whose sizes are not in seer's
+summary. `roofline_ms` is the least that the convolutions could take at the model's peak rates.
+`timing_s` is what seer has spent on timing. `start_up_s` covers `optimize`, the first four steps
+with empty caches of compiled kernels, and any timing in later steps.
 
 A network's processes take turns, so that a drift of the machine meets all alike. Nothing else runs
 while a step is timed or `cudnn.benchmark` searches. With `--jobs`, what takes the host long is done
@@ -31,12 +33,15 @@ example:
 
 import argparse
 import csv
+import functools
 import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -48,8 +53,12 @@ from torch_parts.workers import Worker, WorkerError
 from torch_parts.workloads import WORKLOADS, WorkloadStep
 
 import seer.torch
+from seer.core.problem import tensor_bytes
 from seer.prediction import registry
+from seer.prediction.features import PeakRates
+from seer.torch import extension, selector
 from seer.torch.calls import tensor_layouts
+from seer.torch.gpus import open_gpu
 
 SEER_SWITCHES = {"seer", "dynamic", "hidden", "unaided", "restarted", "python"}
 SEER_SWITCHES |= {"no-layouts", "no-rewrites"}
@@ -58,7 +67,7 @@ BASELINES = ("default", "benchmark", "last", "last+benchmark", "compiled")
 COLUMNS = (
     *("network", "setup", "wall_ms", "least_ms", "wall_spread", "vs_first", "device_ms", "conv_ms"),
     *("peak_mib", "start_up_s", "shared_start_up_s", "calls", "unlisted_calls", "layers_taken"),
-    "timed",
+    *("timing_s", "roofline_ms"),
     *("gpu", "torch", "cudnn", "error"),
 )
 ROUND_MS = 100
@@ -84,15 +93,29 @@ def _another_gpus_model() -> str:
     return str(next(folder for folder in registry.shipped_folders() if folder != own))
 
 
+def _peak_rates() -> PeakRates:
+    model = open_gpu(0, predictor=True).model
+    assert model
+    return model.peak_rates
+
+
 class StepRunner:
     """One network under one set-up. It lives in a `Worker`."""
 
     def __init__(self, case: Case, cache: Path, starts_up: bool = False) -> None:
         self._switches = switches = case.setup.split("+")
         self._uses_seer = case.uses_seer
+        self._start_up_s: float | None = None
+        self._early_timing_s = 0.0
         self._cache = cache / "-".join([case.network, *sorted(set(switches) - {"restarted"})])
+        # Of all that seer compiles, only its extension is shared with other set-ups.
+        built, os.environ["XDG_CACHE_HOME"] = extension.path(), str(self._cache)
+        extension.path().parent.mkdir(parents=True, exist_ok=True)
         if "python" in switches:
-            os.environ.update(CXX="none", XDG_CACHE_HOME=str(self._cache))
+            os.environ["CXX"] = "none"
+        elif self._uses_seer:
+            with suppress(FileExistsError):
+                extension.path().symlink_to(built)
         os.environ["CUDA_CACHE_PATH"] = str(self._cache / "cuda")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self._cache / "inductor")
         torch.backends.cudnn.benchmark = "benchmark" in switches
@@ -102,13 +125,12 @@ class StepRunner:
             if "compiled" not in switches:
                 torch.cuda.set_per_process_memory_fraction(PREPARING_MEMORY_SHARE)
             # This outlives the process, which is closed unless it holds compiled code.
-            seconds = self.start_up()
-            self._cache.mkdir(parents=True, exist_ok=True)
-            (self._cache / "start-up").write_text(str(seconds))
+            self.start_up()
+            (self._cache / "start-up").write_text(f"{self._start_up_s:.2f}")
+            self._start_up_s = None
             torch.cuda.empty_cache()
 
-    def start_up(self) -> float:
-        """Return the seconds that `optimize` and the first steps take."""
+    def start_up(self) -> None:
         switches, start = self._switches, time.perf_counter()
         if self._uses_seer:
             seer.torch.optimize(
@@ -122,7 +144,8 @@ class StepRunner:
                 else "unaided" not in switches,
             )
         timing.synchronized_ms(self._step, timing.START_UP_STEPS)
-        return round(time.perf_counter() - start, 2)
+        self._start_up_s = time.perf_counter() - start
+        self._early_timing_s = selector.budget.spent_s
 
     def warm_up(self) -> None:
         timing.pin_threads()
@@ -134,33 +157,52 @@ class StepRunner:
 
     def _coverage(self) -> Row:
         rows = seer.torch.summary(self._step.model).rows
-        layouts = [tensor_layouts(row.problem) for row in rows if row.problem]
-        listed = {(layout["x"].sizes, layout["w"].sizes) for layout in layouts}
+        rates, floors_us = _peak_rates(), defaultdict[object, dict[str, float]](dict)
+        for problem in filter(None, (row.problem for row in rows)):
+            sizes = tuple(tensor_layouts(problem)[name].sizes for name in "xw")
+            floor_us = rates.roofline_us(problem.dtype, problem.flops, tensor_bytes(problem))
+            floors_us[sizes][problem.pass_] = floor_us
         calls = timing.convolution_sizes(self._step)
         return {
             "calls": len(calls),
-            "unlisted_calls": sum(sizes not in listed for sizes in calls),
+            "unlisted_calls": sum(sizes not in floors_us for sizes in calls),
             "layers_taken": len({row.layer for row in rows if row.candidate != "pytorch"}),
-            "timed": len({row.problem for row in rows if row.basis == "measured"}),
+            "roofline_ms": round(sum(sum(floors_us[sizes].values()) for sizes in calls) / 1e3, 2),
         }
-
-    def profile(self) -> Row:
-        device_ms, conv_ms = timing.device_ms(self._step, 1)
-        return {"device_ms": round(device_ms, 2), "conv_ms": round(conv_ms, 2)}
 
     def untimed_columns(self) -> Row:
         """All processes do this at once, so it also pays for the profiler's slow first start."""
         timing.unpin_threads()
         peak, shared_start_up = torch.cuda.max_memory_allocated(), self._cache / "start-up"
         timing.device_ms(lambda: torch.ones(1, device="cuda"), 1)
+        late_s = selector.budget.spent_s - self._early_timing_s
         return {
             "peak_mib": peak >> 20,
+            "start_up_s": self._start_up_s and round(self._start_up_s + late_s, 2),
             "shared_start_up_s": shared_start_up.read_text() if shared_start_up.exists() else None,
             **(self._coverage() if self._uses_seer else {}),
+            **self._setting(),
+        }
+
+    def restart(self) -> Row:
+        self.start_up()
+        timing.synchronized_ms(self._step, timing.START_UP_STEPS)
+        return {"shared_start_up_s": f"{self._start_up_s:.2f}", **self._setting()}
+
+    def _setting(self) -> Row:
+        return {
+            "timing_s": round(selector.budget.spent_s, 2) if self._uses_seer else None,
             "gpu": torch.cuda.get_device_name(),
             "torch": torch.__version__,
             "cudnn": torch.backends.cudnn.version(),  # type: ignore[no-untyped-call]
         }
+
+    def profile(self) -> None:
+        self._profile = timing.profiled(self._step, 1)
+
+    def device_columns(self) -> Row:
+        device_ms, conv_ms = timing.device_ms_in(self._profile, 1)
+        return {"device_ms": round(device_ms, 2), "conv_ms": round(conv_ms, 2)}
 
 
 def prepare(
@@ -210,7 +252,7 @@ def _spread(times: Sequence[float]) -> float:
     return (max(times) - min(times)) / statistics.median(times)
 
 
-def steady_rows(workers: dict[str, Worker], rounds: int) -> Iterator[Row]:
+def steady_rows(workers: dict[str, Worker], rounds: int) -> dict[str, Row]:
     """Time the set-ups of one network in turns. `wall_spread` is their range over their median."""
     for worker in workers.values():
         worker.call("warm_up")
@@ -223,47 +265,71 @@ def steady_rows(workers: dict[str, Worker], rounds: int) -> Iterator[Row]:
                 break
         for setup in [first, *others][:: -1 if number % 2 else 1]:
             walls[setup].append(workers[setup].call("wall_ms"))
-    for worker in workers.values():
-        worker.send("untimed_columns")
-    rows = {setup: worker.receive() for setup, worker in workers.items()}
+    rows = {}
     for setup, times in walls.items():
         ratios = [a / b for a, b in zip(times, walls[first], strict=False)]
-        yield {
-            "setup": setup,
+        rows[setup] = {
             "wall_ms": round(statistics.median(times), 2),
             "least_ms": round(min(times), 2),
             "wall_spread": round(_spread(times), 3),
             "vs_first": round(statistics.median(ratios), 3),
-            **rows[setup],
-            **workers[setup].call("profile"),
         }
+    return rows
 
 
-def network_rows(
-    cases: Sequence[Case], prepared: dict[Case, Worker | WorkerError], cache: Path, rounds: int
-) -> Iterator[Row]:
-    """Measure the set-ups of one network. A failure is a row with an `error`."""
-    workers: dict[str, Worker] = {}
-    new: dict[str, Worker] = {}
-    for case in cases:
-        outcome = prepared.get(case)
-        if isinstance(outcome, WorkerError):
-            yield {"setup": case.setup, "error": str(outcome)}
-        elif outcome:
-            workers[case.setup] = outcome
-        else:
-            workers[case.setup] = new[case.setup] = Worker(partial(StepRunner, case, cache))
-    try:
-        for worker in new.values():
-            worker.receive()
-        start_ups = {setup: worker.call("start_up") for setup, worker in new.items()}
-        for row in steady_rows(workers, rounds):
-            yield row | {"start_up_s": start_ups.get(row["setup"])}
-    except WorkerError as error:
-        yield {"error": str(error)}
-    finally:
-        for worker in workers.values():
-            worker.close()
+class Network:
+    """The processes of one network's set-ups, which start to build it at once."""
+
+    def __init__(
+        self, cases: Sequence[Case], prepared: dict[Case, Worker | WorkerError], cache: Path
+    ) -> None:
+        self._rows: dict[str, Row] = {case.setup: {} for case in cases}
+        self._workers: dict[str, Worker] = {}
+        self._new: dict[str, Worker] = {}
+        for case in cases:
+            outcome = prepared.get(case)
+            if isinstance(outcome, WorkerError):
+                self._rows[case.setup]["error"] = str(outcome)
+            elif outcome:
+                self._workers[case.setup] = outcome
+            else:
+                worker = Worker(partial(StepRunner, case, cache))
+                self._workers[case.setup] = self._new[case.setup] = worker
+        self._timed = {key: item for key, item in self._workers.items() if "restarted" not in key}
+
+    def _call_all(self, methods: dict[str, str]) -> None:
+        for setup, method in methods.items():
+            self._workers[setup].send(method)
+        for setup in methods:
+            self._rows[setup] |= self._workers[setup].receive()
+
+    def wait_until_built(self) -> None:
+        for worker in self._new.values():
+            worker.pipe.poll(None)
+
+    def rows(self, rounds: int, build_next: Callable[[], "Network | None"]) -> list[Row]:
+        """Measure the set-ups. A failure is a row with an `error`."""
+        try:
+            for worker in self._new.values():
+                worker.receive()
+            for setup in self._timed:
+                if setup in self._new:
+                    self._new[setup].call("start_up")
+            self._rows |= steady_rows(self._timed, rounds) if self._timed else {}
+            following = build_next()
+            timed = dict.fromkeys(self._timed, "untimed_columns")
+            self._call_all(dict.fromkeys(self._workers, "restart") | timed)
+            if following:
+                following.wait_until_built()
+            for worker in self._timed.values():
+                worker.call("profile")
+            self._call_all(dict.fromkeys(self._timed, "device_columns"))
+        except WorkerError as error:
+            return [{"error": str(error)}]
+        finally:
+            for worker in self._workers.values():
+                worker.close()
+        return [{"setup": setup} | row for setup, row in self._rows.items()]
 
 
 def setup_name(text: str) -> str:
@@ -299,10 +365,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         cache = args.cache or Path(folder)
         prepared = prepare(cases, cache, args.jobs, args.prepare_seconds) if args.jobs else {}
-        for network in args.networks:
-            own = [case for case in cases if case.network == network]
-            for row in network_rows(own, prepared, cache, args.rounds):
-                writer.writerow({"network": network} | row)
+
+        @functools.cache
+        def network(index: int) -> Network | None:
+            own = [case for case in cases if [case.network] == args.networks[index : index + 1]]
+            return Network(own, prepared, cache) if own else None
+
+        for index, name in enumerate(args.networks):
+            if current := network(index):
+                for row in current.rows(args.rounds, partial(network, index + 1)):
+                    writer.writerow({"network": name} | row)
                 sys.stdout.flush()
 
 

@@ -81,11 +81,19 @@ def _busy_ms(events: Iterable[dict[str, Any]]) -> float:
     return total / 1e3
 
 
-def device_ms(step: Step, count: int) -> tuple[float, float]:
-    """Return a step's time in all kernels, and in those that convolutions launched."""
+def profiled(step: Step, count: int) -> torch.profiler.profile:
     warnings.filterwarnings("ignore", module="torch.profiler")
     with torch.profiler.profile() as profile:
         synchronized_ms(step, count)
+    return profile
+
+
+def device_ms(step: Step, count: int) -> tuple[float, float]:
+    """Return a step's time in all kernels, and in those that convolutions launched."""
+    return device_ms_in(profiled(step, count), count)
+
+
+def device_ms_in(profile: torch.profiler.profile, count: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
         profile.export_chrome_trace(str(path))

@@ -144,6 +144,9 @@ WORKLOADS = dict(
 )
 
 
+_NO_LOSS = torch.tensor(torch.nan)
+
+
 def _channels_last(tensor: Tensor) -> Tensor:
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     return tensor.to(memory_format=formats.get(tensor.ndim, torch.preserve_format))
@@ -153,7 +156,12 @@ class WorkloadStep:
     """A workload's model, inputs and optimizer on a device. Calling it runs one step."""
 
     def __init__(
-        self, workload: Workload, device: str, channels_last: bool, compiled: bool
+        self,
+        workload: Workload,
+        device: str,
+        channels_last: bool,
+        compiled: bool,
+        learning_rate: float = 1e-6,
     ) -> None:
         torch.manual_seed(0)
         self._loss, self._device = workload.loss, device
@@ -166,15 +174,19 @@ class WorkloadStep:
                 parameter.data = _channels_last(parameter.data)
         self._forward = torch.compile(workload.forward) if compiled else workload.forward
         if workload.loss:
-            self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
+            self._optimizer = torch.optim.AdamW(
+                self.model.parameters(), lr=learning_rate, fused=True
+            )
 
-    def __call__(self) -> None:
+    def __call__(self) -> Tensor:
+        """Return the loss, or a NaN in inference."""
         if not self._loss:
             with torch.no_grad():
                 self._forward(self.model, *self._inputs)
-            return
+            return _NO_LOSS
         self._optimizer.zero_grad()
         with torch.autocast(self._device, torch.bfloat16):
             loss = self._loss(self._forward(self.model, *self._inputs))
         torch.autograd.backward(loss)
         self._optimizer.step()
+        return loss.detach()

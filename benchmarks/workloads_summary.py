@@ -1,0 +1,96 @@
+"""Sum up the rows that `workloads.py` has printed, for each GPU and cuDNN among them.
+
+Means are geometric. Those of speed-ups leave out MedNeXt, whose slow default would flatter them.
+
+example:
+  python benchmarks/workloads_summary.py data/h200/workloads.csv
+"""
+
+import argparse
+
+import numpy as np
+import pandas as pd
+
+BY_HAND = ["default", "benchmark", "last", "last+benchmark"]
+LEAST_GAIN = 0.02
+"""A network that gains less than this share of its device time says nothing of a gain kept."""
+
+
+def _mean(ratios: "pd.Series[float]") -> float:
+    return float(np.exp(np.log(ratios.dropna()).mean()))
+
+
+def _extreme(ratios: "pd.Series[float]", is_least: bool = False) -> str:
+    name = ratios.idxmin() if is_least else ratios.idxmax()
+    return f"{ratios[name]:.3f} ({name})"
+
+
+def print_speed(wide: pd.DataFrame) -> None:
+    wall, device = (wide[name].dropna(axis=1, how="all") for name in ("wall_ms", "device_ms"))
+    pairs = [("default", setup) for setup in wall if setup != "default"]
+    for peer, setup in (*pairs, ("compiled", "compiled+seer")):
+        if peer in wall and setup in wall:
+            means = [
+                _mean((times[peer] / times[setup]).drop("mednext", errors="ignore"))
+                for times in (wall, device)
+            ]
+            least, peak = (
+                wide[name, setup] / wide[name, peer] for name in ("least_ms", "peak_mib")
+            )
+            print(
+                f"{setup} over {peer}: {means[0]:.2f} in wall time, {means[1]:.2f} on the device. "
+                f"At worst: quickest turn {_extreme(least)}, peak {_extreme(peak)}"
+            )
+    if {*BY_HAND, "seer"} <= set(wall):
+        ratios = (wall[BY_HAND].min(axis=1) / wall["seer"]).drop("mednext", errors="ignore")
+        print(f"seer over the best by hand: {_mean(ratios):.2f} in wall time")
+
+
+def print_start_up(wide: pd.DataFrame) -> None:
+    seconds = wide["start_up_s"]
+    for setup in {"seer", "hidden"} & set(seconds) if "benchmark" in seconds else ():
+        ratios = (seconds[setup] / seconds["benchmark"]).dropna()
+        print(
+            f"start-up of {setup} over benchmark's: {_mean(ratios):.2f}, "
+            f"at most a third on {(ratios <= 1 / 3).sum()} of {len(ratios)}"
+        )
+    for setup in wide["timing_s"]:
+        if "restarted" in setup:
+            timed = wide["timing_s", setup].dropna()
+            print(f"{setup} timed nothing on {(timed == 0).sum()} of {len(timed)}")
+
+
+def print_gain_kept(device: pd.DataFrame, setup: str, exact_gain: "pd.Series[float]") -> None:
+    gain = 1 - device[setup] / device["default"]
+    kept = (gain / exact_gain[exact_gain > LEAST_GAIN]).dropna()
+    print(
+        f"{setup} keeps 90% of the exact model's gain on {(kept >= 0.9).sum()} of {len(kept)}, "
+        f"and at least {_extreme(kept, is_least=True)}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("rows", nargs="+", help="the first has the run with the exact model")
+    rows = pd.concat(map(pd.read_csv, parser.parse_args().rows))
+    exact_gain = None
+    for (gpu, cudnn), own in rows.groupby(["gpu", "cudnn"], sort=False):
+        print(f"{gpu}, cuDNN {cudnn}")
+        wide = own.set_index(["network", "setup"]).unstack()
+        print_speed(wide)
+        print_start_up(wide)
+        if "seer" not in (device := wide["device_ms"]):
+            continue
+        setup = "hidden" if exact_gain is None else "seer"
+        if exact_gain is None:
+            exact_gain = 1 - device["seer"] / device["default"]
+        if setup in device:
+            print_gain_kept(device, setup, exact_gain)
+        ratios = (wide["conv_ms", "seer"] / wide["roofline_ms", "seer"]).sort_values()
+        print("convolutions over their roofline:", ratios.round(1).to_dict())
+
+
+if __name__ == "__main__":
+    main()
