@@ -18,7 +18,7 @@ from seer.cuda.loader import preload, wheel_library
 
 _HEADER = "numbers.cuh"
 _DIGEST_BYTES = 16
-_compilers = ThreadPoolExecutor(4, "seer-nvrtc")
+_compilers = ThreadPoolExecutor(8, "seer-nvrtc")
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from seer.torch.options import OptimizeOptions
 from seer.torch.passes import ExecutionRoute, PassChoice
 from seer.torch.selection.budget import TIMING_MEMORY_SHARE, TimingBudget
 from seer.torch.selection.choosing import EngineChooser
-from seer.torch.selection.precompiled import precompiled_choice
+from seer.torch.selection.precompiled import PrecompiledChoice
 from seer.torch.selection.refining import Refinement
 from seer.torch.selection.saved import SavedPicks
 
@@ -132,17 +132,18 @@ class EngineSelector:
         with_bias = call.has_bias and any(map(self.chooser(call.device).may_fuse_bias, problems))
         return {item: (call.device, item, call.deterministic, with_bias) for item in problems}
 
-    def introduce(self, call: ConvCall, may_time: bool) -> None:
-        """Choose for a call that only seer's own layout brings about, before PyTorch meets it."""
-        with self._lock, cuda.on_device(call.device), suppress(InputError):
-            chooser = self.chooser(call.device)
-            problems = call.problems(chooser.gpu.handle.gpu.has_tf32)
-            for problem, key in self._keys(call, problems).items():
-                if key not in self._choices and (
-                    choice := precompiled_choice(
-                        chooser, problem, key[-1], budget if may_time else None
-                    )
-                ):
+    def introduce(self, device: int, calls: Iterable[ConvCall], may_time: bool) -> None:
+        """Choose for calls that only seer's own layouts bring about, before PyTorch meets them."""
+        with self._lock:
+            chooser, attempts = self.chooser(device), dict[_ProblemKey, PrecompiledChoice]()
+            for call in calls:
+                with suppress(InputError):
+                    problems = call.problems(chooser.gpu.handle.gpu.has_tf32)
+                    for problem, key in self._keys(call, problems).items():
+                        if key not in self._choices and key not in attempts:
+                            attempts[key] = PrecompiledChoice(chooser, problem, key[-1], may_time)
+            for key, attempt in attempts.items():
+                if choice := attempt.decide(budget):
                     self._choices[key] = choice
 
     def calls_before_refining(self, call: ConvCall) -> int:

@@ -116,10 +116,9 @@ def _beating_default(default: Estimate | None, ranking: RankedEstimates, replay:
     )
 
 
-def without_default(ranking: RankedEstimates, reason: str) -> Shortlist:
-    """Return a shortlist that takes any ranked engine, and has this reason if none builds."""
+def _replacing_default(ranking: RankedEstimates) -> Shortlist:
     engines = [RankedEngine(item.candidate, item.time_us, math.inf) for item in ranking.estimates]
-    return Shortlist(engines, reason, "predicted")
+    return Shortlist(engines, "no engine fits the workspace limit", "predicted")
 
 
 def predict_shortlists(
@@ -144,7 +143,7 @@ def predict_shortlists(
         ):
             defaults[i] = next(iter([*named.estimates, *named.barred]), None)
     return [
-        without_default(ranking, "no engine fits the workspace limit")
+        _replacing_default(ranking)
         if (has_user_limit and any(map(builder.exceeds_limit, names)))
         or (builder.may_overrun and not ranking.extrapolated)
         else _beating_default(default, ranking, replay)

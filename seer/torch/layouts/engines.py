@@ -82,7 +82,7 @@ def _best_us(selector: EngineSelector, device: int, choice: PassChoice, limit_us
     gpu, problem = selector.gpu(device), choice.problem
     if not (choice.is_provisional and problem and gpu.model):
         return choice.time_us or 0.0
-    scale = rewrite_tuning._slowdown(problem, gpu.model, gpu.handle.gpu.name)
+    scale = rewrite_tuning.slowdown(problem, gpu)
     time_us, rewrites = (choice.time_us or 0.0) / scale, choice.rewrites
     if _awaits_engine(choice):
         rates, work = gpu.model.peak_rates, (problem.flops, tensor_bytes(problem))

@@ -138,8 +138,7 @@ class Prices:
 
     def introduce(self, convolutions: Iterable[Trial]) -> None:
         """Prepare for convolutions that are about to run channels-last."""
-        for trial in convolutions:
-            self.timer.introduce(trial)
+        self.timer.introduce(convolutions)
 
     def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
         if isinstance(form.function, GroupNorm):

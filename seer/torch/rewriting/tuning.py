@@ -12,7 +12,6 @@ from seer.plans.direct_plans import source_of
 from seer.plans.rewrite_plans import RewritePlan, fused_engines, inner_builder, plan_without_engine
 from seer.plans.tuning import CallTime, Tuner
 from seer.prediction import registry, rewrites
-from seer.prediction.model import Model
 from seer.prediction.ranking import Constraints
 from seer.prediction.rewrites import Incumbent, RewriteEstimate
 from seer.prediction.roofline import Roofline
@@ -28,10 +27,11 @@ _PROGRAMS, _ENGINES = 3, 2
 _USUAL_LAUNCHES = 3
 
 
-def _slowdown(problem: Conv, model: Model, gpu_name: str) -> float:
-    """Return how much longer a problem takes on a GPU than on the model's, by their rooflines."""
-    spec = None if model.is_of(gpu_name) else registry.find_spec(gpu_name)
-    if not spec or not model.roofline:
+def slowdown(problem: Conv, gpu: GpuContext) -> float:
+    """Return how much longer a problem takes on a GPU than on its model's, by their rooflines."""
+    model, name = gpu.model, gpu.handle.gpu.name
+    spec = registry.find_spec(name) if model and not model.is_of(name) else None
+    if not (spec and model and model.roofline):
         return 1
     here_us, there_us = (
         max(
@@ -60,7 +60,7 @@ def incumbent(
     # PyTorch's own kernels return contiguous results, where a rewrite's would be channels-last.
     if not gpu.model or not engine_us or (not uses_cudnn and problem.layout == "nhwc"):
         return None
-    scale = 1 / _slowdown(problem, gpu.model, gpu.handle.gpu.name)
+    scale = 1 / slowdown(problem, gpu)
     time_us = scale * engine_us + with_bias * rewrites.bias_us(problem, gpu.model.peak_rates)
     if pytorch_us and not uses_cudnn:  # Those kernels add the bias for free.
         time_us = min(time_us, scale * pytorch_us)

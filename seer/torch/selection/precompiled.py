@@ -13,38 +13,48 @@ from seer.torch.rewriting import tuning as rewrite_tuning
 from seer.torch.selection.budget import TimingBudget
 from seer.torch.selection.choosing import EngineChooser
 from seer.torch.selection.refining import Refinement
-from seer.torch.shortlist import rank_engines, without_default
+from seer.torch.shortlist import rank_engines
 
 _SLACK = 1.1
 """A stand-in may take this many times a compiled engine's predicted time, plus `MIN_GAIN_US`."""
 
 
-def precompiled_choice(
-    chooser: EngineChooser, problem: Conv, with_bias: bool, budget: TimingBudget | None
-) -> PassChoice | None:
-    """Return a timed or saved choice that needs no compiling by cuDNN, and is about as fast.
+class PrecompiledChoice:
+    """The attempt to run one problem about as fast without that engine.
 
-    Return None if there is none, or if PyTorch's engine needs no compiling either. Without a
-    budget, nothing is timed.
+    Creating it starts to compile seer's own kernels, so create all before any is decided.
     """
-    gpu, options, builder = chooser.gpu, chooser.options, chooser.builder(problem)
-    if problem.groups == 1 or not (gpu.model and options.rewrites and builder.first_is_compiled):
-        return None
-    (ranking,) = rank_engines(
-        gpu.model, [builder.cudnn_problem], builder.constraints, options.replay
-    )
-    if not (compiled_us := min((e.time_us for e in ranking.estimates if e.compiled), default=0)):
-        return None
-    bias_us = with_bias * rewrites.bias_us(problem, gpu.model.peak_rates)
-    limit_us = _SLACK * compiled_us + bias_us + MIN_GAIN_US
-    choice, builder = PassChoice(problem, with_bias=with_bias), builder.precompiled()
-    saved = chooser.picks.find(builder, with_bias)
-    chooser.apply(choice, saved or without_default(ranking, ""), builder)
-    if budget and not saved and not budget.is_spent():
-        rival = Incumbent(problem, limit_us + MIN_GAIN_US, with_bias)
-        (choice.rewrites,) = rewrite_tuning.worth_timing(gpu, [rival], builder.constraints)
-        if choice.rewrites:
-            Refinement(chooser, choice, budget, builder).time_rewrites()
-    limit_us *= rewrite_tuning._slowdown(problem, gpu.model, gpu.handle.gpu.name)
-    is_timed = choice.launcher and choice.basis in ("measured", "saved")
-    return choice if is_timed and choice.time_us and choice.time_us <= limit_us else None
+
+    def __init__(
+        self, chooser: EngineChooser, problem: Conv, with_bias: bool, may_time: bool
+    ) -> None:
+        gpu, options, builder = chooser.gpu, chooser.options, chooser.builder(problem)
+        self._chooser, self._builder = chooser, builder.precompiled()
+        self._choice, self._limit_us = PassChoice(problem, with_bias=with_bias), 0.0
+        if not (
+            problem.groups > 1 and gpu.model and options.rewrites and builder.first_is_compiled
+        ):
+            return
+        (ranking,) = rank_engines(
+            gpu.model, [builder.cudnn_problem], builder.constraints, options.replay
+        )
+        if not (times_us := [item.time_us for item in ranking.estimates if item.compiled]):
+            return
+        bias_us = with_bias * rewrites.bias_us(problem, gpu.model.peak_rates)
+        limit_us = _SLACK * min(times_us) + bias_us + MIN_GAIN_US
+        self._limit_us = limit_us * rewrite_tuning.slowdown(problem, gpu)
+        if saved := chooser.picks.find(self._builder, with_bias):
+            chooser.apply(self._choice, saved, self._builder)
+        elif may_time:
+            rival = Incumbent(problem, limit_us + MIN_GAIN_US, with_bias)
+            (self._choice.rewrites,) = rewrite_tuning.worth_timing(
+                gpu, [rival], self._builder.constraints
+            )
+
+    def decide(self, budget: TimingBudget) -> PassChoice | None:
+        """Return the timed or saved choice, or None if the problem is to be treated as usual."""
+        choice = self._choice
+        if choice.rewrites and not budget.is_spent():
+            Refinement(self._chooser, choice, budget, self._builder).time_rewrites()
+        is_fast = choice.launcher and choice.time_us and choice.time_us <= self._limit_us
+        return choice if is_fast else None
