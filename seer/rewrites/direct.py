@@ -107,14 +107,14 @@ def default_settings(conv: Conv) -> Settings:
     if is_wgrad:
         tiles = [(8, 1, 4, True), (4, rows, 4, True), (4, 1, 4, True), (2, 1, 8, True)]
         tiles += [(4, 1, 8, False), (4, 1, 4, False), (2, 1, 4, False), (1, 1, 4, False)]
-        options = [Settings(*tile, threads=128 if tile[3] else 256, blocks=768) for tile in tiles]
+        options = [Settings(*tile, *((128, 384) if tile[3] else (256, 256))) for tile in tiles]
     else:
         is_small, has_short_rows = max(height.taps, width.taps) <= 3, conv.pass_ == "dgrad"
         has_short_rows |= width.stride == 1
         tiles = [(8, rows if has_short_rows else 1, 4, True)] * is_small
         tiles += [(4, rows, 8, False)] * has_short_rows
         tiles += [(4, rows, 4, False), (2, rows, 8, False), (2, 1, 4, False)]
-        options = [Settings(*tile, threads=128, blocks=4096) for tile in tiles]
+        options = [Settings(*tile, threads=128, blocks=1536) for tile in tiles]
     results = element_counts(conv)[0 if conv.pass_ == "dgrad" else 2]
     for option in options:
         option = option._replace(channels=min(option.channels, VECTOR_BYTES // element_bytes(conv)))

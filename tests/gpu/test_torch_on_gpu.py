@@ -144,7 +144,7 @@ def test_a_workspace_that_finds_no_memory_leaves_the_call_to_pytorch():
         step(optimized, x)
     for route in optimized._seer.routes.values():
         for launcher in filter(None, route.launchers()):
-            launcher.plan.workspace_bytes = launcher._description.workspace_bytes = 1 << 42
+            launcher.plan.workspace_bytes = launcher.description.workspace_bytes = 1 << 42
     assert_close(step(optimized, x), step(plain, x))
     assert "found no memory" in reasons(optimized)
 
