@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from seer.core.units import format_bytes
 from seer.network.operators.default_engines import cudnn_problem, rank_candidates
 from seer.network.step_ops import StepOp
 from seer.network.step_predictor import OpEstimate, StepPredictor
+from seer.network.wall_time import Z_90
 from seer.prediction.errata import reason_against
 from seer.prediction.estimates import Estimate
 from seer.prediction.features import feature_matrix
@@ -37,14 +38,24 @@ class WorkspaceLimits(NamedTuple):
 
 
 def default_estimate(op: StepOp, estimate: OpEstimate) -> Estimate:
-    """Return the default engine's time in isolation, from the measured time if there is one."""
-    assert estimate.default
+    """Return the time of PyTorch's pass in isolation, from the measured time if there is one."""
+    if not estimate.default:  # It runs a kernel of PyTorch's own.
+        time_us, spread = op.measured_us or estimate.time_us, 1 + Z_90 * estimate.relative_error
+        return Estimate(time_us, time_us / spread, time_us * spread, "", None, 0, True, 0, 1)
     if op.measured_us is None:
         return estimate.default.estimate
     time_us = op.measured_us / estimate.in_step_factor
     return estimate.default.estimate._replace(
         time_us=time_us, low_us=0.95 * time_us, high_us=1.05 * time_us
     )
+
+
+def times_us(estimates: Sequence[OpEstimate], picks: Mapping[int, Estimate]) -> list[float]:
+    """Return the time of one call of each operation in a step, on its pick if it has one."""
+    return [
+        picks[i].time_us * estimate.in_step_factor if i in picks else estimate.time_us
+        for i, estimate in enumerate(estimates)
+    ]
 
 
 def faster_picks(
@@ -65,8 +76,8 @@ def faster_picks(
     passes: dict[int, _Pass] = {}
     for i, (op, estimate) in enumerate(zip(ops, estimates, strict=True)):
         conv, default = op.conv, estimate.default
-        is_default_known = default and (default.probability or op.measured_us is not None)
-        if model.engines and conv and default and is_default_known and not default.extrapolated:
+        is_known = not default or default.probability or op.measured_us is not None
+        if model.engines and conv and is_known and not (default and default.extrapolated):
             passes[i] = conv, default_estimate(op, estimate)
 
     def max_gain_us(conv: Conv, default: Estimate) -> float:
@@ -84,6 +95,7 @@ def faster_picks(
             (e for e in ranking.estimates if gain_after_margin_us(default, e) > least_gain_us), None
         )
         for (conv, default), ranking in zip(to_rank, rankings, strict=True)
+        if not ranking.extrapolated
     }
     return {i: pick for i, item in passes.items() if (pick := best.get(item))}
 

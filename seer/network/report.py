@@ -1,21 +1,21 @@
 """Add up a step's predicted time by layer and by kind, with its wall time and its memory."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from seer.core.problem import Conv
 from seer.core.units import format_bytes
-from seer.network import picking, wall_time
+from seer.network import optimizing, picking, wall_time
 from seer.network.memory import Memory, memory_of, usable_bytes
 from seer.network.operators.kinds import kind_of
 from seer.network.operators.lowering import DEPTHWISE, FUSED, OPTIMIZER_TRAFFIC
+from seer.network.optimizing import OptimizedStep
 from seer.network.picking import WorkspaceLimits
 from seer.network.step_ops import Missing, Recording, StepOp
 from seer.network.step_predictor import OpEstimate, StepPredictor
 from seer.network.workloads import Trace
-from seer.prediction.estimates import Estimate
 
 _SLOW_ENGINE_SHARE = 0.1
 """A slow engine that cuDNN may pick is warned of if it would add this share to the step."""
@@ -101,6 +101,8 @@ class Report:
     price_per_hour: float | None = None
     cost_per_million: float | None = None
     """What a million samples cost at that price, by the wall time."""
+    channels_last: int = 0
+    """How many calls of convolutions `optimize` is expected to move to channels-last."""
 
     @property
     def samples(self) -> int:
@@ -113,8 +115,9 @@ class Report:
 
 
 def _layer_rows(
-    ops: Sequence[StepOp], estimates: Sequence[OpEstimate], picks: Mapping[int, Estimate]
+    ops: Sequence[StepOp], estimates: Sequence[OpEstimate], with_seer: OptimizedStep
 ) -> list[LayerRow]:
+    picks, with_seer_us = with_seer.picks_by_origin(), with_seer.times_by_origin()
     rows: dict[Any, LayerRow] = {}
     calls_us: dict[object, float] = defaultdict(float)
     for op, estimate in zip(ops, estimates, strict=True):
@@ -130,18 +133,17 @@ def _layer_rows(
             )
             if default := estimate.default:
                 row.default = default.estimate.candidate if default.probability else None
-                row.pick = pick and pick.candidate
-                row.workspace_bytes = (pick or default.estimate).workspace_bytes
+                row.workspace_bytes = default.estimate.workspace_bytes
             elif device_op.call.name.startswith(DEPTHWISE):
                 row.default = _NATIVE_KERNEL
+            if pick:
+                row.pick, row.workspace_bytes = pick.candidate, pick.workspace_bytes
         if op.recorded:
             part_us = op.recorded[1] * estimate.time_us / calls_us[op.recorded]
             row.recorded_us = round((row.recorded_us or 0) + part_us, 2)
         row.calls += op.calls
         row.time_us += op.calls * estimate.time_us
-        row.time_us_with_seer += op.calls * (
-            pick.time_us * estimate.in_step_factor if pick else estimate.time_us
-        )
+        row.time_us_with_seer += op.calls * with_seer_us[i]
     for row in rows.values():
         row.time_us, row.time_us_with_seer = round(row.time_us, 2), round(row.time_us_with_seer, 2)
     return list(rows.values())
@@ -230,30 +232,21 @@ def _warnings(
 
 
 def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits) -> Report:
-    """Predict a traced step on one GPU, with PyTorch's default engines and with seer's picks."""
+    """Predict a traced step on one GPU, with PyTorch's defaults and after `optimize`."""
     ops = trace.ops
     estimates = predictor.estimate(ops)
-    is_limited = limits != WorkspaceLimits()
-    picks = (
-        picking.picks_within_limits(predictor, ops, estimates, limits)
-        if is_limited
-        else picking.faster_picks(predictor, ops, estimates)
-    )
-    layers = _layer_rows(ops, estimates, picks)
+    if limits == WorkspaceLimits():
+        with_seer = optimizing.optimized(predictor, trace.traced)
+    else:
+        picks = picking.picks_within_limits(predictor, ops, estimates, limits)
+        with_seer = optimizing.on_engines(predictor, ops, picks)
+    layers = _layer_rows(ops, estimates, with_seer)
 
     def sum_of(field: str, only: str = "", value: str = "") -> float:
         kept = (layer for layer in layers if not only or getattr(layer, only) == value)
         return round(float(sum(getattr(layer, field) for layer in kept)), 2)
 
     host_us = wall_time.host_times_us(ops, predictor)
-
-    def wall_us(picks: Mapping[int, Estimate]) -> float:
-        times_us = [
-            op.calls * (picks[i].time_us * item.in_step_factor if i in picks else item.time_us)
-            for i, (op, item) in enumerate(zip(ops, estimates, strict=True))
-        ]
-        return round(wall_time.wall_us(ops, host_us, times_us), 2)
-
     device_us, enqueue_us = sum_of("time_us"), round(sum(host_us), 2)
     shared_error = predictor.shared_error(any(op.backward for op in ops))
     low_us, high_us = wall_time.wall_range_us(ops, host_us, estimates, shared_error)
@@ -280,10 +273,11 @@ def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits
         unmodelled=totals([row for row in layers if not row.modelled], "operator", device_us),
         layers=layers,
         warnings=[],
-        step_us=wall_us({}),
+        step_us=round(optimizing.on_engines(predictor, ops, {}).wall_us, 2),
         low_us=round(low_us, 2),
         high_us=round(high_us, 2),
-        step_us_with_seer=wall_us(picks),
+        step_us_with_seer=round(with_seer.wall_us, 2),
+        channels_last=with_seer.moved,
         memory=memory,
         fits=None if fits and trace.traced.missing else fits,
         includes=list(trace.traced.includes),

@@ -7,8 +7,7 @@ from seer.core.problem import with_resolved_dtype
 from seer.network import picking
 from seer.network.operators.lowering import DeviceOp
 from seer.network.step_ops import StepOp
-from seer.network.step_predictor import OpEstimate, StepPredictor
-from seer.network.wall_time import Z_90
+from seer.network.step_predictor import StepPredictor
 from seer.prediction import rewrites
 from seer.prediction.estimates import Estimate
 from seer.prediction.gains import margin_us
@@ -24,14 +23,6 @@ class RewritePick(NamedTuple):
     saving_us: float
     margin_us: float
     time_scales: dict[DeviceOp, float]
-
-
-def _default(op: StepOp, estimate: OpEstimate) -> Estimate:
-    """Return the time of PyTorch's call, which may be of a kernel of its own."""
-    if estimate.default:
-        return picking.default_estimate(op, estimate)
-    time_us, spread = op.measured_us or estimate.time_us, 1 + Z_90 * estimate.relative_error
-    return Estimate(time_us, time_us / spread, time_us * spread, "", None, 0, True, 0, 1)
 
 
 def _bias_op(ops: Sequence[StepOp], index: int) -> DeviceOp | None:
@@ -52,7 +43,8 @@ def faster_rewrites(
         return {}
     for i, (op, estimate) in enumerate(zip(ops, predictor.estimate(ops), strict=True)):
         if op.conv:
-            problem, default = with_resolved_dtype(op.conv, model.has_tf32), _default(op, estimate)
+            problem = with_resolved_dtype(op.conv, model.has_tf32)
+            default = picking.default_estimate(op, estimate)
             with_bias, engine_us = bool(_bias_op(ops, i)), engines.get(i, default).time_us
             bias_us = with_bias * rewrites.bias_us(problem, model.peak_rates)
             rival = Incumbent(problem, engine_us + bias_us, with_bias, engine_us)

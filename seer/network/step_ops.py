@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from seer.core.problem import Conv
+from seer.network.dataflow import ForwardCall
 from seer.network.operators.lowering import DeviceOp
 
 
@@ -27,6 +28,8 @@ class StepOp(NamedTuple):
     """Whether the host waits for it to end, as `Tensor.item` does."""
     recorded: tuple[int, float] | None = None
     """In a recorded step, the number of the call that this is a part of, and that call's time."""
+    forward_call: ForwardCall | None = None
+    """The call that this is a part of, or whose gradient it computes."""
 
     @property
     def conv(self) -> Conv | None:

@@ -14,6 +14,8 @@ from seer.core import torch_private
 from seer.core.errors import InputError
 from seer.core.torch_tensors import tensors_in
 from seer.network import attention, fusion, placeholder_ops
+from seer.network.dataflow import Dataflow
+from seer.network.module_regions import RegionFinder
 from seer.network.operators.calls import contiguous_meta
 from seer.network.operators.lowering import DeviceOp, OpLowering
 from seer.network.operators.recording import OpRecorder
@@ -84,7 +86,8 @@ def _set_gpu_strides(op: ObservedOp) -> None:
 class _StepTracer:
     """An observer that lowers each operator to device operations, and tracks live memory."""
 
-    def __init__(self, step: StepOptions) -> None:
+    def __init__(self, step: StepOptions, module: nn.Module) -> None:
+        self.dataflow, self.regions = Dataflow(), RegionFinder(module)
         self.ops: list[StepOp] = []
         self.flows: list[fusion.Flow] = []
         """The tensors that each of `ops` reads and writes."""
@@ -157,14 +160,21 @@ class _StepTracer:
         live_bytes = self._live_bytes + sum(
             item.call.results[0].bytes for item in device_ops if item.role == "copy"
         )
+        node = torch_private.running_node_number() if backward else torch_private.newest_node_number()
+        call = self.dataflow.add([name, args, keywords, results], node, backward, bool(device_ops))
+        if call and not backward:
+            call.region, call.is_compiled = self.regions.running, compiled
         for device_op in device_ops:
             place = layer, backward, live_bytes, self._repeats
-            self.ops.append(StepOp(device_op, *place, host_calls=self._host_calls))
+            self.ops.append(
+                StepOp(device_op, *place, host_calls=self._host_calls, forward_call=call)
+            )
             self.flows.append(fusion.Flow(compiled, [args, *keywords.values()], results))
             self._host_calls = 0
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call a function of PyTorch as a GPU would run it."""
+        self.regions.note_function(func, args, kwargs)
         if getattr(func, "__name__", "") != "flex_attention":
             return _call_as_on_gpu(func, args, kwargs)
         args[0].detach()  # Observing an operator tells whether this code is compiled.
@@ -279,7 +289,7 @@ def sequence_first_layers(module: nn.Module) -> list[nn.Module]:
 def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
     """Trace one step. This consumes `network`, whose tensors become fake ones."""
     torch_private.require(torch_private.STEP_TRACING, torch_private.AUTOGRAD_NODES)
-    tracer, module = _StepTracer(step), network.module
+    tracer, module = _StepTracer(step, network.module), network.module
     lazy: list[Any] = [m for m in module.modules() if isinstance(m, LazyModuleMixin)]
     for layer in lazy:
         if step.dtype:
@@ -298,6 +308,7 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         run = run_step(network, step, tracer.observe, tracer.call, tracer.end_batch)
     if run.stopped_by and not tracer.ops:
         raise InputError(f"{network.name}: {run.why_stopped}: give example tensors in Python")
+    tracer.regions.assign_regions(tracer.dataflow.calls)
     ops, trained = tracer.ops, tracer.trained(module) if step.train else []
     if compiled := any(flow.compiled for flow in tracer.flows):
         ops = fusion.fused(ops, tracer.flows, tracer.gradient_storages(trained))
