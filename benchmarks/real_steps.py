@@ -202,7 +202,8 @@ def check_advice(workload: Workload, gpu: str | None) -> Row:
         return {"advice": None}
     first = suggestions[0]
     changed, work = with_advice(workload, first)
-    runner = partial(Runner, changed, last=first.value == "nhwc", picks=first.kind == "engine")
+    picks = first.kind in ("optimize", "engine", "rewrite")
+    runner = partial(Runner, changed, last=first.value == "nhwc", picks=picks)
     before, after = (
         in_worker(x, "measure")["step_us"] for x in (partial(Runner, workload), runner)
     )

@@ -111,7 +111,10 @@ def _print_overview(report: Report, step: StepOptions, top: int, out: TextIO) ->
         f"{report.high_us / 1e3:.1f}",
         "device time": f"{_ms(report.device_us)} ms{split}",
         "convolutions": f"{_ms(report.conv_us)} ms",
-        "with seer's picks": f"{_ms(report.device_us_with_seer)} ms",
+        "with seer's picks": f"{_ms(report.device_us_with_seer)} ms, in a step of "
+        f"{_ms(report.step_us_with_seer)} ms",
+        "  channels-last": f"{report.channels_last} of its convolutions"
+        * bool(report.channels_last),
         "throughput": f"{report.samples_per_s:,.1f} samples a second, if the host keeps up",
         "host time": f"about {report.host_us / 1e3:.3g} ms",
     }
@@ -124,7 +127,8 @@ def _print_overview(report: Report, step: StepOptions, top: int, out: TextIO) ->
     if report.recording:
         lines["recorded"] = _recorded(report.recording)
     for name, text in lines.items():
-        print(f"{name:19}{text}", file=out)
+        if text:
+            print(f"{name:19}{text}", file=out)
     _print_totals("kind", report.kinds, step.train, out)
     slowest = totals(report.layers, "layer", report.device_us)[:top]
     _print_totals("slowest layers", slowest, step.train, out)

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from seer.core.candidates import level_of, parse_rewrite
 from seer.core.errors import InputError
-from seer.core.problem import Conv
-from seer.network import picking, rewriting, wall_time
+from seer.core.problem import Conv, element_counts
+from seer.network import formulations, optimizing, picking, rewriting, wall_time
 from seer.network.operators.default_engines import cudnn_problem
 from seer.network.operators.lowering import DeviceOp
 from seer.network.step_ops import StepOp
@@ -21,12 +22,15 @@ from seer.network.workloads import ConvCalls, Trace, Workload
 from seer.prediction.estimates import Estimate
 from seer.prediction.gains import MARGIN_SHARE, margin_us
 from seer.prediction.ranking import Constraints, estimate_candidates
-from seer.rewrites import split
 from seer.rewrites.catalog import REWRITES
+from seer.rewrites.split import MAX_ELEMENTS
 
 _TRIED = {
     "engine": "other engines",
     "rewrite": "rewrites",
+    "optimize": "the layouts of seer.torch",
+    "taps": "smaller filters",
+    "phases": "dilation as phases",
     "layout": "the other layout",
     "precision": "lower precision",
     "input_channels": "padding the input's channels",
@@ -43,8 +47,9 @@ class Advice:
     """One suggested change, with its predicted saving."""
 
     kind: str
-    """`engine`, `rewrite`, `layout`, `precision`, `input_channels`, `channels`, `features`,
-    `group_width`, `batch`, `size`, or `split`, which alone has no saving."""
+    """`optimize`, `engine`, `rewrite`, `taps`, `phases`, `layout`, `precision`,
+    `input_channels`, `channels`, `features`, `group_width`, `batch`, `size`, or `split`, which
+    alone has no saving."""
     value: str
     saving_us: float
     """For another batch or a smaller size, the saving on the same number of samples or pixels."""
@@ -61,6 +66,8 @@ class Suggestions(list[Advice]):
     """A list of advice, which also says what was tried."""
 
     tried: Sequence[str] = ()
+    expected_us: float | None = None
+    """For a list of convolutions, their predicted time as PyTorch runs them."""
 
 
 class _OpTotal(NamedTuple):
@@ -74,6 +81,12 @@ class _ScoredWhatIf(NamedTuple):
     what_if: WhatIf
     saving_us: float
     noise_us: float
+    step_us: float | None = None
+    """The wall time after it, where that does not follow from the what-if's operations."""
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _with_logged_candidates(predictor: StepPredictor, ops: Sequence[StepOp]) -> list[StepOp]:
@@ -158,7 +171,7 @@ def _other_engines(
     names, count = {pick.candidate for pick in picks.values()}, len(margins_us)
     value = names.pop() if count == len(names) == 1 else "picks"
     how = "seer.torch.optimize(model)" if in_torch else "`seer predict --level engine` names them"
-    message = f"run {count} problem{'s' * (count != 1)} on other engines: {how}"
+    message = f"run {_counted(count, 'problem')} on other engines: {how}"
     message = message if value == "picks" or in_torch else f"run it on the engine {value}"
     noise_us = math.hypot(*margins_us.values()) / MARGIN_SHARE
     return _ScoredWhatIf(
@@ -192,15 +205,42 @@ def _rewrites(
     )
 
 
-def _splits(predictor: StepPredictor, ops: Sequence[StepOp]) -> list[Advice]:
+def _optimize(
+    predictor: StepPredictor, trace: Trace, before: dict[DeviceOp, _OpTotal]
+) -> _ScoredWhatIf | None:
+    """Score all that `seer.torch` does together, unless engines or rewrites are all there is."""
+    step = optimizing.optimized(predictor, trace.traced)
+    if predictor.deterministic or not (step.moved or (step.engines and step.rewrites)):
+        return None
+    after: dict[DeviceOp, _OpTotal] = defaultdict(_OpTotal)
+    for op, estimate, time_us in zip(
+        step.ops, predictor.estimate(step.ops), step.times_us, strict=True
+    ):
+        sum_us = after[op.device_op].time_us + op.calls * time_us
+        after[op.device_op] = _OpTotal(sum_us, estimate.relative_error)
+    engines, rewrites = (len({step.ops[i].conv for i in x}) for x in (step.engines, step.rewrites))
+    parts = {
+        "layouts": step.moved and f"{_counted(step.moved, 'convolution')} channels-last",
+        "engines": engines and f"{_counted(engines, 'problem')} on other engines",
+        "rewrites": rewrites and f"{_counted(rewrites, 'problem')} rewritten",
+    }
+    done = {name: text for name, text in parts.items() if text}
+    message = f"run {', '.join(done.values())}: seer.torch.optimize(model)"
+    what_if = WhatIf("optimize", " ".join(done), "nothing", message, step.ops)
+    return _ScoredWhatIf(what_if, *_saving_and_noise(before, after), step.wall_us)
+
+
+def _splits(ops: Sequence[StepOp]) -> list[Advice]:
     """Advise to split the problems that are too large for 32-bit indices. That promises no time."""
-    convs = {cudnn_problem(op.conv, predictor.model): None for op in ops if op.conv}
-    if not (ways := [way for conv in convs for way in split.REWRITE.settings(conv)]):
+    sizes = {op.conv: max(element_counts(op.conv)[::2]) for op in ops if op.conv}
+    batches = [MAX_ELEMENTS * conv.n // size for conv, size in sizes.items() if size > MAX_ELEMENTS]
+    if not batches:
         return []
-    by = " or ".join(dict.fromkeys(ways))
+    by = " or ".join(dict.fromkeys("samples" if batch else "rows" for batch in batches))
+    limit = f", with batches of at most {min(filter(None, batches))}" if any(batches) else ""
     message = (
-        f"split {len(ways)} problem{'s' * (len(ways) != 1)} by {by}: PyTorch can fail or run out "
-        "of memory on a tensor of 2^31 elements or more"
+        f"split {_counted(len(batches), 'problem')} by {by}{limit}: PyTorch can fail or run out of "
+        "memory on a tensor of 2^31 elements or more"
     )
     return [Advice("split", by, 0, 0, 0, "nothing", message)]
 
@@ -220,8 +260,11 @@ def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
     in_torch = isinstance(workload, Trace)
     picks = picking.faster_picks(predictor, ops, predictor.estimate(ops), in_torch)
     same_layers = _other_engines(predictor, ops, picks, in_torch), _rewrites(predictor, ops, picks)
-    scored = [item for item in same_layers if item]
-    for what_if in what_ifs_for(workload, predictor):
+    together = _optimize(predictor, workload, before) if isinstance(workload, Trace) else None
+    scored = [item for item in (together, *same_layers) if item]
+    for what_if in chain(
+        formulations.what_ifs_for(workload, predictor), what_ifs_for(workload, predictor)
+    ):
         with suppress(InputError):  # The GPU cannot run the changed workload.
             after = _op_totals(predictor, what_if, corrections)
             scored.append(_ScoredWhatIf(what_if, *_saving_and_noise(before, after)))
@@ -232,18 +275,22 @@ def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
         # is too unsure to promise.
         total_us = _step_us(predictor, WhatIf("", "", "", "", ops))
         for i, item in enumerate(scored):
-            saving_us = total_us - _step_us(predictor, item.what_if)
+            saving_us = total_us - (item.step_us or _step_us(predictor, item.what_if))
             scored[i] = item._replace(saving_us=min(item.saving_us, saving_us))
     best: dict[str, Advice] = {}
-    for what_if, saving_us, noise_us in sorted(scored, key=lambda item: -item.saving_us):
+    for what_if, saving_us, noise_us, _ in sorted(scored, key=lambda item: -item.saving_us):
         if saving_us > (noise_us := max(noise_us, MIN_SAVING_SHARE * total_us)):
             kind, value, changes, message = what_if[:4]
             numbers = round(saving_us, 2), round(saving_us / total_us, 4), round(noise_us, 2)
-            # Both fp16 and TF32 may be advised.
-            key = f"{kind} {value}" if kind == "precision" else kind
+            # Both fp16 and TF32 may be advised, and taps for either reason.
+            key = f"{kind} {value}" if kind in ("precision", "taps") else kind
             best.setdefault(key, Advice(kind, value, *numbers, changes, message))
-    suggestions = Suggestions([*best.values(), *_splits(predictor, ops)])
+    if "optimize" in best:  # It includes these.
+        best = {key: item for key, item in best.items() if key not in ("engine", "rewrite")}
+    suggestions = Suggestions([*best.values(), *_splits(ops)])
     suggestions.tried = list(dict.fromkeys(tried))
+    if isinstance(workload, ConvCalls):
+        suggestions.expected_us = predictor.total_us(ops)
     return suggestions
 
 
@@ -251,4 +298,10 @@ def nothing_to_suggest(advice: Sequence[Advice]) -> str:
     """Return the sentence that stands in for an empty list of advice."""
     tried = [_TRIED.get(kind, kind) for kind in getattr(advice, "tried", ())]
     attempts = f" seer tried {', '.join(tried)}." if tried else ""
+    if expected_us := getattr(advice, "expected_us", None):
+        attempts += (
+            f" In PyTorch the convolutions should take about {expected_us:,.{int(expected_us < 100)}f} us. A "
+            "framework that takes far longer may run them in another way, such as with a launch "
+            "for each group."
+        )
     return f"No change saves more than the predictions' noise.{attempts}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from seer.network.operators.calls import TensorMeta, from_recorded
@@ -30,15 +31,15 @@ class ForwardCall:
     is_compiled: bool = False
     backward_args: list[Any] = field(default_factory=list)
 
-    @property
+    @cached_property
     def reads(self) -> list[StoredTensor]:
         return _stored(self.args)
 
-    @property
+    @cached_property
     def writes(self) -> list[StoredTensor]:
         return _stored(self.results)
 
-    @property
+    @cached_property
     def kept(self) -> set[int]:
         """The storages that its backward pass reads."""
         return {item.storage for item in _stored(self.backward_args)}
@@ -50,6 +51,10 @@ class Dataflow:
     def __init__(self) -> None:
         self._by_node: dict[Hashable, ForwardCall | None] = {}
         self.calls: list[ForwardCall] = []
+
+    def release(self, node: Hashable) -> None:
+        """Let a later call take a node. A profiler gives each call the number of the next one."""
+        self._by_node.pop(node, None)
 
     def add(
         self, recorded: Sequence[Any], node: Hashable, is_backward: bool, launches: bool = True

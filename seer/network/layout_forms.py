@@ -12,7 +12,8 @@ from seer.core.problem import as_cudnn_runs_it
 from seer.network.dataflow import ForwardCall
 from seer.network.operators.calls import OpCall, TensorMeta, contiguous_meta
 from seer.network.operators.kinds import base_name, kind_of_name
-from seer.network.operators.lowering import DEPTHWISE, FUSED, DeviceOp, pass_op
+from seer.network.operators.lowering import FUSED, DeviceOp, pass_op
+from seer.network.picking import adds_its_bias
 from seer.network.step_ops import StepOp
 from seer.parsing.shapes.operands import changed
 
@@ -89,13 +90,11 @@ def _convolution_ops(call: ForwardCall, op: StepOp, axes: Axes) -> Iterator[Devi
         return  # The plan converts the input, in place of the convolution's own copy.
     if conv.ndim == 1:
         conv = as_cudnn_runs_it(conv)
-    yield pass_op(changed(conv, {"layout": "nhwc"}), old.cold_share)
-    if call.is_compiled:
-        return
-    _, weight, *bias = (item.meta for item in call.reads)
-    if max(weight.sizes[2:]) > 1:  # The filter is converted at each call, and its gradient back.
+    weight = call.reads[1].meta
+    if max(weight.sizes[2:]) > 1 and not call.is_compiled:  # It is converted for each pass.
         yield copy_op(weight, with_innermost(weight, 1))
-    if bias and old.role == "fwd" and old.call.name.startswith(DEPTHWISE):  # That kernel adds it.
+    yield pass_op(changed(conv, {"layout": "nhwc"}), old.cold_share)
+    if adds_its_bias(op):
         y = with_innermost(call.writes[0].meta, 1)
         broadcast = contiguous_meta(y.dtype, (1, y.sizes[1], *[1] * (len(y.sizes) - 2)))
         yield DeviceOp(OpCall("add_", (y, broadcast), (y,)), 0, role="bias")
@@ -113,7 +112,7 @@ def moved_ops(
     """Return what replaces each operation of a call in channels-last. `x` is its first operand."""
     if kind == CONVOLUTION:
         return [list(_convolution_ops(call, op, axes)) for op in ops]
-    is_alike = kind == POINTWISE and len({item.meta[:2] for item in call.reads + call.writes}) == 1
+    is_alike = kind == POINTWISE and len({item.meta for item in call.reads + call.writes}) == 1
     if call.is_compiled or is_alike:
         return [[op.device_op] for op in ops]
     if kind == OWN_NORM:

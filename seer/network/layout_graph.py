@@ -17,15 +17,10 @@ class GraphCall:
     """A forward call with its gradients, by the indices of their operations."""
 
     call: ForwardCall
+    reads: list[StoredTensor]
     indices: list[int] = field(default_factory=list)
     moved: list[list[DeviceOp]] | None = None
     """What replaces each of them in channels-last, if the call can run so."""
-    cast: ForwardCall | None = None
-    """Autocast's cast of a group norm's input, which seer's own norm does without."""
-
-    @functools.cached_property
-    def reads(self) -> list[StoredTensor]:
-        return [*self.cast.reads, *self.call.reads[1:]] if self.cast else self.call.reads
 
 
 @dataclass(eq=False)
@@ -156,13 +151,17 @@ class _GraphBuilder:
         self.regions[call.region].calls.append(item)
 
 
-def _with_casts_joined(calls: Sequence[GraphCall]) -> list[GraphCall]:
-    joined = list(calls[:1])
-    for item in calls[1:]:
-        before = joined[-1].call
-        is_cast = before.name == "_to_copy" and before.region == item.call.region
-        if is_cast and item.call.name == "native_group_norm" and before.writes == item.reads[:1]:
-            item = GraphCall(item.call, sorted(joined.pop().indices + item.indices), cast=before)
+def _with_whole_norms(calls: Sequence[GraphCall], has_autocast: bool) -> list[GraphCall]:
+    """Join each group norm with the copy and the cast of its input, which seer's does without."""
+    joined: list[GraphCall] = []
+    for item in calls:
+        names = ["clone", *["_to_copy"] * has_autocast] * (item.call.name == "native_group_norm")
+        for name in names:
+            before = joined[-1].call if joined else item.call
+            is_its_own = (before.name, before.region) == (name, item.call.region)
+            if is_its_own and before.writes == item.reads[:1]:
+                item.reads = [*before.reads, *item.reads[1:]]
+                item.indices = sorted(item.indices + joined.pop().indices)
         joined.append(item)
     return joined
 
@@ -172,7 +171,7 @@ def region_graphs(ops: Sequence[StepOp], has_autocast: bool) -> list[RegionGraph
     calls: dict[ForwardCall, GraphCall] = {}
     for index, op in enumerate(ops):
         if call := op.forward_call:
-            calls.setdefault(call, GraphCall(call)).indices.append(index)
+            calls.setdefault(call, GraphCall(call, call.reads)).indices.append(index)
     wanted = {
         call.region
         for op in ops
@@ -180,7 +179,7 @@ def region_graphs(ops: Sequence[StepOp], has_autocast: bool) -> list[RegionGraph
         if call.region is not None and forms.form_kind(call)
     }
     builder, listed = _GraphBuilder(ops), list(calls.values()) if wanted else []
-    for item in _with_casts_joined(listed) if has_autocast else listed:
+    for item in _with_whole_norms(listed, has_autocast):
         builder.add(item)
     graphs = [graph for region, graph in builder.regions.items() if region in wanted]
     for tensor in (tensor for graph in graphs for tensor in graph.tensors):

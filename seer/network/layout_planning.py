@@ -98,7 +98,9 @@ def _planned(ops: Sequence[StepOp], graph: RegionGraph, costs: _PredictedCosts) 
     return set() if plan.refusal else {graph.calls[i] for i in plan.channels_last}
 
 
-def _conversion(tensor: GraphTensor, moved: set[GraphCall]) -> tuple[GraphCall, list[DeviceOp]] | None:
+def _conversion(
+    tensor: GraphTensor, moved: set[GraphCall]
+) -> tuple[GraphCall, list[DeviceOp]] | None:
     """Return the moved call for whose sake a tensor is converted, and the copies."""
     there, back = tensor.conversions
     if tensor.writer and tensor.writer in moved:

@@ -42,11 +42,10 @@ def _is_plain(value: Any) -> bool:
 
 
 def _attributes(module: nn.Module) -> list[Any]:
-    """Return a module's attributes, and the items of those that are containers."""
-    found = list(vars(module).values())
-    for item in found[:]:
-        if type(item) in (list, set, dict):
-            found += item.values() if type(item) is dict else item
+    """Return the attributes of a module and its submodules, with the items of containers."""
+    found = [item for inner in module.modules() for item in vars(inner).values()]
+    for item in [item for item in found if type(item) in (list, set, dict)]:
+        found += item.values() if type(item) is dict else item
     return found
 
 

@@ -60,9 +60,9 @@ def optimized(predictor: StepPredictor, step: TracedStep) -> OptimizedStep:
         parts = layouts.replacements.get(i)
         new = [op] if parts is None else [op._replace(device_op=part) for part in parts]
         copies = [layout_planning.conversion_step(x, op) for x in layouts.conversions.get(i, ())]
-        host_us += [op_host_us / len(new) for _ in new]
         host_us += wall_time.host_times_us(copies, predictor) if copies else ()
-        ops += new + copies
+        host_us += [op_host_us / len(new) for _ in new]
+        ops += copies + new
         origins += [i] * len(new + copies)
     estimates = predictor.estimate(ops)
     engines = picking.faster_picks(predictor, ops, estimates)

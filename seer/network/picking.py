@@ -11,6 +11,7 @@ from seer.core.errors import InputError
 from seer.core.problem import Conv, tensor_bytes
 from seer.core.units import format_bytes
 from seer.network.operators.default_engines import cudnn_problem, rank_candidates
+from seer.network.operators.lowering import DEPTHWISE
 from seer.network.step_ops import StepOp
 from seer.network.step_predictor import OpEstimate, StepPredictor
 from seer.network.wall_time import Z_90
@@ -19,6 +20,7 @@ from seer.prediction.estimates import Estimate
 from seer.prediction.features import feature_matrix
 from seer.prediction.gains import MIN_GAIN_US, gain_after_margin_us
 from seer.prediction.ranking import Constraints, estimate_candidates
+from seer.prediction.rewrites import bias_us
 
 _ALL_CANDIDATES = 1000
 """A `top` that is large enough to rank every candidate."""
@@ -50,6 +52,20 @@ def default_estimate(op: StepOp, estimate: OpEstimate) -> Estimate:
     )
 
 
+def adds_its_bias(op: StepOp) -> bool:
+    """Return whether PyTorch's own kernel adds a bias, which an engine leaves to another kernel."""
+    has_bias = op.forward_call is not None and len(op.forward_call.reads) > 2
+    return has_bias and op.device_op.call.name == f"{DEPTHWISE}_fwd"
+
+
+def _plus(estimate: Estimate, extra_us: float) -> Estimate:
+    return estimate._replace(
+        time_us=estimate.time_us + extra_us,
+        low_us=estimate.low_us + extra_us,
+        high_us=estimate.high_us + extra_us,
+    )
+
+
 def times_us(estimates: Sequence[OpEstimate], picks: Mapping[int, Estimate]) -> list[float]:
     """Return the time of one call of each operation in a step, on its pick if it has one."""
     return [
@@ -72,32 +88,34 @@ def faster_picks(
     time.
     """
     model = predictor.model
-    least_gain_us = count_host * MIN_GAIN_US
     passes: dict[int, _Pass] = {}
+    biases_us = {}
     for i, (op, estimate) in enumerate(zip(ops, estimates, strict=True)):
         conv, default = op.conv, estimate.default
         is_known = not default or default.probability or op.measured_us is not None
         if model.engines and conv and is_known and not (default and default.extrapolated):
-            passes[i] = conv, default_estimate(op, estimate)
+            biases_us[i] = bias_us(conv, model.peak_rates) if adds_its_bias(op) else 0
+            passes[i] = conv, _plus(default_estimate(op, estimate), -biases_us[i])
 
-    def max_gain_us(conv: Conv, default: Estimate) -> float:
+    def gains(default: Estimate, engine: Estimate) -> bool:
+        # Only `seer.torch` can put an engine in place of PyTorch's own kernel, which has no name.
+        least_gain_us = MIN_GAIN_US * (count_host or not default.candidate)
+        return gain_after_margin_us(default, engine) > least_gain_us
+
+    def may_gain(conv: Conv, default: Estimate) -> bool:
         dtype = cudnn_problem(conv, model).dtype
         floor_us = model.peak_rates.roofline_us(dtype, conv.flops, tensor_bytes(conv))
-        return gain_after_margin_us(default, default._replace(time_us=floor_us, high_us=floor_us))
+        return gains(default, default._replace(time_us=floor_us, high_us=floor_us))
 
     # Ranking engines takes most of a prediction's time, so a roofline rules passes out first.
-    to_rank = [
-        item for item in dict.fromkeys(passes.values()) if max_gain_us(*item) > least_gain_us
-    ]
+    to_rank = [item for item in dict.fromkeys(passes.values()) if may_gain(*item)]
     rankings = rank_candidates(model, [conv for conv, _ in to_rank], predictor.deterministic)
     best = {
-        (conv, default): next(
-            (e for e in ranking.estimates if gain_after_margin_us(default, e) > least_gain_us), None
-        )
+        (conv, default): next((e for e in ranking.estimates if gains(default, e)), None)
         for (conv, default), ranking in zip(to_rank, rankings, strict=True)
         if not ranking.extrapolated
     }
-    return {i: pick for i, item in passes.items() if (pick := best.get(item))}
+    return {i: _plus(pick, biases_us[i]) for i, item in passes.items() if (pick := best.get(item))}
 
 
 def _pareto_front(estimates: Sequence[Estimate]) -> list[Estimate]:

@@ -7,7 +7,8 @@ import ast
 import functools
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from seer.core import torch_private
 from seer.core.errors import InputError
 from seer.core.io.source import Source
+from seer.network.dataflow import Dataflow
 from seer.network.operators.lowering import DeviceOp, OpLowering
 from seer.network.operators.recording import OpRecorder
 from seer.network.step_ops import Recording, StepOp, TracedStep
@@ -51,18 +53,29 @@ def _is_composite(name: str) -> bool:
 
 
 class _Replayer:
-    """It makes recorded calls again. A tensor is taken to be the last result that looks like it."""
+    """It makes recorded calls again. A tensor is taken to be the last result that looks like it.
+
+    A second such operand of one call is the last of those results that nothing has read.
+    """
 
     def __init__(self) -> None:
         self._recorder, self._lowering = OpRecorder(), OpLowering()
         self._results: dict[Any, Tensor] = {}
+        self._unread = defaultdict[Any, list[Tensor]](list)
+        self._operands: set[Any] = set()
+        """The keys of those that the current call has taken."""
+        self.latest: list[Any] = []
+        """The last call that was made, as `OpRecorder` has it."""
         self._alive: list[Any] = []
         """Every tensor so far. Storages are told apart by address, so none may be freed."""
         self._float_type = torch.float32
 
     def _tensor(self, sizes: Any, strides: Any, dtype: torch.dtype) -> Tensor:
         strides = strides or torch.empty(sizes, device="meta").stride()
-        known = self._results.get((tuple(sizes), tuple(strides), dtype))
+        known = self._results.get(key := (tuple(sizes), tuple(strides), dtype))
+        if (unread := self._unread[key]) and (key in self._operands or unread[-1] is known):
+            known = unread.pop()
+        self._operands.add(key)
         new = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
         self._alive.append(new)
         return new if known is None else known
@@ -92,12 +105,15 @@ class _Replayer:
         result = operator(*args, **kwargs)
         self._alive.append(result)
         for tensor in self._recorder.add(operator, args, kwargs, result):
-            self._results[tuple(tensor.shape), tensor.stride(), tensor.dtype] = tensor
-        return self._lowering.lower(self._recorder.calls.pop())
+            self._results[key := (tuple(tensor.shape), tensor.stride(), tensor.dtype)] = tensor
+            self._unread[key].append(tensor)
+        self.latest = self._recorder.calls.pop()
+        return self._lowering.lower(self.latest)
 
     def device_ops(self, call: RecordedCall) -> list[DeviceOp]:
         """Return a call's operations, or none if the trace does not say enough about it."""
         sizes, strides, kinds, texts = call.arguments
+        self._operands.clear()
         # PyTorch raises errors of many types for arguments that do not fit an overload.
         with suppress(Exception):
             recorded = zip(sizes, strides or [None] * len(sizes), kinds, texts, strict=True)
@@ -115,13 +131,27 @@ def _label(call: RecordedCall) -> str:
     return " ".join([call.name.removeprefix("aten::").strip("_"), *sizes])
 
 
+def _assume_one_region(ops: Sequence[StepOp], gaps: Sequence[int]) -> None:
+    """Take the forward pass for one region of `seer.torch`, unless the trace speaks against that.
+
+    `gaps` are the places among the operations of the forward calls that could not be made again,
+    as those cannot that depend on a tensor's values. A checkpoint shows in the backward pass.
+    """
+    places = [i for i, op in enumerate(ops) if op.device_op.role == "fwd"]
+    is_whole = places and not any(places[0] < gap <= places[-1] for gap in gaps)
+    if is_whole and not any(ops[i].backward for i in places):
+        for call in filter(None, (op.forward_call for op in ops)):
+            call.region = "recorded"
+
+
 def replayed(source: Source, parse_warnings: ParseWarnings) -> TracedStep:
     """Return the step in a trace. Its memory is unknown."""
     torch_private.require(torch_private.STEP_TRACING)
     step = read_step(source, parse_warnings, _is_composite)
-    replayer, ops, host_calls = _Replayer(), [], 0
+    replayer, ops, host_calls = _Replayer(), list[StepOp](), 0
     layer_of_node: dict[Any, str] = {}
     predicted, left_out = [], Counter[str]()
+    dataflow, gaps = Dataflow(), list[int]()
     for number, call in enumerate(step.calls):
         host_calls += 1
         if not call.kernels:
@@ -130,15 +160,21 @@ def replayed(source: Source, parse_warnings: ParseWarnings) -> TracedStep:
             device_ops = replayer.device_ops(call)
         if not device_ops:
             left_out[call.name] += round(busy_us(call.kernels))
+            gaps += [len(ops)] * (not call.backward)
             continue
         predicted += call.kernels
         layer = (layer_of_node.get(call.node) if call.backward else call.layer) or _label(call)
         if not call.backward and call.node != "None":
             layer_of_node[call.node] = layer
+            dataflow.release(call.node)
+        node = object() if call.node == "None" else call.node
+        forward_call = dataflow.add(replayer.latest, node, call.backward)
         for op in device_ops:
             recorded = number, busy_us(call.kernels)
-            ops.append(StepOp(op, layer, call.backward, host_calls=host_calls, recorded=recorded))
+            step_op = StepOp(op, layer, call.backward, host_calls=host_calls, recorded=recorded)
+            ops.append(step_op._replace(forward_call=forward_call))
             host_calls = 0
+    _assume_one_region(ops, gaps)
     if not ops:
         raise InputError(
             f"{source.name}: no operator with its shapes launched a kernel: record an eager step "

@@ -222,6 +222,11 @@ def _warnings(
             f"{extrapolated_us / report.device_us:.0%} of the time is in convolutions outside the "
             "range that the model has seen"
         )
+    if report.recording and report.channels_last:
+        warnings.append(
+            "the time with seer counts channels-last layouts. A trace does not show whether a "
+            "hook or a side effect keeps seer.torch.optimize from those: give the network to check"
+        )
     engine, extra_us = _slow_engine(ops, estimates)
     if extra_us >= _SLOW_ENGINE_SHARE * report.device_us:
         warnings.append(

@@ -48,6 +48,8 @@ def faster_rewrites(
             with_bias, engine_us = bool(_bias_op(ops, i)), engines.get(i, default).time_us
             bias_us = with_bias * rewrites.bias_us(problem, model.peak_rates)
             rival = Incumbent(problem, engine_us + bias_us, with_bias, engine_us)
+            if picking.adds_its_bias(op):  # Its time and its pick's include the bias.
+                rival = Incumbent(problem, engine_us, with_bias=True)
             passes[i] = rival, default, bias_us, estimate.in_step_factor
     rivals = list(dict.fromkeys(rival for rival, *_ in passes.values()))
     limits = Constraints("engine", deterministic=predictor.deterministic)

@@ -160,7 +160,9 @@ class _StepTracer:
         live_bytes = self._live_bytes + sum(
             item.call.results[0].bytes for item in device_ops if item.role == "copy"
         )
-        node = torch_private.running_node_number() if backward else torch_private.newest_node_number()
+        node = (
+            torch_private.running_node_number() if backward else torch_private.newest_node_number()
+        )
         call = self.dataflow.add([name, args, keywords, results], node, backward, bool(device_ops))
         if call and not backward:
             call.region, call.is_compiled = self.regions.running, compiled

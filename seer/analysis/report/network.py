@@ -97,8 +97,11 @@ def _pick_row(row: LayerRow) -> tuple[object, ...]:
 def picks_section(report: Report) -> Section:
     title = "seer's picks"
     picked = [row for row in report.layers if row.pick and row.pick != row.default]
+    moved = f" It would move {report.channels_last:,} convolutions to channels-last." * bool(
+        report.channels_last
+    )
     if not picked:
-        return Section(title, "seer would leave every convolution with its default engine.")
+        return Section(title, f"seer would leave every convolution with its default engine.{moved}")
     picked.sort(key=lambda row: -abs(row.time_us - row.time_us_with_seer))
     numbers = ["default (µs)", "with seer (µs)", "saves (µs)", "workspace (MiB)"]
     table = pd.DataFrame(
@@ -109,7 +112,7 @@ def picks_section(report: Report) -> Section:
     rows = sums.set_axis(["layer", *colours], axis=1).melt("layer", None, "engine", _TIME)
     chart = BarChart("The largest changes", rows, _TIME, "layer", "engine", colours, stacked=False)
     text = (
-        f"Passes for which seer picks another engine than the default: {len(picked):,}. "
+        f"Passes for which seer picks another engine or a rewrite: {len(picked):,}.{moved} "
         "`seer.torch.optimize(model)` makes a network use its picks."
     )
     return Section(
