@@ -11,10 +11,13 @@ workload that advice is based on.
   an ONNX graph into a module. `attention` picks its kernels, `fusion` does what `torch.compile`
   would, and `optimizers` adds the update. `replaying` takes a whole step from a profile, and
   `recorded` only the convolutions from tables, logs and profiles.
-- `step_predictor` predicts each operation with the models in `operators`, `picking` chooses
-  engines, and `report` adds it all up, with `wall_time` and `memory`.
+- `step_predictor` predicts each operation with the models in `operators`, and `report` adds it all
+  up, with `wall_time` and `memory`.
+- `optimizing` predicts the step under `seer.torch`: `picking` chooses engines, `rewriting` rewrites
+  and `layout_planning` layouts. That works on a `layout_graph` of the `dataflow` in each of the
+  `module_regions`, whose calls have their channels-last operations from `layout_forms`.
 - `comparing` ranks GPUs by speed, or by cost at the user's `prices`.
-- `what_if` proposes changes, and `advice` ranks them.
+- `what_if` and `formulations` propose changes, and `advice` ranks them.
 
 Add a kind of advice to `what_if`, an ONNX operator to `onnx_operators`, and a difference between
 PyTorch on a CPU and on a GPU to `tracing`.

@@ -300,7 +300,7 @@ def nothing_to_suggest(advice: Sequence[Advice]) -> str:
     attempts = f" seer tried {', '.join(tried)}." if tried else ""
     if expected_us := getattr(advice, "expected_us", None):
         attempts += (
-            f" In PyTorch the convolutions should take about {expected_us:,.{int(expected_us < 100)}f} us. A "
+            f" In PyTorch the convolutions should take about {expected_us:,.1f} us. A "
             "framework that takes far longer may run them in another way, such as with a launch "
             "for each group."
         )

@@ -17,7 +17,7 @@ from seer.network.operators.lowering import DeviceOp, pass_op
 from seer.network.step_ops import StepOp
 from seer.network.step_predictor import StepPredictor
 from seer.network.what_if import WhatIf
-from seer.network.workloads import ConvCalls, Workload
+from seer.network.workloads import ConvCalls, Trace, Workload
 from seer.rewrites.sizes import changed
 
 _MAX_TAPS = 1 << 14
@@ -112,13 +112,11 @@ def _sliced(conv: Conv, zeros: Zeros) -> _Edit | None:
     return _Edit(new, [copy_op(weight, weight)], label)
 
 
-def _padded_zeros(ops: Sequence[StepOp]) -> dict[ForwardCall, Zeros]:
+def _padded_zeros(calls: Sequence[ForwardCall]) -> dict[ForwardCall, Zeros]:
     """Return the zeros that `F.pad` has put around the inputs of a traced step's convolutions."""
     padded: dict[StoredTensor, Sequence[int]] = {}
     found: dict[ForwardCall, Zeros] = {}
-    for call in dict.fromkeys(op.forward_call for op in ops):
-        if not call or not call.writes:
-            continue
+    for call in (call for call in calls if call.writes):
         amounts = padded.get(call.reads[0]) if call.reads else None
         if call.name == "convolution" and amounts:
             pairs = [
@@ -147,7 +145,8 @@ def _causal_zeros(conv: Conv) -> Zeros | None:
 
 def _sliced_filters(workload: Workload, predictor: StepPredictor) -> Iterator[WhatIf]:
     """Yield the layers without the taps that only ever meet zeros."""
-    ops, known = workload.ops, _padded_zeros(workload.ops)
+    ops, is_bare = workload.ops, isinstance(workload, ConvCalls)
+    known = _padded_zeros(workload.traced.forward_calls) if isinstance(workload, Trace) else {}
     certain, causal = {}, {}
     for i, op in enumerate(ops):
         if conv := op.conv:
@@ -155,7 +154,7 @@ def _sliced_filters(workload: Workload, predictor: StepPredictor) -> Iterator[Wh
             if edit := _sliced(conv, zeros or [(0, 0)] * conv.ndim):
                 certain[i] = edit
             # A list of problems does not say what their inputs hold.
-            zeros = _causal_zeros(conv) if isinstance(workload, ConvCalls) else None
+            zeros = _causal_zeros(conv) if is_bare else None
             if zeros and (edit := _sliced(conv, zeros)):
                 causal[i] = edit
     if certain:

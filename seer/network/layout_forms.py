@@ -85,9 +85,9 @@ def copy_op(source: TensorMeta, target: TensorMeta) -> DeviceOp:
 def _convolution_ops(call: ForwardCall, op: StepOp, axes: Axes) -> Iterator[DeviceOp]:
     old = op.device_op
     if not (conv := old.conv):
-        if old.role == "bias":
+        if old.role != "copy":  # The plan converts the input, in place of that copy.
             yield moved_op(old, axes)
-        return  # The plan converts the input, in place of the convolution's own copy.
+        return
     if conv.ndim == 1:
         conv = as_cudnn_runs_it(conv)
     weight = call.reads[1].meta

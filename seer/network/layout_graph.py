@@ -9,12 +9,15 @@ from seer.network import layout_forms as forms
 from seer.network.dataflow import ForwardCall, StoredTensor
 from seer.network.operators.calls import TensorMeta
 from seer.network.operators.lowering import DeviceOp
-from seer.network.step_ops import StepOp
+from seer.network.step_ops import StepOp, TracedStep
 
 
 @dataclass(eq=False)
 class GraphCall:
-    """A forward call with its gradients, by the indices of their operations."""
+    """A forward call with its gradients, by the indices of their operations.
+
+    A compiled call has none if it is fused into another one's kernel.
+    """
 
     call: ForwardCall
     reads: list[StoredTensor]
@@ -166,12 +169,12 @@ def _with_whole_norms(calls: Sequence[GraphCall], has_autocast: bool) -> list[Gr
     return joined
 
 
-def region_graphs(ops: Sequence[StepOp], has_autocast: bool) -> list[RegionGraph]:
+def region_graphs(step: TracedStep) -> list[RegionGraph]:
     """Return the regions that have a convolution in PyTorch's default layout which could move."""
-    calls: dict[ForwardCall, GraphCall] = {}
+    ops, calls = step.ops, {call: GraphCall(call, call.reads) for call in step.forward_calls}
     for index, op in enumerate(ops):
         if call := op.forward_call:
-            calls.setdefault(call, GraphCall(call, call.reads)).indices.append(index)
+            calls[call].indices.append(index)
     wanted = {
         call.region
         for op in ops
@@ -179,7 +182,7 @@ def region_graphs(ops: Sequence[StepOp], has_autocast: bool) -> list[RegionGraph
         if call.region is not None and forms.form_kind(call)
     }
     builder, listed = _GraphBuilder(ops), list(calls.values()) if wanted else []
-    for item in _with_whole_norms(listed, has_autocast):
+    for item in _with_whole_norms(listed, step.autocast):
         builder.add(item)
     graphs = [graph for region, graph in builder.regions.items() if region in wanted]
     for tensor in (tensor for graph in graphs for tensor in graph.tensors):

@@ -113,7 +113,7 @@ def plan_step(predictor: StepPredictor, step: TracedStep) -> StepLayouts:
     """Return what `optimize` is expected to move. Under determinism, that is nothing."""
     ops, replacements, conversions, count = step.ops, Replacements(), Replacements(), 0
     try:
-        graphs = [] if predictor.deterministic else region_graphs(ops, step.autocast)
+        graphs = [] if predictor.deterministic else region_graphs(step)
         costs = _PredictedCosts(predictor, ops, graphs)
     except InputError:  # The GPU has no way to run some layer channels-last.
         return StepLayouts({}, {})
@@ -125,6 +125,7 @@ def plan_step(predictor: StepPredictor, step: TracedStep) -> StepLayouts:
         for call in moved:
             replacements |= zip(call.indices, call.moved or (), strict=True)
         for call, copies in filter(None, (_conversion(item, moved) for item in graph.tensors)):
-            for index, copy in zip((call.indices[0], call.indices[-1]), copies, strict=False):
+            indices = call.indices or next(item.indices for item in graph.calls if item.indices)
+            for index, copy in zip((indices[0], indices[-1]), copies, strict=False):
                 conversions.setdefault(index, []).append(copy)
     return StepLayouts(replacements, conversions, count)

@@ -23,7 +23,9 @@ from seer.torch.layouts import operators
 from seer.torch.layouts.state import CONSTANT_TYPES, names_in
 from seer.torch.ownership import CONV_LAYERS
 
-_EFFECTS = frozenset({"print", "open", "random", "time", "perf_counter"})
+_EFFECTS = frozenset(
+    {"print", "open", "random", "time", "perf_counter", "autocast", "decorate_autocast"}
+)
 _NEVER_REPLAYED = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 _CUSTOM_FUNCTION = getattr(torch.autograd.Function.apply, "__code__", None)
 
@@ -33,6 +35,17 @@ def _may_have_effects(code: CodeType) -> bool:
     names, sets_global = names_in(code), dis.opmap["STORE_GLOBAL"] in code.co_code[::2]
     has_effect = not _EFFECTS.isdisjoint(names.names) or sets_global or names.recovers
     return has_effect or code is _CUSTOM_FUNCTION
+
+
+def _callers_may_have_effects(inner_calls: int) -> bool:
+    """Check the running Python code, up to the call of a module around so many others."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and inner_calls >= 0:
+        if not inner_calls and _may_have_effects(frame.f_code):
+            return True
+        inner_calls -= frame.f_code.co_name == torch_private.CALL
+        frame = frame.f_back
+    return False
 
 
 def _is_plain(value: Any) -> bool:
@@ -58,9 +71,13 @@ class _WatchedCall:
     is_checkpointed: bool = False
 
     def refuse(self) -> None:
-        call: _WatchedCall | None = self
-        while call:
-            call.may_be_region, call = False, call.outer
+        for call in _outward(self):
+            call.may_be_region = False
+
+
+def _outward(call: Any) -> list[_WatchedCall]:
+    """Return a call and those around it."""
+    return [call, *_outward(call.outer)] if call else []
 
 
 class RegionFinder:
@@ -79,6 +96,8 @@ class RegionFinder:
                 item.register_forward_hook(self._leave, always_call=True)
 
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if self.running and _callers_may_have_effects(1):
+            self.running.refuse()
         is_plain = _is_plain([*args, *kwargs.values()]) and not isinstance(module, CONV_LAYERS)
         self.running = call = _WatchedCall(module, self.running, _attributes(module), is_plain)
         calls = self._calls.setdefault(module, [])
@@ -105,19 +124,30 @@ class RegionFinder:
         name, tensors = operators.name_of(function), list(tensors_in([args, kwargs]))
         is_known = name in operators.QUERIES or operators.is_replayable(name, args, tensors)
         is_known |= function in (torch_private.assertion, torch.device) and not tensors
-        frame: FrameType | None = sys._getframe(1)
-        while is_known and frame and frame.f_code.co_name != torch_private.CALL:
-            is_known, frame = not _may_have_effects(frame.f_code), frame.f_back
-        if not is_known or kwargs.get("out") is not None:
+        if not is_known or kwargs.get("out") is not None or _callers_may_have_effects(0):
             self.running.refuse()
 
-    @staticmethod
-    def assign_regions(calls: Sequence[ForwardCall]) -> None:
-        """Replace each call's `region`, which was the running module's call, by the largest one."""
-        for call in calls:
-            watched: Any = call.region
-            region = None
-            while watched:
-                region = watched if watched.may_be_region else region
-                region, watched = None if watched.is_checkpointed else region, watched.outer
-            call.region = "compiled" if call.is_compiled else region and id(region)
+
+def assign_regions(calls: Sequence[ForwardCall]) -> None:
+    """Set each call's `region`, which holds the `RegionFinder`'s running call until then.
+
+    Compiled code is planned by the graph, which is the largest call without eager operators.
+    """
+    chains = [_outward(call.region) for call in calls]
+    has_eager, has_compiled = (
+        {
+            item
+            for call, chain in zip(calls, chains, strict=True)
+            if call.is_compiled == is_compiled
+            for item in chain
+        }
+        for is_compiled in (False, True)
+    )
+    for call, chain in zip(calls, chains, strict=True):
+        if call.is_compiled:
+            fitting = [item for item in chain if item not in has_eager]
+        elif any(item.is_checkpointed for item in chain):
+            fitting = []
+        else:
+            fitting = [item for item in chain if item.may_be_region and item not in has_compiled]
+        call.region = id(fitting[-1]) if fitting else None

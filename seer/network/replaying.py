@@ -193,6 +193,5 @@ def replayed(source: Source, parse_warnings: ParseWarnings) -> TracedStep:
             + ", ".join([*names, "any compiled kernels, CUDA graphs and communication"])
         )
     what = f"the last of {step.steps} recorded steps" if step.steps > 1 else "all that was recorded"
-    return TracedStep(
-        ops, includes=[what, "without its memory"], recording=recording, warnings=messages
-    )
+    traced = TracedStep(ops, includes=[what, "without its memory"], recording=recording)
+    return traced._replace(warnings=messages, forward_calls=dataflow.calls)

@@ -83,3 +83,4 @@ class TracedStep(NamedTuple):
     missing: Missing | None = None
     recording: Recording | None = None
     warnings: Sequence[str] = ()
+    forward_calls: Sequence[ForwardCall] = ()

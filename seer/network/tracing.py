@@ -15,7 +15,7 @@ from seer.core.errors import InputError
 from seer.core.torch_tensors import tensors_in
 from seer.network import attention, fusion, placeholder_ops
 from seer.network.dataflow import Dataflow
-from seer.network.module_regions import RegionFinder
+from seer.network.module_regions import RegionFinder, assign_regions
 from seer.network.operators.calls import contiguous_meta
 from seer.network.operators.lowering import DeviceOp, OpLowering
 from seer.network.operators.recording import OpRecorder
@@ -310,7 +310,7 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         run = run_step(network, step, tracer.observe, tracer.call, tracer.end_batch)
     if run.stopped_by and not tracer.ops:
         raise InputError(f"{network.name}: {run.why_stopped}: give example tensors in Python")
-    tracer.regions.assign_regions(tracer.dataflow.calls)
+    assign_regions(tracer.dataflow.calls)
     ops, trained = tracer.ops, tracer.trained(module) if step.train else []
     if compiled := any(flow.compiled for flow in tracer.flows):
         ops = fusion.fused(ops, tracer.flows, tracer.gradient_storages(trained))
@@ -345,4 +345,5 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         sequence_first=frozenset(sequence_first),
         missing=missing,
         warnings=[*partial_warnings, *run.autocast.warnings, *tracer.warnings],
+        forward_calls=tracer.dataflow.calls,
     )

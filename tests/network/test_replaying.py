@@ -83,5 +83,9 @@ def test_steps_without_marks_end_with_the_last_update_after_a_backward_pass(tmp_
 
 @needs_shared
 def test_a_recorded_step_gives_the_same_operations_each_time():
-    first, *others = (network.trace(SHARED / "kineto/h100-vit.json.gz").ops for _ in range(3))
+    def operations():
+        ops = network.trace(SHARED / "kineto/h100-vit.json.gz").ops
+        return [op._replace(forward_call=op.forward_call and op.forward_call.reads) for op in ops]
+
+    first, *others = (operations() for _ in range(3))
     assert all(ops == first for ops in others)
