@@ -88,7 +88,8 @@ def _planned(ops: Sequence[StepOp], graph: RegionGraph, costs: _PredictedCosts) 
             numbers.get(tensor.writer),
             tuple(numbers[reader] for reader in tensor.readers),
             tensor.is_needed_in_default,
-            *map(costs.of_copies, tensor.conversions),  # type: ignore[arg-type]
+            costs.of_copies(tensor.conversions[0]),
+            costs.of_copies(tensor.conversions[1]),
             bytes=tensor.meta.bytes * bool(tensor.conversions[0]),
             keepers=tuple(map(numbers.get, tensor.keepers)),
         )

@@ -41,9 +41,10 @@ def _callers_may_have_effects(inner_calls: int) -> bool:
     """Check the running Python code, up to the call of a module around so many others."""
     frame: FrameType | None = sys._getframe(2)
     while frame and inner_calls >= 0:
-        if not inner_calls and _may_have_effects(frame.f_code):
+        if frame.f_code.co_name == torch_private.CALL:
+            inner_calls -= 1
+        elif not inner_calls and _may_have_effects(frame.f_code):
             return True
-        inner_calls -= frame.f_code.co_name == torch_private.CALL
         frame = frame.f_back
     return False
 
