@@ -247,6 +247,9 @@ def _splits(ops: Sequence[StepOp]) -> list[Advice]:
 
 def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
     """Return the best change of each kind whose saving exceeds the noise, the largest first."""
+    splits = _splits(workload.ops)
+    if splits and not (predictor.model.engines or predictor.model.transfer):
+        return Suggestions(splits)  # No algorithm takes such a tensor, so it has no time.
     ops = _with_logged_candidates(predictor, workload.ops)
     corrections = []
     if isinstance(workload, ConvCalls):
@@ -287,7 +290,7 @@ def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
             best.setdefault(key, Advice(kind, value, *numbers, changes, message))
     if "optimize" in best:  # It includes these.
         best = {key: item for key, item in best.items() if key not in ("engine", "rewrite")}
-    suggestions = Suggestions([*best.values(), *_splits(ops)])
+    suggestions = Suggestions([*best.values(), *splits])
     suggestions.tried = list(dict.fromkeys(tried))
     if isinstance(workload, ConvCalls):
         suggestions.expected_us = predictor.total_us(ops)

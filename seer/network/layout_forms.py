@@ -6,6 +6,7 @@ linear layers that can follow a permutation, so it counts a conversion before th
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from typing import Any
 
 from seer.core.problem import as_cudnn_runs_it
@@ -67,13 +68,14 @@ def _moved(value: Any, axes: Axes, in_2d: bool) -> Any:
         return tuple(_moved(item, axes, in_2d) for item in value) if is_nested else value
     if value.sizes not in axes or not all(value.strides):
         return value
-    if in_2d and len(value.sizes) == 3:  # PyTorch has no channels-last for three axes.
-        return contiguous_meta(value.dtype, (*value.sizes[:2], 1, value.sizes[2]), True)
+    if in_2d:
+        n, c, *rows, width = value.sizes
+        return contiguous_meta(value.dtype, (n, c, prod(rows), width), True)
     return with_innermost(value, axes[value.sizes])
 
 
 def moved_op(op: DeviceOp, axes: Axes) -> DeviceOp:
-    """Return an operation on channels-last tensors."""
+    """Return an operation on channels-last tensors. seer runs every batch norm in 2D."""
     in_2d = "batch_norm" in op.call.name
     return op._replace(call=OpCall(op.call.name, *_moved(op.call[1:], axes, in_2d)))
 
@@ -82,10 +84,16 @@ def copy_op(source: TensorMeta, target: TensorMeta) -> DeviceOp:
     return DeviceOp(OpCall("clone", (source,), (target,)), 0.5)
 
 
+def _has_gaps(tensor: TensorMeta) -> bool:
+    axes = zip(tensor.sizes, tensor.strides, strict=True)
+    return sum((size - 1) * stride for size, stride in axes) >= tensor.numel
+
+
 def _convolution_ops(call: ForwardCall, op: StepOp, axes: Axes) -> Iterator[DeviceOp]:
     old = op.device_op
     if not (conv := old.conv):
-        if old.role != "copy":  # The plan converts the input, in place of that copy.
+        # The plan's conversions replace the layer's own copies, except those of a slice.
+        if old.role != "copy" or _has_gaps(old.call.args[0]):
             yield moved_op(old, axes)
         return
     if conv.ndim == 1:
@@ -100,10 +108,12 @@ def _convolution_ops(call: ForwardCall, op: StepOp, axes: Axes) -> Iterator[Devi
         yield DeviceOp(OpCall("add_", (y, broadcast), (y,)), 0, role="bias")
 
 
-def _own_norm_op(op: StepOp, x: TensorMeta, y: TensorMeta) -> DeviceOp:
+def _own_norm_ops(op: StepOp, x: TensorMeta, y: TensorMeta) -> list[DeviceOp]:
     """seer's norm reads its operands once for the sums, and again for the result."""
+    if "_norm" not in (name := op.device_op.call.name):
+        return [] if name in ("clone", "_to_copy") else [op.device_op]
     read, written = ((x, y), x) if op.backward else ((x,), y)
-    return DeviceOp(OpCall(FUSED, read * 2, (written,)), 1, launches=_NORM_LAUNCHES)
+    return [DeviceOp(OpCall(FUSED, read * 2, (written,)), 1, launches=_NORM_LAUNCHES)]
 
 
 def moved_ops(
@@ -117,5 +127,5 @@ def moved_ops(
         return [[op.device_op] for op in ops]
     if kind == OWN_NORM:
         y = x._replace(dtype=call.writes[0].meta.dtype)
-        return [[_own_norm_op(op, x, y)] * ("_norm" in op.device_op.call.name) for op in ops]
+        return [_own_norm_ops(op, x, y) for op in ops]
     return [[moved_op(op.device_op, axes)] for op in ops]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from seer.core.errors import InputError
 from seer.core.problem import element_bytes, element_counts
-from seer.network import picking, wall_time
+from seer.network import picking, rewriting, wall_time
 from seer.network.layout_graph import GraphCall, GraphTensor, RegionGraph, region_graphs
 from seer.network.operators.lowering import DeviceOp
 from seer.network.step_ops import StepOp, TracedStep
@@ -15,6 +15,8 @@ from seer.prediction.layouts import Cost, OperatorCosts, TensorUse, plan_layouts
 
 _CONVERSION_HOST_CALLS = 3
 """A conversion allocates and copies, from an `autograd.Function` in training."""
+_PROMISING_SHARE = 0.5
+"""A plan counts a rewrite only if that takes less than this of the best engine's time."""
 
 Replacements = dict[int, list[DeviceOp]]
 """What runs in place of some of a step's operations, by their index."""
@@ -28,6 +30,7 @@ class StepLayouts(NamedTuple):
     """The copies between the layouts, each with the operation that it is listed under."""
     convolutions: int = 0
     """How many calls of convolutions move to channels-last."""
+    conversion_host_us: float = 0
 
 
 def conversion_step(op: DeviceOp, beside: StepOp) -> StepOp:
@@ -48,12 +51,20 @@ class _PredictedCosts:
         device_ops = [ops[i].device_op for call in calls for i in call.indices] + copies
         device_ops += [op for call in calls for group in call.moved or () for op in group]
         steps = [StepOp(op, "", False) for op in dict.fromkeys(device_ops)]
+        passes = [op for op in steps if op.conv]
+        steps = passes + [op for op in steps if not op.conv]
         estimates = predictor.estimate(steps)
-        times_us = picking.times_us(estimates, picking.faster_picks(predictor, steps, estimates))
+        engines = picking.faster_picks(predictor, steps, estimates)
+        times_us = picking.times_us(estimates, engines)
         self._device_us = {op.device_op: us for op, us in zip(steps, times_us, strict=True)}
+        for i, pick in rewriting.faster_rewrites(predictor, passes, engines).items():
+            op = passes[i].device_op
+            time_us = estimates[i].time_us * pick.time_scales[op]
+            if time_us < _PROMISING_SHARE * self._device_us[op]:
+                self._device_us[op] = time_us
         self._host_us = wall_time.host_times_us(ops, predictor)
         conversions = [conversion_step(op, steps[0]) for op in copies[:1]]
-        self._conversion_host_us = sum(wall_time.host_times_us(conversions, predictor))
+        self.conversion_host_us = sum(wall_time.host_times_us(conversions, predictor))
 
     def _device(self, ops: Iterable[DeviceOp]) -> float:
         return sum(map(self._device_us.__getitem__, ops))
@@ -67,7 +78,7 @@ class _PredictedCosts:
         return OperatorCosts(default, Cost(sum(map(self._device, call.moved)), host_us))
 
     def of_copies(self, copies: Sequence[DeviceOp]) -> Cost:
-        return total(Cost(self._device_us[op], self._conversion_host_us) for op in copies)
+        return total(Cost(self._device_us[op], self.conversion_host_us) for op in copies)
 
 
 def _kept_bytes(ops: Sequence[StepOp], graph: RegionGraph) -> int:
@@ -129,4 +140,4 @@ def plan_step(predictor: StepPredictor, step: TracedStep) -> StepLayouts:
             indices = call.indices or next(item.indices for item in graph.calls if item.indices)
             for index, copy in zip((indices[0], indices[-1]), copies, strict=False):
                 conversions.setdefault(index, []).append(copy)
-    return StepLayouts(replacements, conversions, count)
+    return StepLayouts(replacements, conversions, count, costs.conversion_host_us)

@@ -60,7 +60,7 @@ def optimized(predictor: StepPredictor, step: TracedStep) -> OptimizedStep:
         parts = layouts.replacements.get(i)
         new = [op] if parts is None else [op._replace(device_op=part) for part in parts]
         copies = [layout_planning.conversion_step(x, op) for x in layouts.conversions.get(i, ())]
-        host_us += wall_time.host_times_us(copies, predictor) if copies else ()
+        host_us += [op.calls * layouts.conversion_host_us for _ in copies]
         host_us += [op_host_us / len(new) for _ in new]
         ops += copies + new
         origins += [i] * len(new + copies)

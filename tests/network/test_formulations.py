@@ -1,5 +1,6 @@
 """Advice to slice a filter, to undo a dilation and to split a layer."""
 
+import copy
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from seer import Conv, network
 from seer.core.problem import from_sizes
 from seer.network import formulations
 from seer.network.advice import nothing_to_suggest
+from seer.prediction.lookup import choose_model
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -90,3 +92,10 @@ def test_a_split_names_the_largest_batch(n, pass_):
     conv = Conv(n=n, c=1, h=3000, w=3000, k=1, r=3, s=3, pad=1, dtype="fp16", pass_=pass_)
     (item,) = advice_of(conv, "split")
     assert (item.value, item.saving_us) == ("samples", 0) and "at most 238:" in item.message
+
+
+def test_a_layer_that_no_algorithm_takes_is_to_be_split():
+    model = copy.copy(choose_model("H100", None, "engine"))
+    model.engines = None
+    conv = Conv(n=9, c=64, h=2048, w=2048, k=64, r=3, s=3, dtype="fp16")
+    assert [item.kind for item in network.advise(conv, model=model)] == ["split"]
