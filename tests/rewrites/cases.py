@@ -32,6 +32,8 @@ def random_problem(rng, rewrite):
         filter_size = per_axis(*[(64, 77), (8, 9), (4, 5)][ndim - 1])
     if rewrite == "split":
         size[rng.randrange(ndim)] = rng.randrange(50, 400)
+    if rewrite == "fold_width":
+        groups, size[-1], stride = 1, rng.choice([8, 16, 24]), [*stride[:-1], 1]
     transposed = rng.random() < 0.3
     return from_sizes(
         size,
@@ -47,11 +49,12 @@ def random_problem(rng, rewrite):
 
 
 def random_programs(rewrite, count, seed=0):
-    """Return the programs of a rewrite for `count` problems."""
+    """Return the programs of a rewrite for `count` problems, but for `depthwise=direct`."""
     rng, programs = random.Random(f"{rewrite} {seed}"), []
     for _ in range(2000 * count):
         with suppress(InputError):
             found = programs_for.__wrapped__(random_problem(rng, rewrite), with_bias=True)
+            found = {name: item for name, item in found.items() if not item.is_direct}
             if own := [item for name, item in found.items() if name.startswith(rewrite)]:
                 programs += own
                 if not (count := count - 1):
