@@ -62,9 +62,9 @@ def faster_rewrites(
             low_us = default.time_us if is_fused else default.low_us
             before = default._replace(time_us=default.time_us + bias_us, low_us=low_us + bias_us)
             if rewrite.cost_us < rival.time_us and rewrites.is_sure_gain(before, rewrite):
-                own_us = whole.time_us - bias_us * (not is_fused)
+                own_us = whole.time_us - bias_us * (not rewrite.program.adds_bias)
                 scales = {ops[i].device_op: own_us / default.time_us}
-                if is_fused and (bias_op := _bias_op(ops, i)):
+                if rewrite.program.adds_bias and (bias_op := _bias_op(ops, i)):
                     scales[bias_op] = 0
                 saving_us = factor * (before.time_us - rewrite.cost_us)
                 picks[i] = RewritePick(

@@ -136,6 +136,7 @@ WAYS = {
     r"python benchmarks/comparing\.py": runs_briefly("data/h100/test"),
     r"python benchmarks/steps\.py": needs("torchvision's own networks"),
     r"python benchmarks/real_steps\.py": needs("a GPU and the networks' libraries", names_files),
+    r"python benchmarks/optimized_steps\.py": needs("the networks' libraries", names_files),
     r"python benchmarks/timm_steps\.py": needs("timm and its tables", names_files),
     r"python benchmarks/(other_cards|few_timings)\.py": needs("public timings"),
     r"python benchmarks/parsing\.py --check": needs("a collection of real traces"),
