@@ -209,7 +209,7 @@ def _optimize(
     predictor: StepPredictor, trace: Trace, before: dict[DeviceOp, _OpTotal]
 ) -> _ScoredWhatIf | None:
     """Score all that `seer.torch` does together, unless engines or rewrites are all there is."""
-    step = optimizing.optimized(predictor, trace.traced)
+    step = optimizing.optimized(predictor, trace)
     if predictor.deterministic or not (step.moved or (step.engines and step.rewrites)):
         return None
     after: dict[DeviceOp, _OpTotal] = defaultdict(_OpTotal)

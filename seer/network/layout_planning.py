@@ -7,10 +7,11 @@ from typing import NamedTuple
 from seer.core.errors import InputError
 from seer.core.problem import element_bytes, element_counts
 from seer.network import picking, rewriting, wall_time
-from seer.network.layout_graph import GraphCall, GraphTensor, RegionGraph, region_graphs
+from seer.network.layout_graph import GraphCall, GraphTensor, RegionGraph
 from seer.network.operators.lowering import DeviceOp
-from seer.network.step_ops import StepOp, TracedStep
+from seer.network.step_ops import StepOp
 from seer.network.step_predictor import StepPredictor
+from seer.network.workloads import Trace
 from seer.prediction.layouts import Cost, OperatorCosts, TensorUse, plan_layouts, total
 
 _CONVERSION_HOST_CALLS = 3
@@ -121,11 +122,11 @@ def _conversion(
     return next(((reader, there) for reader in tensor.readers if reader in moved), None)
 
 
-def plan_step(predictor: StepPredictor, step: TracedStep) -> StepLayouts:
+def plan_step(predictor: StepPredictor, step: Trace) -> StepLayouts:
     """Return what `optimize` is expected to move. Under determinism, that is nothing."""
     ops, replacements, conversions, count = step.ops, Replacements(), Replacements(), 0
     try:
-        graphs = [] if predictor.deterministic else region_graphs(step)
+        graphs = [] if predictor.deterministic else step.regions
         costs = _PredictedCosts(predictor, ops, graphs)
     except InputError:  # The GPU has no way to run some layer channels-last.
         return StepLayouts({}, {})

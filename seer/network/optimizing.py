@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from seer.network import layout_planning, picking, rewriting, wall_time
-from seer.network.step_ops import StepOp, TracedStep
+from seer.network.step_ops import StepOp
 from seer.network.step_predictor import StepPredictor
+from seer.network.workloads import Trace
 from seer.prediction import rewrites
 from seer.prediction.estimates import Estimate
 
@@ -51,7 +52,7 @@ def on_engines(
     return OptimizedStep(ops, range(len(ops)), times_us, host_us, engines)
 
 
-def optimized(predictor: StepPredictor, step: TracedStep) -> OptimizedStep:
+def optimized(predictor: StepPredictor, step: Trace) -> OptimizedStep:
     """Return a step as `optimize` is expected to run it with its default options."""
     layouts = layout_planning.plan_step(predictor, step)
     ops, origins, host_us = list[StepOp](), list[int](), list[float]()

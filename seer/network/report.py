@@ -241,7 +241,7 @@ def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits
     ops = trace.ops
     estimates = predictor.estimate(ops)
     if limits == WorkspaceLimits():
-        with_seer = optimizing.optimized(predictor, trace.traced)
+        with_seer = optimizing.optimized(predictor, trace)
     else:
         picks = picking.picks_within_limits(predictor, ops, estimates, limits)
         with_seer = optimizing.on_engines(predictor, ops, picks)

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from seer.core.errors import InputError, require
 from seer.core.io.names import word_set, words_of
 from seer.core.io.source import name_of
 from seer.core.problem import Conv
+from seer.network.layout_graph import RegionGraph, region_graphs
 from seer.network.operators.lowering import pass_op
 from seer.network.step_ops import StepOp, TracedStep
 from seer.parsing.shapes.counter import Shape
@@ -113,6 +115,11 @@ class Trace:
     @property
     def ops(self) -> Sequence[StepOp]:
         return self.traced.ops
+
+    @cached_property
+    def regions(self) -> list[RegionGraph]:
+        """The parts whose layouts `seer.torch` could plan."""
+        return region_graphs(self.traced)
 
     @property
     def input_sizes(self) -> Sizes:

@@ -27,9 +27,7 @@ def stages(count=3, stage=networks.block):
 
 
 def with_seer(module, sizes=LARGE, **options):
-    return optimizing.optimized(
-        StepPredictor("H100"), network.trace(module, sizes, **options).traced
-    )
+    return optimizing.optimized(StepPredictor("H100"), network.trace(module, sizes, **options))
 
 
 def conversions(step):
