@@ -16,8 +16,11 @@ from seer.network.step_ops import StepOp
 _NAMES = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD with momentum", "plain_sgd": "SGD"}
 _STATES = {"adamw": 2, "adam": 2, "sgd": 1, "plain_sgd": 0}
 """The tensors that each optimizer keeps for a weight."""
-_HOST_CALLS_PER_WEIGHT = 0.3
-"""An estimate of Python's work to collect a weight's state and clear its gradient, in operators."""
+_HOST_CALLS_PER_WEIGHT = 2
+"""Python's work to collect a weight's state and clear its gradient, in operators that launch nothing.
+
+It is the ratio of the two in a step of tiny linear layers on a CPU.
+"""
 
 
 class Update(NamedTuple):

@@ -15,6 +15,7 @@ from seer.network.operators import corrections, default_engines, heuristic, stor
 from seer.network.operators.corrections import Corrections
 from seer.network.operators.default_engines import DefaultEngine, cudnn_problem
 from seer.network.operators.features import COLUMN, feature_matrix
+from seer.network.operators.floors import floor_us
 from seer.network.operators.heuristic import HeuristicModel
 from seer.network.operators.kinds import scored_kind
 from seer.network.operators.lowering import CONVOLUTION, FUSED, OPTIMIZER_TRAFFIC, DeviceOp
@@ -27,7 +28,6 @@ from seer.prediction.from_specs import reference_spec, uncertainty
 from seer.prediction.geometry import FloatArray
 from seer.prediction.lookup import choose_model
 from seer.prediction.model import Model
-from seer.prediction.rewrites import native_floor_us
 from seer.prediction.scaling import Constants, Scaling, shipped_constants
 from seer.prediction.specs import GpuSpec
 
@@ -202,8 +202,8 @@ class StepPredictor:
         launch_us = model.rates.latency_us * np.array([op.launches for op in ops], dtype=float)
         times_us = launch_us + np.maximum(*times.roofline_parts(matrix, model.rates))
         times_us[modelled] = model.times_us(list(filter(model.covers, names)), matrix[modelled])
-        floors_us = [native_floor_us(op.conv, model.rates) if op.conv else 0 for op in ops]
-        times_us = np.maximum(times_us, floors_us)
+        pairs = zip(ops, matrix[:, COLUMN["flops"]].tolist(), strict=True)
+        times_us = np.maximum(times_us, [floor_us(*pair, model.rates) for pair in pairs])
         return matrix, times_us, np.minimum(times_us, launch_us)
 
     def uncorrected_times(
@@ -256,8 +256,8 @@ class StepPredictor:
             error = (isolated.high_us - isolated.low_us) / isolated.time_us / _INTERVAL_DEVIATIONS
             if self.model.basis == "spec" and not self.knows_defaults:
                 error = math.hypot(_DEFAULT_ERROR, _SCALED_ERROR)  # The rest is `shared_error`.
-            floor_us = self.model.floor_us(cudnn_problem(conv, self.model), isolated)
-            time_us = max(isolated.time_us * factor, floor_us)
+            least_us = self.model.floor_us(cudnn_problem(conv, self.model), isolated)
+            time_us = max(isolated.time_us * factor, least_us)
             self._estimates[op] = OpEstimate(time_us, error, True, default)
 
     def estimate(self, ops: Sequence[StepOp]) -> list[OpEstimate]:

@@ -14,23 +14,17 @@ from seer.core import torch_private
 from seer.core.errors import InputError
 from seer.core.torch_tensors import tensors_in
 from seer.network import attention, fusion, placeholder_ops
-from seer.network.operators.calls import contiguous_meta
+from seer.network.gpu_strides import set_gpu_strides
 from seer.network.operators.lowering import DeviceOp, OpLowering
 from seer.network.operators.recording import OpRecorder
 from seer.network.optimizers import Update, updates_of
 from seer.network.step_ops import Missing, StepOp, TracedStep
-from seer.parsing.shapes.module_runs import DTYPES, ObservedOp, StepRun, layout_of, run_step
+from seer.parsing.shapes.module_runs import DTYPES, ObservedOp, StepRun, run_step
 from seer.parsing.shapes.modules import NamedModule
 from seer.parsing.shapes.step_options import StepOptions
 
 _ALLOCATOR_BLOCK = 512
 """PyTorch's CUDA allocator rounds sizes up to a multiple of this many bytes."""
-_ATEN = torch.ops.aten
-_ALWAYS_NCHW = (
-    _ATEN.reflection_pad2d.default,
-    _ATEN.pixel_shuffle.default,
-    _ATEN.glu_backward.default,
-)
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
@@ -62,23 +56,6 @@ def _call_as_on_gpu(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     elif func is F.group_norm:
         args = (args[0].contiguous(), *args[1:])
     return func(*args, **kwargs)
-
-
-def _restride(tensor: Tensor | None, channels_last: bool) -> None:
-    if tensor is not None:
-        tensor.as_strided_(tensor.shape, contiguous_meta("", tensor.shape, channels_last).strides)
-
-
-def _set_gpu_strides(op: ObservedOp) -> None:
-    """Give results the strides that they have on a GPU, which affect the next operator's time."""
-    function, args, result = op.function, op.args, op.result
-    if function is _ATEN.convolution_backward.default:
-        for gradient in result[:2]:
-            _restride(gradient, layout_of(*args[1:3]) == "nhwc")
-    elif function is _ATEN.native_batch_norm_backward.default:
-        _restride(result[0], args[7] and layout_of(args[1]) == "nhwc")
-    elif function in _ALWAYS_NCHW:
-        _restride(result, channels_last=False)
 
 
 class _StepTracer:
@@ -133,7 +110,7 @@ class _StepTracer:
     def observe(self, op: ObservedOp) -> None:
         if self._is_paused:
             return
-        _set_gpu_strides(op)
+        set_gpu_strides(op)
         for tensor in self._recorder.add(*op[:4]):
             self._allocated.add(storage := self._recorder.storage_id(tensor))
             self._live_bytes += (size := _allocated_bytes(tensor))

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from seer.network.operators.kinds import scored_kind
 from seer.network.step_ops import StepOp
 from seer.network.step_predictor import OpEstimate, StepPredictor
 
@@ -22,9 +23,15 @@ _HOST_RANGE = (0.8, 1.4)
 
 def host_times_us(ops: Sequence[StepOp], predictor: StepPredictor) -> list[float]:
     """Return the time that the host takes to launch all calls of each operation."""
-    costs = predictor.operator_model.host_us
-    per_call, per_op, per_pass = (costs.get(name, 0) for name in ("operators", "pieces", "passes"))
-    return [op.calls * (per_call * op.host_calls + per_op + per_pass * bool(op.conv)) for op in ops]
+    costs = defaultdict(float, predictor.operator_model.host_us)
+    per_call = costs["operators"] + costs["autograd"] * any(op.backward for op in ops)
+    times_us, was_backward = [], False
+    for op in ops:
+        time_us = per_call * op.host_calls + costs["pieces"] + costs["passes"] * bool(op.conv)
+        time_us += costs[scored_kind(op.device_op.call.name)]
+        times_us.append(op.calls * (time_us + costs["backward"] * (op.backward > was_backward)))
+        was_backward = op.backward
+    return times_us
 
 
 def wall_us(ops: Sequence[StepOp], host_us: Sequence[float], device_us: Sequence[float]) -> float:

@@ -16,7 +16,7 @@ from seer.network.operators.calls import call_from_text
 from seer.network.operators.default_engines import DefaultEngine, predict_defaults
 from seer.network.operators.features import NAMES, feature_matrix
 from seer.network.operators.heuristic import HeuristicModel
-from seer.network.operators.kinds import base_name, kind_of_name, scored_kind
+from seer.network.operators.kinds import MATMUL, base_name, kind_of_name, scored_kind
 from seer.network.operators.lowering import (
     CONVOLUTION,
     DEPTHWISE,
@@ -51,7 +51,8 @@ _XGBOOST_PARAMETERS = {
     "subsample": 0.7,
     "colsample_bytree": 0.6,
 }
-_HOST_COUNTS = ("operators", "pieces", "passes")
+_COSTLY_CALLS = ((MATMUL,), ("attention",), ("batch norm", "layer norm", "group norm"))
+"""The kinds that cost the host more than a launch, besides cuDNN's. Each group shares a cost."""
 _SCORED_NETWORKS = ("timm:dpn92", "timm:vit_base_patch16_224")
 """benchmarks/real_steps.py scores whole steps of these, so no host cost is fitted to them."""
 
@@ -183,21 +184,41 @@ def _fit_trees(rows: pd.DataFrame, defaults: Sequence[DefaultEngine]) -> Arrays:
     return pack([fit_boosted(train, validate, 400, _XGBOOST_PARAMETERS)])
 
 
-def _fit_host_costs(steps: pd.DataFrame) -> dict[str, float]:
-    """Fit the host time per operation by relative error, on steps where it never waited."""
+def _fit_host_costs(tables: OperatorTables) -> dict[str, float]:
+    """Fit `OperatorTimeModel.host_us` to the logs of the host's times, where it never waited."""
+    steps = tables.steps.set_index("case")
     steps = steps[steps["operators"].notna() & steps["host_us"].notna()]
     steps = steps[~steps["source"].isin(_SCORED_NETWORKS)]
     steps = steps[
         (steps["host_us"] > steps["device_us"]).fillna(False) | (steps["launches"] < 1000)
     ]
     if steps.empty:
-        return dict.fromkeys(_HOST_COUNTS, 0.0)
-    counts = steps[list(_HOST_COUNTS)].to_numpy(float) / steps[["host_us"]].to_numpy(float)
-    regression = require("sklearn.linear_model", "workflow").LinearRegression(
-        fit_intercept=False, positive=True
+        return {}
+    rows = tables.operators
+    kinds = rows["operator"].map(scored_kind)
+
+    def calls(*names: str) -> Any:
+        totals = rows[kinds.isin(names)].groupby("case")["calls"].sum()
+        return totals.reindex(steps.index, fill_value=0)
+
+    counts = {
+        ("operators",): steps["operators"],
+        ("autograd",): steps["operators"] * steps["train"],
+        ("backward",): steps["train"],
+        ("pieces",): steps["pieces"],
+        (CONVOLUTION,): steps["passes"] - calls(DEPTHWISE),
+        **{names: calls(*names) for names in _COSTLY_CALLS},
+    }
+    counts = {names: column for names, column in counts.items() if column.any()}
+    shares = np.array(list(counts.values()), float).T / steps[["host_us"]].to_numpy(float)
+    costs = require("scipy.optimize", "workflow").least_squares(
+        lambda x: np.log(shares @ x), np.ones(len(counts)), bounds=(0, np.inf), x_scale="jac"
     )
-    costs = regression.fit(counts, np.ones(len(counts))).coef_
-    return {name: round(float(cost), 2) for name, cost in zip(_HOST_COUNTS, costs, strict=True)}
+    return {
+        name: round(cost, 2)
+        for names, cost in zip(counts, costs.x.tolist(), strict=True)
+        for name in names
+    }
 
 
 def _scores(rows: pd.DataFrame, predicted: NDArray[Any]) -> pd.DataFrame:
@@ -235,7 +256,7 @@ def fit_times(
         "context": times.CONTEXT,
         "labels": labels,
         "nets": _ENSEMBLE_SIZE,
-        "host_us": _fit_host_costs(tables.steps),
+        "host_us": _fit_host_costs(tables),
         "errors": {},
         "trained_on": {"rows": int((~rows["validation"]).sum()), "epochs": epochs},
     }
