@@ -1,34 +1,38 @@
 """Score `seer network` on the GPU at hand, with the steps of twenty real networks.
 
-Each part measures in a fresh process for every step, and prints a row as it finishes:
+Each part prints a row for each network as it finishes:
 
   eager      device time, wall time and peak memory
   compiled   the same after `torch.compile`
   batch      whether `--batch max` fits, and whether a batch that is a ninth larger does not
   advice     the share of the first suggestion's saving that carrying it out achieves
+  prepare    the predictions that those two parts check, for their `--prepared`; it needs no GPU
   estimates  small steps that are mostly operators whose times seer estimates without measurements
   speed      the time of the first prediction of ResNet-50's training step; it needs no GPU
 
 It needs timm, torchvision, transformers, diffusers and MONAI. With `--out`, rows are added to a
 file, those that it has are not measured again, and the summary covers them all. So repeat a command
-that has a `--budget` until it says that nothing is left. With `--measured` and `--gpu`, the first
-two parts need no GPU.
+that has a `--budget` until it says that nothing is left. With `--gpu`, a step that `--measured` has
+needs no GPU: `eager`, `compiled` and `advice` look there for the set-ups of workloads.py.
 
-example:
-  python benchmarks/real_steps.py eager --out real.jsonl --budget 200
+examples:
   python benchmarks/real_steps.py eager --measured data/h200/workloads.csv --gpu H200
+  python benchmarks/real_steps.py prepare --gpu H100 --out prepared.jsonl
+  python benchmarks/real_steps.py batch --prepared prepared.jsonl --out real.jsonl --budget 200
 """
 
 import argparse
 import csv
+import gc
 import json
 import math
 import time
 from collections.abc import Callable
-from functools import partial
+from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from statistics import mean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -40,8 +44,13 @@ import seer.torch
 from seer import network
 from seer.network.operators import changes
 from seer.parsing.shapes.operands import padded
+from seer.prediction.registry import find_spec
 
 Row = dict[str, Any]
+DEVICE = "cuda"
+SETUP_OF_ADVICE = {"optimize": "seer", "engine": "seer", "rewrite": "seer", "layout": "last"}
+CHANGES = ("batch", "precision", "size", "input_channels", "channels", "group_width")
+"""The other kinds of advice that `with_advice` carries out."""
 
 
 def _mean_square(output: Tensor) -> Tensor:
@@ -87,29 +96,46 @@ def traced(workload: Workload, compiled: bool = False) -> network.Trace:
 
 
 class Runner:
-    """One step on the GPU, in a worker."""
+    """One step on the GPU, in a worker, under a set-up of workloads.py."""
 
-    def __init__(
-        self, workload: Workload, last: bool = False, compiled: bool = False, picks: bool = False
-    ) -> None:
-        self._step = WorkloadStep(workload, "cuda", last, compiled)
-        if picks:
+    def __init__(self, workload: Workload, setup: str = "default") -> None:
+        self._step = WorkloadStep(workload, DEVICE, setup == "last", setup == "compiled")
+        if setup == "seer":
             seer.torch.optimize(self._step.model)
 
-    def fits(self) -> bool:
-        try:
-            timing.synchronized_ms(self._step, 2)
-        except torch.OutOfMemoryError:
-            return False
-        return True
-
-    def measure(self) -> Row:
+    def wall_us(self) -> float:
         timing.synchronized_ms(self._step, timing.START_UP_STEPS + 2)
         torch.cuda.reset_peak_memory_stats()
-        wall_ms = median(timing.steady_ms(self._step, 3) for _ in range(3))
-        peak_bytes = torch.cuda.max_memory_allocated()
+        return 1e3 * median(timing.steady_ms(self._step, 3) for _ in range(3))
+
+    def measure(self) -> Row:
+        step_us, peak_bytes = self.wall_us(), torch.cuda.max_memory_allocated()
         device_ms, _ = timing.device_ms(self._step, 2)
-        return {"device_us": 1e3 * device_ms, "step_us": 1e3 * wall_ms, "peak_bytes": peak_bytes}
+        return {"device_us": 1e3 * device_ms, "step_us": step_us, "peak_bytes": peak_bytes}
+
+
+class BatchRunner:
+    """It tries batches of any network. One process does, so CUDA starts and takes memory once."""
+
+    def peak_bytes(self, name: str, batch: int) -> int | None:
+        """Return a step's peak, or None if it does not fit. An optimizer's state comes with two."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        workload = with_batch(WORKLOADS[name], batch)
+        try:
+            step = WorkloadStep(workload, DEVICE, False, False)
+            timing.synchronized_ms(step, 2 if workload.loss else 1)
+        except torch.OutOfMemoryError:
+            return None
+        return torch.cuda.max_memory_allocated()
+
+
+@cache
+def batch_worker() -> Worker:
+    worker = Worker(BatchRunner)
+    worker.receive()
+    return worker
 
 
 def in_worker(build: Callable[[], object], method: str, *arguments: Any) -> Any:
@@ -127,49 +153,75 @@ class Predictor:
     def __init__(self, workload: Workload, gpu: str | None, compiled: bool = False) -> None:
         self._trace, self._gpu = traced(workload, compiled), gpu
 
-    def predict(self, batch: Any = None) -> network.Report:
-        return network.predict(self._trace, gpu=self._gpu, batch=batch)
+    def predict(self) -> network.Report:
+        return network.predict(self._trace, gpu=self._gpu)
 
-    def advise(self) -> list[network.Advice]:
-        return list(network.advise(self._trace, self._gpu))
+    def largest_batch(self) -> Row:
+        report = network.predict(self._trace, gpu=self._gpu, batch="max")
+        return {"batch": report.batch, "peak_bytes": report.peak_bytes}
+
+    def first_advice(self) -> Row:
+        promised = [item for item in network.advise(self._trace, self._gpu) if item.saving_us]
+        return {"advice": asdict(promised[0]) if promised else None}
+
+    def prepare(self) -> Row:
+        return {"gpu": self._gpu, **self.largest_batch(), **self.first_advice()}
+
+
+class Case(NamedTuple):
+    """A network, and what is known of it already."""
+
+    name: str
+    workload: Workload
+    gpu: str | None
+    measured: dict[str, Row]
+    """Its steps from workloads.py, by set-up."""
+    prepared: Row | None
+
+    def predicted(self, method: str, compiled: bool = False) -> Any:
+        return in_worker(partial(Predictor, self.workload, self.gpu, compiled), method)
 
 
 def with_batch(workload: Workload, batch: int) -> Workload:
     return workload._replace(input_sizes=tuple((batch, *s[1:]) for s in workload.input_sizes))
 
 
-def measured_steps(path: Path, setup: str) -> dict[str, Row]:
-    """Read one set-up's steps from the output of workloads.py."""
+def measured_steps(path: Path) -> dict[str, dict[str, Row]]:
+    """Read the output of workloads.py, by network and set-up."""
     columns = {"device_us": "device_ms", "step_us": "wall_ms", "peak_bytes": "peak_mib"}
-    return {
-        row["network"]: {
-            key: float(row[name]) * (1 << 20 if name == "peak_mib" else 1e3)
-            for key, name in columns.items()
-            if row[name]
-        }
-        for row in csv.DictReader(path.read_text().splitlines())
-        if row["setup"] == setup
-    }
+    steps: dict[str, dict[str, Row]] = {}
+    for row in csv.DictReader(path.read_text().splitlines()):
+        if row["wall_ms"]:
+            steps.setdefault(row["network"], {})[row["setup"]] = {
+                key: float(row[name]) * (1 << 20 if name == "peak_mib" else 1e3)
+                for key, name in columns.items()
+                if row[name]
+            }
+    return steps
 
 
-def check_step(
-    workload: Workload, gpu: str | None, measured: Row | None = None, compiled: bool = False
-) -> Row:
-    report = in_worker(partial(Predictor, workload, gpu, compiled), "predict")
-    measured = measured or in_worker(partial(Runner, workload, compiled=compiled), "measure")
+def check_step(case: Case, setup: str = "default") -> Row:
+    report = case.predicted("predict", compiled=setup == "compiled")
+    runner = partial(Runner, case.workload, setup)
+    measured: Row = case.measured.get(setup) or in_worker(runner, "measure")
     errors = {f"{key} error": getattr(report, key) / truth - 1 for key, truth in measured.items()}
     return (
         measured | errors | {"in interval": report.low_us <= measured["step_us"] <= report.high_us}
     )
 
 
-def check_batch(workload: Workload, gpu: str | None) -> Row:
-    batch = in_worker(partial(Predictor, workload, gpu), "predict", "max").batch
-    fits, larger_fits = (
-        in_worker(partial(Runner, with_batch(workload, size)), "fits")
-        for size in (batch, math.floor(batch / 0.9) + 1)
-    )
-    return {"batch": batch, "fits": fits, "fits and is within 10%": fits and not larger_fits}
+def check_batch(case: Case) -> Row:
+    predicted = case.prepared or case.predicted("largest_batch")
+    batch, peak_of = predicted["batch"], partial(batch_worker().call, "peak_bytes", case.name)
+    try:
+        peak = peak_of(batch)
+        is_close = bool(peak) and not peak_of(math.floor(batch / 0.9) + 1)
+    except WorkerError:
+        batch_worker().close()
+        batch_worker.cache_clear()
+        raise
+    error = {"peak_bytes error": predicted["peak_bytes"] / peak - 1} if peak else {}
+    return {"batch": batch, "fits": bool(peak), "fits and is within 10%": is_close, **error}
 
 
 def with_advice(workload: Workload, advice: network.Advice) -> tuple[Workload, float]:
@@ -197,34 +249,52 @@ def with_advice(workload: Workload, advice: network.Advice) -> tuple[Workload, f
     return workload._replace(build=build, input_sizes=(sizes, *others)), work
 
 
-def check_advice(workload: Workload, gpu: str | None) -> Row:
-    if not (suggestions := in_worker(partial(Predictor, workload, gpu), "advise")):
+def check_advice(case: Case) -> Row:
+    if not (fields := (case.prepared or case.predicted("first_advice"))["advice"]):
         return {"advice": None}
-    first = suggestions[0]
-    changed, work = with_advice(workload, first)
-    runner = partial(Runner, changed, last=first.value == "nhwc", picks=first.kind == "engine")
-    before, after = (
-        in_worker(x, "measure")["step_us"] for x in (partial(Runner, workload), runner)
-    )
+    first = network.Advice(**fields)
+    if first.kind not in (*SETUP_OF_ADVICE, *CHANGES):
+        return {"advice": first.message, "failure": "it must be carried out by hand"}
+    changed, work = with_advice(case.workload, first)
+    setup = SETUP_OF_ADVICE.get(first.kind, "default")
+    if first.kind in SETUP_OF_ADVICE and case.measured.keys() >= {"default", setup}:
+        before, after = (case.measured[name]["step_us"] for name in ("default", setup))
+    else:
+        if setup == "seer":
+            timing.build_extension()
+        runners = partial(Runner, case.workload), partial(Runner, changed, setup)
+        before, after = (in_worker(runner, "wall_us") for runner in runners)
     achieved = (before - after / work) / first.saving_us
     return {"advice": first.message, "achieved": achieved, "keeps half": achieved >= 0.5}
 
 
-def check_speed(workload: Workload, gpu: str | None) -> Row:
-    module, start = workload.build(), time.process_time()
+def check_speed(case: Case) -> Row:
+    module, start = case.workload.build(), time.process_time()
     options: Any = {"train": True, "autocast": "bf16", "optimizer": "adamw"}
-    network.predict(module, workload.input_sizes[0], gpu or "H100", **options)
+    network.predict(module, case.workload.input_sizes[0], case.gpu or "H100", **options)
     return {"cpu_s": time.process_time() - start}
 
 
-PARTS: dict[str, tuple[Callable[..., Row], dict[str, Workload]]] = {
+PARTS: dict[str, tuple[Callable[[Case], Row], dict[str, Workload]]] = {
     "eager": (check_step, WORKLOADS),
-    "compiled": (partial(check_step, compiled=True), WORKLOADS),
+    "compiled": (partial(check_step, setup="compiled"), WORKLOADS),
     "batch": (check_batch, WORKLOADS),
     "advice": (check_advice, WORKLOADS),
+    "prepare": (partial(Case.predicted, method="prepare"), WORKLOADS),
     "estimates": (check_step, ESTIMATES),
     "speed": (check_speed, {"resnet50": WORKLOADS["resnet50"]}),
 }
+
+
+def rows_of(path: Path, part: str) -> list[Row]:
+    return [row for row in map(json.loads, path.read_text().splitlines()) if row["part"] == part]
+
+
+def prepared_rows(path: Path, gpu: str | None) -> dict[str, Row]:
+    """Return the predictions that were made for a GPU, by network."""
+    spec = find_spec(gpu or in_worker(lambda: torch.cuda, "get_device_name"))
+    rows = [row for row in rows_of(path, "prepare") if "failure" not in row]
+    return {row["network"]: row for row in rows if spec and find_spec(row["gpu"]) == spec}
 
 
 def summarize(rows: list[Row]) -> None:
@@ -250,23 +320,27 @@ def main() -> None:
         "--budget", type=float, default=math.inf, help="seconds to start networks in"
     )
     parser.add_argument("--measured", type=Path, metavar="CSV", help="steps from workloads.py")
+    parser.add_argument("--prepared", type=Path, metavar="FILE", help="the `--out` of prepare")
     args = parser.parse_args()
-    setups = {"eager": "default", "compiled": "compiled"}
-    if args.measured and args.part not in setups:
-        parser.error("--measured goes with eager or compiled")
-    steps = measured_steps(args.measured, setups[args.part]) if args.measured else {}
+    if args.part == "prepare" and not args.gpu:
+        parser.error("prepare needs --gpu")
+    steps = measured_steps(args.measured) if args.measured else {}
+    prepared = prepared_rows(args.prepared, args.gpu) if args.prepared else {}
+    if args.prepared and not prepared:
+        parser.error(f"{args.prepared} has no predictions for this GPU")
     check, workloads = PARTS[args.part]
-    lines = args.out.read_text().splitlines() if args.out and args.out.exists() else []
-    rows = [row for row in map(json.loads, lines) if row["part"] == args.part]
+    rows = rows_of(args.out, args.part) if args.out and args.out.exists() else []
     done, deadline = {row["network"] for row in rows}, time.monotonic() + args.budget
     left = [name for name in workloads if name in (args.networks or workloads) and name not in done]
-    left = [name for name in left if name in (steps or left)]
-    if args.part == "advice":
-        timing.build_extension()
+    if args.measured:
+        setup = "compiled" if args.part == "compiled" else "default"
+        left = [name for name in left if setup in steps.get(name, ())]
     while left and time.monotonic() < deadline:
         row = {"part": args.part, "network": (name := left.pop(0))}
         try:
-            row |= check(workloads[name], args.gpu, *[steps[name]] if steps else [])
+            row |= check(
+                Case(name, workloads[name], args.gpu, steps.get(name, {}), prepared.get(name))
+            )
         except WorkerError as error:
             row["failure"] = str(error)
         rows.append(row)

@@ -43,7 +43,7 @@ def _batch_stride(op: ObservedOp) -> int:
         return meta.view(result.shape).stride(0)
     is_binary = op.function.__name__.partition(".")[0] in _BINARY
     operands = op.args[:2] if is_binary else [item for item in op.args if isinstance(item, Tensor)]
-    # Where all operands are alike, PyTorch allocates plain channels-last. Else it follows the first.
+    # Where all operands are alike, the result is plain channels-last. Else it follows the first.
     are_alike = all(_is_one_sample_in_channels_last(y) and y.shape == x.shape for y in operands)
     follows = _is_one_sample_in_channels_last(x) and x.shape == result.shape and not are_alike
     stride: int = (x if follows else result).stride(0)

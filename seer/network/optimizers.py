@@ -17,7 +17,7 @@ _NAMES = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD with momentum", "plain_s
 _STATES = {"adamw": 2, "adam": 2, "sgd": 1, "plain_sgd": 0}
 """The tensors that each optimizer keeps for a weight."""
 _HOST_CALLS_PER_WEIGHT = 2
-"""Python's work to collect a weight's state and clear its gradient, in operators that launch nothing.
+"""Python's work to collect a weight's state and clear its gradient, in calls of views.
 
 It is the ratio of the two in a step of tiny linear layers on a CPU.
 """

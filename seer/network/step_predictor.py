@@ -23,7 +23,6 @@ from seer.network.operators.scaling import as_kernels
 from seer.network.operators.times import OperatorTimeModel
 from seer.network.step_ops import StepOp
 from seer.prediction import registry
-from seer.prediction.features import PeakRates
 from seer.prediction.from_specs import reference_spec, uncertainty
 from seer.prediction.geometry import FloatArray
 from seer.prediction.lookup import choose_model
@@ -90,18 +89,6 @@ def _is_same_chip(a: GpuSpec, b: GpuSpec) -> bool:
     return a.capability == b.capability and a.flops_per_us() == b.flops_per_us()
 
 
-def _with_other_memory(
-    times_us: FloatArray, launch_us: FloatArray, matrix: np.ndarray, gpus: Sequence[GpuSpec]
-) -> FloatArray:
-    """Carry times to the same chip with other memory: what the roofline explains follows it."""
-    before, after = (
-        np.maximum(*times.roofline_parts(matrix, PeakRates(1, x.flops_per_us(), x.bytes_per_us, 0)))
-        for x in gpus
-    )
-    explained_us = np.minimum(before, times_us - launch_us)
-    return times_us + explained_us * (after / np.maximum(before, 1e-9) - 1)
-
-
 def _search_path(gpu: str, model: ModelFolder) -> list[Path]:
     """Return the folders that may hold a GPU's operator model. The last is the reference GPU's."""
     given = [registry.folder_of(model)] if model else []
@@ -146,10 +133,11 @@ class StepPredictor:
         self._source = source = None if self._is_measured else reference_spec(operator_model.gpu)
         """The GPU whose operators were measured, if that is another one."""
         self._scaling, self.uncertainty = None, None
-        if source and spec and (self.model.basis == "spec" or not _is_same_chip(source, spec)):
+        if source and spec:
             constants = constants or shipped_constants()
             self._scaling = Scaling.between(source, spec, constants)
-            self.uncertainty = uncertainty(source, spec, constants)
+            if self.model.basis == "spec" or not _is_same_chip(source, spec):
+                self.uncertainty = uncertainty(source, spec, constants)
         self._defaults: dict[Conv, DefaultEngine] = {}
         self._estimates: dict[DeviceOp, OpEstimate] = {}
 
@@ -178,7 +166,7 @@ class StepPredictor:
                 f"no operator was measured on the {self.gpu}, so all but cuDNN's convolutions have "
                 f"the times of the {self.operator_model.gpu}, {how}; `seer operators` measures them"
             )
-        if self._scaling and self.spec and (rates := self.spec.assumed_rates):
+        if self.uncertainty and self.spec and (rates := self.spec.assumed_rates):
             warnings.append(
                 f"the {self.gpu} has no known rate for {' or '.join(rates)}, so that of similar "
                 "GPUs is assumed; `seer gpus --add` takes the right one"
@@ -217,8 +205,6 @@ class StepPredictor:
         if self._scaling:
             kernels = as_kernels(names, matrix, times_us - launch_us)
             times_us = launch_us + self._scaling.parts_us(kernels).sum(axis=1)
-        elif self._source and self.spec:
-            times_us = _with_other_memory(times_us, launch_us, matrix, (self._source, self.spec))
         shares = np.array([FUSED_BANDWIDTH_SHARE if name == FUSED else 1 for name in names])
         return matrix, times_us / shares, launch_us / shares
 

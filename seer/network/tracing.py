@@ -20,7 +20,7 @@ from seer.network.operators.recording import OpRecorder
 from seer.network.optimizers import Update, updates_of
 from seer.network.step_ops import Missing, StepOp, TracedStep
 from seer.parsing.shapes.module_runs import DTYPES, ObservedOp, StepRun, run_step
-from seer.parsing.shapes.modules import NamedModule
+from seer.parsing.shapes.modules import NamedModule, load_function
 from seer.parsing.shapes.step_options import StepOptions
 
 _ALLOCATOR_BLOCK = 512
@@ -65,6 +65,8 @@ class _StepTracer:
         self.ops: list[StepOp] = []
         self.flows: list[fusion.Flow] = []
         """The tensors that each of `ops` reads and writes."""
+        self.returned: set[int] | None = None
+        """The storages that exist when the forward pass ends, if all of it is compiled."""
         self.warnings: set[str] = set()
         self._is_compiled = False
         """Whether the latest operator was called in compiled code."""
@@ -146,6 +148,9 @@ class _StepTracer:
             return _call_as_on_gpu(func, args, kwargs)
         args[0].detach()  # Observing an operator tells whether this code is compiled.
         return attention.flex(args, self._is_compiled, self.warnings)
+
+    def note_return(self, *_: object) -> None:
+        self.returned = {*(self.returned or ()), *self._alive, *self._resident}
 
     def end_batch(self) -> None:
         """Let the next batch stand for all that add their gradients to those of the first."""
@@ -271,13 +276,24 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
 
     for layer in sequence_first_layers(module):
         layer.register_forward_pre_hook(note_sequence, with_kwargs=True)
+    if step.compile and step.function:
+        function = load_function(step.function) if isinstance(step.function, str) else step.function
+
+        def compiled_step(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            tracer.note_return()
+            return result
+
+        step = step._replace(function=compiled_step)
+    elif step.compile and not isinstance(module, torch.jit.ScriptModule):
+        module.register_forward_hook(tracer.note_return)
     with torch_private.flex_attention_on_cpu():
         run = run_step(network, step, tracer.observe, tracer.call, tracer.end_batch)
     if run.stopped_by and not tracer.ops:
         raise InputError(f"{network.name}: {run.why_stopped}: give example tensors in Python")
     ops, trained = tracer.ops, tracer.trained(module) if step.train else []
     if compiled := any(flow.compiled for flow in tracer.flows):
-        ops = fusion.fused(ops, tracer.flows, tracer.gradient_storages(trained))
+        ops = fusion.fused(ops, tracer.flows, tracer.gradient_storages(trained), tracer.returned)
     elif not run.stopped_by:
         tracer.add_leftovers(tracer.gradient_storages(trained))
     if run.stopped_by and step.train:  # The weights that were not reached are trained too.

@@ -17,7 +17,7 @@ _QUEUE_LENGTH = 1024
 """The host stalls when it is this many launches ahead of the GPU."""
 GAP_US = 2.7
 """The GPU's idle time for each operation: the median in data/h100, where the host was far ahead."""
-_HOST_RANGE = (0.8, 1.4)
+_HOST_RANGE = (0.75, 1.35)
 """The factors on the predicted host time between which 90% of the steps in data/h100 lie."""
 
 

@@ -26,6 +26,7 @@ def floor_us(op: DeviceOp, flops: float, rates: PeakRates) -> float:
     if call.name.startswith("attention") and call.args[0].sizes[-1] > _WIDEST_FAST_HEAD:
         return flops / _MEMORY_EFFICIENT_FLOPS_PER_US
     if call.name == "upsample_bilinear2d_backward" and not (dy := call.args[0]).is_channels_last:
-        if (excess := dy.numel / call.results[0].numel / _MEASURED_GROWTH) > 1:
-            return float(dy.numel * _ATOMIC_US[min(dy.itemsize, 4)] * excess**_COLLISION_EXPONENT)
+        excess = dy.numel / call.results[0].numel / _MEASURED_GROWTH
+        element_us = _ATOMIC_US[min(dy.itemsize, 4)] * excess**_COLLISION_EXPONENT
+        return float(dy.numel * element_us) if excess > 1 else 0
     return 0

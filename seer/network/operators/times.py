@@ -116,7 +116,7 @@ class OperatorTimeModel:
         self.errors: dict[str, float] = dict(metadata["errors"])
         """The mean relative error on the validation rows, by kind of operator."""
         self.host_us: dict[str, float] = dict(metadata["host_us"])
-        """The host's time for each of a step's `operators`, and for its `autograd` in training; for
+        """The host's time for each call of `operators`, with more for `autograd` in training; for
         each device operation (`pieces`), with more for `passes` and for some kinds; and for
         starting the `backward` pass. What is not listed costs nothing."""
         self._columns = [COLUMN[name] for name in metadata["features"]]
