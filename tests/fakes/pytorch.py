@@ -14,12 +14,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from seer.cuda import cudnn, engines
+from seer.cuda import cudnn, engines, nvrtc
 from seer.plans import builder, tuning
 from seer.torch import cuda, dispatch, extension, gpus, launcher, native, ownership, selector
 from seer.torch.history import History
 from seer.torch.registration import registration
 from tests.conftest import FAKES
+from tests.fakes.host_kernels import built_for_host
 
 STREAM = 0x7700
 
@@ -36,6 +37,8 @@ def _clear_library_caches():
         gpus.open_handle,
         builder._variant_pack,
         engines._cached_descriptor,
+        nvrtc.start_compiling,
+        nvrtc.load,
     ):
         cached.cache_clear()
 
@@ -55,6 +58,7 @@ def fake_library(monkeypatch):
             return real(name, *arguments, **keywords)
 
     monkeypatch.setattr(ctypes, "CDLL", Loader)
+    monkeypatch.setattr(nvrtc, "cached_cubin", built_for_host)
     gpu.ORDER.update(name="NVIDIA H100 80GB HBM3", listed=["eng0"], compute=True)
     gpu.state.queries, gpu.state.executed = 0, []
     _clear_library_caches()
@@ -128,6 +132,11 @@ def fake(fake_library, monkeypatch, tmp_path, fresh_process):
             raise torch.OutOfMemoryError("injected")
         return torch.empty_strided(sizes, strides, dtype=dtype)
 
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int))
+    def capture_status(stream, status):
+        status[0] = fake.capturing and stream == STREAM
+        return 0
+
     def backend(x, w, bias, *parameters):
         return SimpleNamespace(name="Depthwise" if 1 < parameters[-1] == x.shape[1] else "Cudnn")
 
@@ -135,6 +144,7 @@ def fake(fake_library, monkeypatch, tmp_path, fresh_process):
         "DISPATCH_KEY": "CPU",
         "ensure_context": lambda index: None,
         "current_stream_in_c": lambda: _current_stream_in_c,
+        "capture_status_in_c": lambda: capture_status,
         "unused_bytes": lambda index: fake.order.get("unused_bytes", 1 << 36),
         "device_of": lambda tensor: 0,
         "device": lambda index: torch.device("cpu"),

@@ -1,23 +1,26 @@
 """Have a convolution's trial run on engines like those that it would keep in each layout.
 
-A layer's first call is often PyTorch's: while its pick is compiled, or until its engines are timed.
+A layer's first call is often PyTorch's: until its pick is compiled, or its engines are timed.
 That default can be many times slower, and may itself take half a second to compile.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from seer.core.problem import tensor_bytes
 from seer.prediction.gains import MIN_GAIN_US
+from seer.prediction.rewrites import Incumbent
 from seer.torch import dispatch
 from seer.torch.calls import ConvCall, ConvParameters, cudnn_flags, looks_channels_last
 from seer.torch.layouts.forms import convolution_parameters
 from seer.torch.layouts.graph import Operation, leaves
 from seer.torch.passes import ExecutionRoute, PassChoice
+from seer.torch.rewriting import tuning as rewrite_tuning
 from seer.torch.selector import EngineSelector
 from seer.torch.shortlist import rank_engines
 
 PROMISING_SHARE = 0.5
 """Engines are timed for a trial only if they are predicted to take less than this of its time."""
-_PROMISING_US = 10 * MIN_GAIN_US
+_PROMISING_US = 4 * MIN_GAIN_US
 
 
 def calls_of(operation: Operation, device: int, is_last: bool) -> list[ConvCall]:
@@ -55,12 +58,6 @@ def calls_of(operation: Operation, device: int, is_last: bool) -> list[ConvCall]
     return [forward, call._replace(passes=passes)] if y.requires_grad and passes else [forward]
 
 
-def start_compiling(selector: EngineSelector, calls: Iterable[ConvCall]) -> None:
-    """Choose the engines of many calls now, so that those to be compiled are so in parallel."""
-    for call in calls:
-        selector.route(call)
-
-
 def _refine(selector: EngineSelector, call: ConvCall, choices: dict[str, PassChoice]) -> None:
     selector.refine(call, [ExecutionRoute(call, choices, selector)])
     dispatch.start_over()
@@ -70,37 +67,54 @@ def _choices(selector: EngineSelector, calls: Sequence[ConvCall]) -> dict[str, P
     return {name: item for call in calls for name, item in selector.route(call).choices.items()}
 
 
-def wait_for_compiled(selector: EngineSelector, calls: Sequence[ConvCall]) -> None:
-    """Put the picks to use that are being compiled for one convolution."""
-    if choices := {
-        name: item for name, item in _choices(selector, calls).items() if item.compiling
-    }:
+def compile_picks(selector: EngineSelector, calls: Sequence[ConvCall]) -> None:
+    """Compile those picks of one convolution that were put off, and put them to use."""
+    if choices := {name: item for name, item in _choices(selector, calls).items() if item.deferred}:
         _refine(selector, calls[0], choices)
 
 
 def _awaits_engine(choice: PassChoice) -> bool:
-    return choice.is_provisional and (choice.basis is None or choice.compiling is not None)
+    return choice.is_provisional and (choice.basis is None or choice.deferred is not None)
 
 
-def _best_us(selector: EngineSelector, device: int, choice: PassChoice) -> float:
-    if not (_awaits_engine(choice) and choice.problem and (model := selector.gpu(device).model)):
+def _best_us(selector: EngineSelector, device: int, choice: PassChoice, limit_us: float) -> float:
+    """Return the least time that a pass is predicted to take, or some time over the limit."""
+    gpu, problem = selector.gpu(device), choice.problem
+    if not (choice.is_provisional and problem and gpu.model):
         return choice.time_us or 0.0
-    builder, replay = selector.builder(device, choice.problem, False), selector.options.replay
-    (ranking,) = rank_engines(model, [builder.cudnn_problem], builder.constraints, replay)
-    return min((item.time_us for item in ranking.estimates), default=0.0)
+    scale = rewrite_tuning.slowdown(problem, gpu)
+    time_us, rewrites = (choice.time_us or 0.0) / scale, choice.rewrites
+    if _awaits_engine(choice):
+        rates, work = gpu.model.peak_rates, (problem.flops, tensor_bytes(problem))
+        if (floor_us := scale * rates.roofline_us(problem.dtype, *work)) >= limit_us:
+            return floor_us
+        builder, options = selector.builder(device, problem, False), selector.options
+        limits = builder.constraints
+        (ranking,) = rank_engines(gpu.model, [builder.cudnn_problem], limits, options.replay)
+        time_us = min((item.time_us for item in ranking.estimates), default=0.0)
+        if options.rewrites:
+            rival = Incumbent(problem, min(time_us, limit_us / scale))
+            (rewrites,) = rewrite_tuning.worth_timing(gpu, [rival], limits)
+    return scale * min([time_us, *(item.estimate.time_us for item in rewrites)])
 
 
 def time_if_promising(selector: EngineSelector, calls: Sequence[ConvCall], time_us: float) -> bool:
     """Choose a convolution's engines now if they may be far under a time. Return whether it did.
 
-    Only a model of this GPU can tell. Without one, both layouts run on PyTorch's engines alike.
+    Only a model can tell. Without one, both layouts run on PyTorch's engines alike.
     """
     choices = _choices(selector, calls) if time_us > _PROMISING_US else {}
-    waiting = {name: item for name, item in choices.items() if _awaits_engine(item)}
-    if not waiting or not selector.gpu(device := calls[0].device).is_exact:
+    if not choices or not selector.gpu(device := calls[0].device).model:
         return False
-    best_us = sum(_best_us(selector, device, item) for item in choices.values())
-    if best_us >= min(PROMISING_SHARE * time_us, time_us - _PROMISING_US):
+    limit_us = min(PROMISING_SHARE * time_us, time_us - _PROMISING_US)
+    waiting, total_us = {}, 0.0
+    for name, choice in choices.items():
+        total_us += (best_us := _best_us(selector, device, choice, limit_us - total_us))
+        if total_us >= limit_us:
+            return False
+        if _awaits_engine(choice) or best_us < PROMISING_SHARE * (choice.time_us or 0):
+            waiting[name] = choice
+    if not waiting:
         return False
     _refine(selector, calls[0], waiting)
     return any(item.launcher for item in waiting.values())
