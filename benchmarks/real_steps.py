@@ -210,16 +210,21 @@ def check_step(case: Case, setup: str = "default") -> Row:
     )
 
 
-def check_batch(case: Case) -> Row:
-    predicted = case.prepared or case.predicted("largest_batch")
-    batch, peak_of = predicted["batch"], partial(batch_worker().call, "peak_bytes", case.name)
+def tried_batch(name: str, batch: int) -> int | None:
+    """Return a batch's peak, or None if it fails for any reason. The worker prints that."""
     try:
-        peak = peak_of(batch)
-        is_close = bool(peak) and not peak_of(math.floor(batch / 0.9) + 1)
+        peak: int | None = batch_worker().call("peak_bytes", name, batch)
     except WorkerError:
         batch_worker().close()
         batch_worker.cache_clear()
-        raise
+        return None
+    return peak
+
+
+def check_batch(case: Case) -> Row:
+    predicted = case.prepared or case.predicted("largest_batch")
+    peak = tried_batch(case.name, batch := predicted["batch"])
+    is_close = bool(peak) and not tried_batch(case.name, math.floor(batch / 0.9) + 1)
     error = {"peak_bytes error": predicted["peak_bytes"] / peak - 1} if peak else {}
     return {"batch": batch, "fits": bool(peak), "fits and is within 10%": is_close, **error}
 
