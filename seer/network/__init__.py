@@ -17,7 +17,7 @@ workload that advice is based on.
 - `what_if` proposes changes, and `advice` ranks them.
 
 Add a kind of advice to `what_if`, an ONNX operator to `onnx_operators`, and a difference between
-PyTorch on a CPU and on a GPU to `tracing`.
+PyTorch on a CPU and on a GPU to `tracing` or `gpu_strides`.
 """
 
 import warnings

@@ -17,6 +17,8 @@ _QUEUE_LENGTH = 1024
 """The host stalls when it is this many launches ahead of the GPU."""
 GAP_US = 2.7
 """The GPU's idle time for each operation: the median in data/h100, where the host was far ahead."""
+_FEWEST_CALLS = 98
+"""No measured training step has fewer calls. A shorter one gets its share of their fixed cost."""
 _HOST_RANGE = (0.75, 1.35)
 """The factors on the predicted host time between which 90% of the steps in data/h100 lie."""
 
@@ -25,11 +27,12 @@ def host_times_us(ops: Sequence[StepOp], predictor: StepPredictor) -> list[float
     """Return the time that the host takes to launch all calls of each operation."""
     costs = defaultdict(float, predictor.operator_model.host_us)
     per_call = costs["operators"] + costs["autograd"] * any(op.backward for op in ops)
+    start_us = costs["backward"] * min(1, sum(op.host_calls for op in ops) / _FEWEST_CALLS)
     times_us, was_backward = [], False
     for op in ops:
         time_us = per_call * op.host_calls + costs["pieces"] + costs["passes"] * bool(op.conv)
         time_us += costs[scored_kind(op.device_op.call.name)]
-        times_us.append(op.calls * (time_us + costs["backward"] * (op.backward > was_backward)))
+        times_us.append(op.calls * (time_us + start_us * (op.backward > was_backward)))
         was_backward = op.backward
     return times_us
 

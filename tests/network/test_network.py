@@ -193,10 +193,11 @@ def test_advice_is_ranked_and_its_savings_are_those_of_the_changed_step(training
     kinds = {item.kind: item for item in advice}
     assert (kinds["layout"].changes, kinds["precision"].changes) == ("nothing", "numerics")
     before, after = (
-        network.predict(BLOCK, LARGE, "H100", layout=layout, train=True).device_us
+        network.predict(BLOCK, LARGE, "H100", layout=layout, train=True)
         for layout in ("nchw", "nhwc")
     )
-    assert kinds["layout"].saving_us == pytest.approx(before - after, abs=0.2)
+    saving_us = min(before.device_us - after.device_us, before.step_us - after.step_us)
+    assert kinds["layout"].saving_us == pytest.approx(saving_us, abs=0.2)
 
 
 def test_a_good_network_gets_no_advice_and_odd_channels_do():
@@ -205,7 +206,9 @@ def test_a_good_network_gets_no_advice_and_odd_channels_do():
             network.trace(module, (64, 64, 64, 64), dtype="fp16", layout="nhwc"), "H100"
         )
 
-    assert advice(networks.block()) == []
+    good = networks.block()
+    good.second.bias = None  # A rewrite would fuse it.
+    assert advice(good) == []
     first = advice(networks.odd())[0]
     assert (first.kind, first.value, first.changes) == ("channels", "45", "architecture")
     normed = networks.odd()

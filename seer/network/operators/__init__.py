@@ -8,7 +8,8 @@ bundle of random single-operator *programs*.
 - Measuring: `cases` lists them, and `steps`, `changes` and `programs` build them. `job` and
   `worker_pool` schedule them, `timing` and `attribution` time them, and `tables` collects them.
 - Modelling: `times` predicts an operation's time, and `heuristic` and `default_engines` the engine
-  that PyTorch takes. `fit_times` and `fit_heuristic` train the models, and `store` saves them.
+  that PyTorch takes. `floors` bounds slow kernels that were not measured. `fit_times` and
+  `fit_heuristic` train the models, and `store` saves them.
 - Other GPUs: `scaling` describes an operator for carrying its time over, and `fit_corrections`
   fits the `corrections` of a calibration.
 
