@@ -186,18 +186,18 @@ def with_batch(workload: Workload, batch: int) -> Workload:
     return workload._replace(input_sizes=tuple((batch, *s[1:]) for s in workload.input_sizes))
 
 
-def measured_steps(path: Path) -> dict[str, dict[str, Row]]:
-    """Read the output of workloads.py, by network and set-up."""
+def measured_steps(path: Path, setup: str) -> dict[str, Row]:
+    """Read one set-up's steps from the output of workloads.py."""
     columns = {"device_us": "device_ms", "step_us": "wall_ms", "peak_bytes": "peak_mib"}
-    steps: dict[str, dict[str, Row]] = {}
-    for row in csv.DictReader(path.read_text().splitlines()):
-        if row["wall_ms"]:
-            steps.setdefault(row["network"], {})[row["setup"]] = {
-                key: float(row[name]) * (1 << 20 if name == "peak_mib" else 1e3)
-                for key, name in columns.items()
-                if row[name]
-            }
-    return steps
+    return {
+        row["network"]: {
+            key: float(row[name]) * (1 << 20 if name == "peak_mib" else 1e3)
+            for key, name in columns.items()
+            if row[name]
+        }
+        for row in csv.DictReader(path.read_text().splitlines())
+        if row["setup"] == setup and row["wall_ms"]
+    }
 
 
 def check_step(case: Case, setup: str = "default") -> Row:
@@ -329,7 +329,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.part == "prepare" and not args.gpu:
         parser.error("prepare needs --gpu")
-    steps = measured_steps(args.measured) if args.measured else {}
+    setups = ("default", "compiled", *SETUP_OF_ADVICE.values()) if args.measured else ()
+    steps = {setup: measured_steps(args.measured, setup) for setup in setups}
     prepared = prepared_rows(args.prepared, args.gpu) if args.prepared else {}
     if args.prepared and not prepared:
         parser.error(f"{args.prepared} has no predictions for this GPU")
@@ -339,13 +340,12 @@ def main() -> None:
     left = [name for name in workloads if name in (args.networks or workloads) and name not in done]
     if args.measured:
         setup = "compiled" if args.part == "compiled" else "default"
-        left = [name for name in left if setup in steps.get(name, ())]
+        left = [name for name in left if name in steps[setup]]
     while left and time.monotonic() < deadline:
         row = {"part": args.part, "network": (name := left.pop(0))}
+        measured = {setup: known[name] for setup, known in steps.items() if name in known}
         try:
-            row |= check(
-                Case(name, workloads[name], args.gpu, steps.get(name, {}), prepared.get(name))
-            )
+            row |= check(Case(name, workloads[name], args.gpu, measured, prepared.get(name)))
         except WorkerError as error:
             row["failure"] = str(error)
         rows.append(row)
