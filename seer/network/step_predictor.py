@@ -15,6 +15,7 @@ from seer.network.operators import corrections, default_engines, heuristic, stor
 from seer.network.operators.corrections import Corrections
 from seer.network.operators.default_engines import DefaultEngine, cudnn_problem
 from seer.network.operators.features import COLUMN, feature_matrix
+from seer.network.operators.floors import floor_us
 from seer.network.operators.heuristic import HeuristicModel
 from seer.network.operators.kinds import scored_kind
 from seer.network.operators.lowering import CONVOLUTION, FUSED, OPTIMIZER_TRAFFIC, DeviceOp
@@ -22,12 +23,10 @@ from seer.network.operators.scaling import as_kernels
 from seer.network.operators.times import OperatorTimeModel
 from seer.network.step_ops import StepOp
 from seer.prediction import registry
-from seer.prediction.features import PeakRates
 from seer.prediction.from_specs import reference_spec, uncertainty
 from seer.prediction.geometry import FloatArray
 from seer.prediction.lookup import choose_model
 from seer.prediction.model import Model
-from seer.prediction.rewrites import native_floor_us
 from seer.prediction.scaling import Constants, Scaling, shipped_constants
 from seer.prediction.specs import GpuSpec
 
@@ -90,18 +89,6 @@ def _is_same_chip(a: GpuSpec, b: GpuSpec) -> bool:
     return a.capability == b.capability and a.flops_per_us() == b.flops_per_us()
 
 
-def _with_other_memory(
-    times_us: FloatArray, launch_us: FloatArray, matrix: np.ndarray, gpus: Sequence[GpuSpec]
-) -> FloatArray:
-    """Carry times to the same chip with other memory: what the roofline explains follows it."""
-    before, after = (
-        np.maximum(*times.roofline_parts(matrix, PeakRates(1, x.flops_per_us(), x.bytes_per_us, 0)))
-        for x in gpus
-    )
-    explained_us = np.minimum(before, times_us - launch_us)
-    return times_us + explained_us * (after / np.maximum(before, 1e-9) - 1)
-
-
 def _search_path(gpu: str, model: ModelFolder) -> list[Path]:
     """Return the folders that may hold a GPU's operator model. The last is the reference GPU's."""
     given = [registry.folder_of(model)] if model else []
@@ -146,10 +133,11 @@ class StepPredictor:
         self._source = source = None if self._is_measured else reference_spec(operator_model.gpu)
         """The GPU whose operators were measured, if that is another one."""
         self._scaling, self.uncertainty = None, None
-        if source and spec and (self.model.basis == "spec" or not _is_same_chip(source, spec)):
+        if source and spec:
             constants = constants or shipped_constants()
             self._scaling = Scaling.between(source, spec, constants)
-            self.uncertainty = uncertainty(source, spec, constants)
+            if self.model.basis == "spec" or not _is_same_chip(source, spec):
+                self.uncertainty = uncertainty(source, spec, constants)
         self._defaults: dict[Conv, DefaultEngine] = {}
         self._estimates: dict[DeviceOp, OpEstimate] = {}
 
@@ -178,7 +166,7 @@ class StepPredictor:
                 f"no operator was measured on the {self.gpu}, so all but cuDNN's convolutions have "
                 f"the times of the {self.operator_model.gpu}, {how}; `seer operators` measures them"
             )
-        if self._scaling and self.spec and (rates := self.spec.assumed_rates):
+        if self.uncertainty and self.spec and (rates := self.spec.assumed_rates):
             warnings.append(
                 f"the {self.gpu} has no known rate for {' or '.join(rates)}, so that of similar "
                 "GPUs is assumed; `seer gpus --add` takes the right one"
@@ -202,8 +190,8 @@ class StepPredictor:
         launch_us = model.rates.latency_us * np.array([op.launches for op in ops], dtype=float)
         times_us = launch_us + np.maximum(*times.roofline_parts(matrix, model.rates))
         times_us[modelled] = model.times_us(list(filter(model.covers, names)), matrix[modelled])
-        floors_us = [native_floor_us(op.conv, model.rates) if op.conv else 0 for op in ops]
-        times_us = np.maximum(times_us, floors_us)
+        pairs = zip(ops, matrix[:, COLUMN["flops"]].tolist(), strict=True)
+        times_us = np.maximum(times_us, [floor_us(*pair, model.rates) for pair in pairs])
         return matrix, times_us, np.minimum(times_us, launch_us)
 
     def uncorrected_times(
@@ -217,8 +205,6 @@ class StepPredictor:
         if self._scaling:
             kernels = as_kernels(names, matrix, times_us - launch_us)
             times_us = launch_us + self._scaling.parts_us(kernels).sum(axis=1)
-        elif self._source and self.spec:
-            times_us = _with_other_memory(times_us, launch_us, matrix, (self._source, self.spec))
         shares = np.array([FUSED_BANDWIDTH_SHARE if name == FUSED else 1 for name in names])
         return matrix, times_us / shares, launch_us / shares
 
@@ -256,8 +242,8 @@ class StepPredictor:
             error = (isolated.high_us - isolated.low_us) / isolated.time_us / _INTERVAL_DEVIATIONS
             if self.model.basis == "spec" and not self.knows_defaults:
                 error = math.hypot(_DEFAULT_ERROR, _SCALED_ERROR)  # The rest is `shared_error`.
-            floor_us = self.model.floor_us(cudnn_problem(conv, self.model), isolated)
-            time_us = max(isolated.time_us * factor, floor_us)
+            least_us = self.model.floor_us(cudnn_problem(conv, self.model), isolated)
+            time_us = max(isolated.time_us * factor, least_us)
             self._estimates[op] = OpEstimate(time_us, error, True, default)
 
     def estimate(self, ops: Sequence[StepOp]) -> list[OpEstimate]:

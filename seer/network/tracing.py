@@ -15,24 +15,18 @@ from seer.core.errors import InputError
 from seer.core.torch_tensors import tensors_in
 from seer.network import attention, fusion, placeholder_ops
 from seer.network.dataflow import Dataflow
+from seer.network.gpu_strides import set_gpu_strides
 from seer.network.module_regions import RegionFinder, assign_regions
-from seer.network.operators.calls import contiguous_meta
 from seer.network.operators.lowering import DeviceOp, OpLowering
 from seer.network.operators.recording import OpRecorder
 from seer.network.optimizers import Update, updates_of
 from seer.network.step_ops import Missing, StepOp, TracedStep
-from seer.parsing.shapes.module_runs import DTYPES, ObservedOp, StepRun, layout_of, run_step
-from seer.parsing.shapes.modules import NamedModule
+from seer.parsing.shapes.module_runs import DTYPES, ObservedOp, StepRun, run_step
+from seer.parsing.shapes.modules import NamedModule, load_function
 from seer.parsing.shapes.step_options import StepOptions
 
 _ALLOCATOR_BLOCK = 512
 """PyTorch's CUDA allocator rounds sizes up to a multiple of this many bytes."""
-_ATEN = torch.ops.aten
-_ALWAYS_NCHW = (
-    _ATEN.reflection_pad2d.default,
-    _ATEN.pixel_shuffle.default,
-    _ATEN.glu_backward.default,
-)
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
@@ -66,23 +60,6 @@ def _call_as_on_gpu(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     return func(*args, **kwargs)
 
 
-def _restride(tensor: Tensor | None, channels_last: bool) -> None:
-    if tensor is not None:
-        tensor.as_strided_(tensor.shape, contiguous_meta("", tensor.shape, channels_last).strides)
-
-
-def _set_gpu_strides(op: ObservedOp) -> None:
-    """Give results the strides that they have on a GPU, which affect the next operator's time."""
-    function, args, result = op.function, op.args, op.result
-    if function is _ATEN.convolution_backward.default:
-        for gradient in result[:2]:
-            _restride(gradient, layout_of(*args[1:3]) == "nhwc")
-    elif function is _ATEN.native_batch_norm_backward.default:
-        _restride(result[0], args[7] and layout_of(args[1]) == "nhwc")
-    elif function in _ALWAYS_NCHW:
-        _restride(result, channels_last=False)
-
-
 class _StepTracer:
     """An observer that lowers each operator to device operations, and tracks live memory."""
 
@@ -91,6 +68,8 @@ class _StepTracer:
         self.ops: list[StepOp] = []
         self.flows: list[fusion.Flow] = []
         """The tensors that each of `ops` reads and writes."""
+        self.returned: set[int] | None = None
+        """The storages that exist when the forward pass ends, if all of it is compiled."""
         self.warnings: set[str] = set()
         self._is_compiled = False
         """Whether the latest operator was called in compiled code."""
@@ -136,7 +115,7 @@ class _StepTracer:
     def observe(self, op: ObservedOp) -> None:
         if self._is_paused:
             return
-        _set_gpu_strides(op)
+        set_gpu_strides(op)
         for tensor in self._recorder.add(*op[:4]):
             self._allocated.add(storage := self._recorder.storage_id(tensor))
             self._live_bytes += (size := _allocated_bytes(tensor))
@@ -181,6 +160,9 @@ class _StepTracer:
             return _call_as_on_gpu(func, args, kwargs)
         args[0].detach()  # Observing an operator tells whether this code is compiled.
         return attention.flex(args, self._is_compiled, self.warnings)
+
+    def note_return(self, *_: object) -> None:
+        self.returned = {*(self.returned or ()), *self._alive, *self._resident}
 
     def end_batch(self) -> None:
         """Let the next batch stand for all that add their gradients to those of the first."""
@@ -306,6 +288,17 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
 
     for layer in sequence_first_layers(module):
         layer.register_forward_pre_hook(note_sequence, with_kwargs=True)
+    if step.compile and step.function:
+        function = load_function(step.function) if isinstance(step.function, str) else step.function
+
+        def compiled_step(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            tracer.note_return()
+            return result
+
+        step = step._replace(function=compiled_step)
+    elif step.compile and not isinstance(module, torch.jit.ScriptModule):
+        module.register_forward_hook(tracer.note_return)
     with torch_private.flex_attention_on_cpu():
         run = run_step(network, step, tracer.observe, tracer.call, tracer.end_batch)
     if run.stopped_by and not tracer.ops:
@@ -313,7 +306,7 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
     assign_regions(tracer.dataflow.calls)
     ops, trained = tracer.ops, tracer.trained(module) if step.train else []
     if compiled := any(flow.compiled for flow in tracer.flows):
-        ops = fusion.fused(ops, tracer.flows, tracer.gradient_storages(trained))
+        ops = fusion.fused(ops, tracer.flows, tracer.gradient_storages(trained), tracer.returned)
     elif not run.stopped_by:
         tracer.add_leftovers(tracer.gradient_storages(trained))
     if run.stopped_by and step.train:  # The weights that were not reached are trained too.
