@@ -110,7 +110,8 @@ class StepRunner:
         self._cache = cache / "-".join([case.network, *sorted(set(switches) - {"restarted"})])
         # Of all that seer compiles, only its extension is shared with other set-ups.
         built, os.environ["XDG_CACHE_HOME"] = extension.path(), str(self._cache)
-        extension.path().parent.mkdir(parents=True, exist_ok=True)
+        for folder in (extension.path().parent, self._cache / "torch"):
+            folder.mkdir(parents=True, exist_ok=True)
         if "python" in switches:
             os.environ["CXX"] = "none"
         elif self._uses_seer:

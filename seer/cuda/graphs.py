@@ -2,10 +2,12 @@
 
 import ctypes
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_void_p
 from functools import partial
+from itertools import chain, compress
 from typing import Any
 
 from seer.core.errors import SeerError
@@ -28,33 +30,49 @@ def new_stream() -> int:
 
 
 class CudaGraph:
-    """The work that some C calls enqueue, captured so that it can be launched on any stream."""
+    """Captured work, which can be launched on any stream."""
 
-    def __init__(self, stream: int, calls: Sequence[tuple[Any, ...]]) -> None:
-        """Capture `calls` without running them.
-
-        Each is a tuple of a C function that returns a status, followed by its arguments.
-        """
-        driver, graph, self._graph_exec = library(), c_void_p(), c_void_p()
-        calls = [
-            (driver.cuStreamBeginCapture_v2, stream, CAPTURE_MODE_RELAXED),
-            *calls,
-            (driver.cuStreamEndCapture, stream, byref(graph)),
-        ]
-        steps = [partial(_holding_gil(function), *rest) for function, *rest in calls]
-        # Synchronizing the device fails during any capture. No bytecode runs between these steps,
-        # so no other Python thread gets the chance to do that.
-        statuses = list(map(operator.call, steps))
-        if not any(statuses):
-            statuses.append(driver.cuGraphInstantiateWithFlags(byref(self._graph_exec), graph, 0))
-        if graph:
-            driver.cuGraphDestroy(graph)
-        if any(statuses):
-            raise SeerError(f"a CUDA graph could not be captured: statuses {statuses}")
-        self._launch: Callable[..., int] = driver.cuGraphLaunch
+    def __init__(self, graph_exec: c_void_p) -> None:
+        self._graph_exec = graph_exec
+        self._launch: Callable[..., int] = library().cuGraphLaunch
         # CUDA lets a launch that is under way finish.
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._graph_exec).atexit = False
+        weakref.finalize(self, library().cuGraphExecDestroy, graph_exec).atexit = False
 
     def launch(self, stream: int) -> None:
         if status := self._launch(self._graph_exec, stream):
             raise SeerError(f"a CUDA graph could not be launched: CUDA error {status}")
+
+
+def _unless_a_thread_synchronizes(steps: Sequence[Callable[[], int]]) -> list[int]:
+    """Return the results of some C calls, or none if another thread is in a `synchronize`.
+
+    Synchronizing the device fails during any capture. These lazy iterators run no bytecode, so from
+    the look at the threads to the last call, none of them gets the GIL and the chance to begin one.
+    """
+    frames = chain.from_iterable(map(dict.values, map(operator.call, [sys._current_frames])))
+    names = map(operator.attrgetter("f_code.co_name"), frames)
+    is_safe = map(frozenset({"synchronize"}).isdisjoint, [names])
+    return list(map(operator.call, chain.from_iterable(compress([steps], is_safe))))
+
+
+def capture(stream: int, calls: Sequence[tuple[Any, ...]]) -> CudaGraph | None:
+    """Capture calls without running them. Return None if another thread would fail by that now.
+
+    Each call is a tuple of a C function that returns a status, followed by its arguments.
+    """
+    driver, graph, graph_exec = library(), c_void_p(), c_void_p()
+    calls = [
+        (driver.cuStreamBeginCapture_v2, stream, CAPTURE_MODE_RELAXED),
+        *calls,
+        (driver.cuStreamEndCapture, stream, byref(graph)),
+    ]
+    steps = [partial(_holding_gil(function), *rest) for function, *rest in calls]
+    if not (statuses := _unless_a_thread_synchronizes(steps)):
+        return None
+    if not any(statuses):
+        statuses.append(driver.cuGraphInstantiateWithFlags(byref(graph_exec), graph, 0))
+    if graph:
+        driver.cuGraphDestroy(graph)
+    if any(statuses):
+        raise SeerError(f"a CUDA graph could not be captured: statuses {statuses}")
+    return CudaGraph(graph_exec)

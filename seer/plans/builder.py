@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from seer.cuda.engines import (
     OperationGraph,
 )
 from seer.cuda.gpus import GpuInfo
-from seer.cuda.graphs import CudaGraph, new_stream
+from seer.cuda.graphs import CudaGraph, capture, new_stream
 from seer.cuda.mutex import new_mutex
 from seer.prediction.errata import Errata, errata_for, overruns, pytorch_skips, reason_against
 from seer.prediction.features import UNIT_RATES, feature_matrix
@@ -116,8 +116,10 @@ class Plan:
             x, y = y, x
         return _variant_pack(x, w, y, workspace, bias)
 
-    def capture_graph(self, x: int, w: int, y: int, workspace: int, bias: int = 0) -> CudaGraph:
-        """Capture a call as a CUDA graph. The plan must have run on these addresses before.
+    def capture_graph(
+        self, x: int, w: int, y: int, workspace: int, bias: int = 0
+    ) -> CudaGraph | None:
+        """Capture a call, unless that must wait. The plan must have run on these addresses before.
 
         This is for `seer.torch`, and is not part of the public interface.
         """
@@ -129,7 +131,7 @@ class Plan:
                 (library.cudnnSetStream, handle.pointer, stream),
                 (library.cudnnBackendExecute, handle.pointer, plan.pointer, pack.pointer),
             ]
-            return CudaGraph(stream, calls)
+            return capture(stream, calls)
 
 
 class PlanBuilder:
@@ -150,13 +152,14 @@ class PlanBuilder:
         self.handle = handle
         self._with_bias = with_bias
         self._graph: OperationGraph | None = None
+        self._stand_ins: Sequence[str] = ()
         self.is_precompiled = False
         """Whether neither seer nor PyTorch may have an engine compiled for this problem."""
 
-    def precompiled(self) -> "PlanBuilder":
+    def precompiled(self, stand_ins: Sequence[str]) -> "PlanBuilder":
         builder = copy.copy(self)
         builder.constraints = self.constraints._replace(may_compile=False)
-        builder.is_precompiled = True
+        builder.is_precompiled, builder._stand_ins = True, stand_ins
         return builder
 
     @functools.cached_property
@@ -187,6 +190,11 @@ class PlanBuilder:
     def avoids_pytorch(self) -> bool:
         """Whether PyTorch's own call must neither run this problem nor be timed on it."""
         return self.is_precompiled or self.may_overrun
+
+    @property
+    def stand_ins(self) -> Sequence[str]:
+        """The engines to try in place of PyTorch's call."""
+        return self._stand_ins or self.listed_engines
 
     @property
     def first_is_compiled(self) -> bool:

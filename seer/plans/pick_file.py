@@ -24,7 +24,7 @@ PYTORCH = "pytorch"
 CUDNN = "cudnn"
 """The baseline of `Planner`, which compares engines with the first of cuDNN's list."""
 PRECOMPILED = "precompiled"
-"""The baseline where nothing was to be compiled: the first such engine of cuDNN's list."""
+"""The baseline where no engine was to be compiled: the model's best precompiled one."""
 
 _FORMAT_FIELD = "seer_picks"
 _LINE_START = f'{{"{_FORMAT_FIELD}": '.encode()

@@ -6,16 +6,23 @@ carry a NaN or an Inf to the other channels of a merged group, at the same posit
 The setting is how many groups become one.
 """
 
+import math
+
 from seer.core.problem import Conv
+from seer.rewrites import direct
 from seer.rewrites.programs import Pairs, ProgramBuilder, Rewrite
 from seer.rewrites.sizes import aligned, changed
 from seer.rewrites.views import View
 
 _WIDTHS = (16, 32, 64, 128, 512)
 """For each of these, the widest merged group that is no wider is proposed."""
+_MAX_DIRECT_TAPS = 49
+"""Up to this many taps, seer's own kernels are the faster for a layer that they can run."""
 
 
 def _settings(conv: Conv) -> list[int]:
+    if math.prod(conv.filter_size) <= _MAX_DIRECT_TAPS and direct.applies(conv):
+        return []
     groups, widths = conv.groups, (conv.c // conv.groups, conv.k // conv.groups)
     counts = [
         count

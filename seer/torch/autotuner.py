@@ -60,7 +60,7 @@ def _guarded(elements: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _stand_in(builder: PlanBuilder, device: int) -> Launcher:
-    if not (plan := next(builder.buildable(builder.listed_engines), None)):
+    if not (plan := next(builder.buildable(builder.stand_ins), None)):
         raise SeerError("cuDNN lists no engine that stays within the result and the limits")
     return Launcher(plan, device, replay=False)
 
@@ -68,7 +68,7 @@ def _stand_in(builder: PlanBuilder, device: int) -> Launcher:
 class TorchTestbed:
     """A problem's tensors on the current stream, with PyTorch's own call as the baseline.
 
-    Where that call must be avoided, the first engine of cuDNN's list that is allowed stands in.
+    Where that call must be avoided, an engine of cuDNN's stands in.
     """
 
     def __init__(

@@ -239,7 +239,8 @@ class Launcher:
         if len(self._graphs) >= _MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         try:
-            return self._graphs.setdefault(addresses, self.plan.capture_graph(*addresses))
+            graph = self.plan.capture_graph(*addresses)
+            return graph and self._graphs.setdefault(addresses, graph)
         except SeerError as error:
             self._stop_replaying(str(error))
             return None

@@ -1,5 +1,8 @@
 """Tests of replaying calls with much launch overhead as CUDA graphs, on the fake driver."""
 
+import threading
+import time
+
 import pytest
 import torch
 
@@ -34,6 +37,25 @@ def test_a_heavy_call_is_replayed_for_each_set_of_addresses(fake, plan):
             check(run, *tensors)
     assert run.replays == 36
     assert fake.state.executed == [("eng0", STREAM)] * 40
+
+
+def test_a_capture_waits_while_another_thread_synchronizes(plan):
+    def synchronize():
+        has_begun.set()
+        lock.acquire()
+
+    run, tensors = Launcher(plan, 0, True, gain_us=100), operands()
+    has_begun, lock = threading.Event(), threading.Lock()
+    with lock:
+        (thread := threading.Thread(target=synchronize)).start()
+        has_begun.wait()
+        time.sleep(0.05)
+        for _ in range(4):
+            check(run, *tensors)
+        assert run.replays == 0
+    thread.join()
+    check(run, *tensors)
+    assert run.replays == 1
 
 
 @pytest.mark.parametrize("cause", ["light", "switched off", "capturing"])

@@ -1,6 +1,7 @@
 """When layouts are timed, what is chosen, and how that is saved. The GPU is faked."""
 
 import importlib.util
+import itertools
 import json
 import pickle
 import sys
@@ -67,10 +68,54 @@ def test_the_plan_counts_conversions_and_what_lies_between(clock, times, convolu
     assert bool(row.reason) == (not convolutions)
 
 
-@pytest.mark.parametrize(("host_us", "is_taken"), [((100, 300), True), ((5000, 11_000), False)])
+@pytest.mark.parametrize(("host_us", "is_taken"), [(100, True), (5000, False)])
 def test_host_time_is_added_only_while_the_device_hides_it(clock, host_us, is_taken):  # noqa: F811
-    clock.host_us = {"conv2d": host_us, "": (1, 1)}
+    clock.host_us = {"conversion": (300, 300), "conv2d": (host_us, host_us), "": (1, 1)}
     assert bool(moved(chosen())) == is_taken
+
+
+def test_a_stall_of_the_host_changes_no_plan(clock):  # noqa: F811
+    clock.host_us = {"conv2d": (5000, 50_000), "": (1, 1)}
+    assert moved(chosen()) == {"": 3}
+
+
+class Streaming(nn.Module):
+    """Each layer replaces what it has kept of the last call, or uses it up."""
+
+    def __init__(self, pops):
+        super().__init__()
+        self.layers, self.pops = nn.ModuleList(conv(size=1) for _ in range(12)), pops
+
+    def forward(self, x, kept):
+        results = []
+        for i, layer in enumerate(self.layers):
+            x = layer(x + (kept.pop() if self.pops else kept[i]))
+            if self.pops:
+                results.append(x.tanh())
+            else:
+                kept[i] = x.tanh()
+        return x, results
+
+
+@pytest.mark.parametrize("pops", [False, True])
+@pytest.mark.parametrize("gains", [False, True])
+def test_a_tensor_that_a_call_removes_from_a_list_is_freed_then(clock, gains, pops):  # noqa: F811
+    def run(model):
+        with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+            kept = [x + i for i in range(12)]
+            y, results = model(x, kept)
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda item: item.start_ns())
+        sizes = [event.nbytes() for event in events if event.name() == "[memory]"]
+        return [y, *results, *kept], max(itertools.accumulate(sizes)) / x.nbytes
+
+    clock.us = {"conversion": (1, 1), "conv": (4000, 2000 if gains else 4000), "": (100, 100)}
+    settings = {"predictor": False, "rewrites": False}
+    plain, optimized, x = case("cpu", Streaming(pops), (2, 8, 32, 32), **settings)
+    for number in range(STEPS + 1):
+        (results, peak), (expected, plain_peak) = run(optimized), run(plain)
+        assert_same(results, expected, 5e-3)
+        assert number == 2 or peak < plain_peak + 5  # The third call times operators.
+    assert bool(moved(optimized)) == gains
 
 
 def test_a_replay_calls_no_module_and_a_refusal_leaves_no_entry_inside(clock):  # noqa: F811
@@ -244,7 +289,7 @@ def test_measuring_takes_the_least_time_and_doubts_an_outlier(fake, monkeypatch)
         return cost.device_us, is_steady
 
     assert measured(210, 200) == measured(500, 210, 200) == (200, True)
-    assert measured(2000, 3000, 4000) == (2000, False)
+    assert measured(2000, 3000, 4000, 5500, 7000) == (2000, False)
 
 
 MEASURE = trials.measure
@@ -336,9 +381,9 @@ def test_compiled_picks_run_in_the_trials(fake, clock, monkeypatch):  # noqa: F8
     assert [count for count in ran_by_seer if count] == [3, 3]
 
 
-@pytest.mark.parametrize(("rewrite_us", "is_spared"), [(5, True), (5000, False)])
+@pytest.mark.parametrize(("kernel_us", "is_spared"), [(5, True), (5000, False)])
 def test_a_moved_depthwise_layer_is_spared_compiling_unless_that_loses(
-    fake, monkeypatch, rewrite_us, is_spared
+    fake, monkeypatch, kernel_us, is_spared
 ):
     def kernel(x, w, *arguments, real=native.forward_kernel()):  # noqa: B008
         is_fake_cudnn = any("fake_cudnn" in item.filename for item in traceback.extract_stack())
@@ -348,7 +393,7 @@ def test_a_moved_depthwise_layer_is_spared_compiling_unless_that_loses(
     met_by_pytorch = []
     monkeypatch.setattr(native, "forward_kernel", lambda: kernel)
     fake.order.update(listed=["eng5", "eng0"], compiled=[5])
-    fake.order["spans_us"] = {"eng0": 9000, "eng5": 10, "others": rewrite_us}
+    fake.order.update(spans_us={"eng5": 10, "others": 900}, kernel_us=kernel_us)
     model = nn.Sequential(conv(channels=64, groups=64, bias=False)).bfloat16()
     for basis in ("measured", "saved"):
         plain, optimized, x = case("cpu", model, (8, 64, 28, 28))

@@ -62,8 +62,7 @@ class _FusedPrices(Prices):
         estimate = Cost(estimated(operation).device_us)
         if not form.prepare_weight:
             return OperatorCosts(estimate, estimate if _keeps_channels_last(operation) else None)
-        default, last = super().of_operation(operation, form)
-        return OperatorCosts(default, last and last._replace(host_us=default.host_us))
+        return super().of_operation(operation, form)
 
     def of_conversion(self, default: TensorSpec, last: TensorSpec) -> tuple[Cost, Cost]:
         cost = Cost((1 + default.requires_grad) * default.bytes / _FUSED_BYTES_PER_US)

@@ -9,8 +9,9 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,27 +82,26 @@ class Entry:
             or not _may_replay()
         ):
             return getattr(module, CALL)(*args, **kwargs)
-        if arguments := flatten(module, args, kwargs):
-            for region in self.regions.get(arguments.key, ()):
-                state = region.guard.checked_tensors(module) if region.guard else []
-                if state is None:
-                    continue
-                if region.graph:
-                    self._decide(module, region)
-                    with dispatch.counting_sizes_as(has_recurred=True):
-                        if region.program:
-                            return region.program(arguments.tensors, state, arguments.lists)
-                        return getattr(module, CALL)(*args, **kwargs)
-                if region.program:
-                    return region.program(arguments.tensors, state, arguments.lists)
-                break
-            else:
-                if self._is_due(module, arguments) and _lock.acquire(blocking=False):
-                    try:
-                        return self._record(module, args, kwargs)
-                    finally:
-                        _lock.release()
-        return getattr(module, CALL)(*args, **kwargs)
+        return self._runner(module, args, kwargs)()
+
+    def _runner(self, module: nn.Module, args: Any, kwargs: Any) -> Callable[[], Any]:
+        """Return what runs a call. It keeps no tensor alive that the call removes from a list."""
+        own_code = partial(getattr(module, CALL), *args, **kwargs)
+        if not (arguments := flatten(module, args, kwargs)):
+            return own_code
+        for region in self.regions.get(arguments.key, ()):
+            state = region.guard.checked_tensors(module) if region.guard else []
+            if state is None:
+                continue
+            if is_new := bool(region.graph):
+                self._decide(module, region)
+            run = own_code
+            if region.program:
+                run = partial(region.program, arguments.tensors, state, arguments.lists)
+            return partial(_with_sizes_recurring, run) if is_new else run
+        if self._is_due(module, arguments):
+            return partial(self._record, module, args, kwargs)
+        return own_code
 
     def _is_due(self, module: nn.Module, arguments: Arguments) -> bool:
         """Count a call that has no region, and return whether to record it."""
@@ -149,6 +149,14 @@ class Entry:
                 self.step_aside(module)
 
     def _record(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not _lock.acquire(blocking=False):
+            return getattr(module, CALL)(*args, **kwargs)
+        try:
+            return self._recorded(module, args, kwargs)
+        finally:
+            _lock.release()
+
+    def _recorded(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._recordings += 1
         recording = Recording()
         with dispatch.counting_sizes_as(has_recurred=False):
@@ -170,6 +178,11 @@ class Entry:
             self._misses.pop(key, None)
             if vars(call.module).get(CALL_OVERRIDE) is None:
                 vars(call.module)[CALL_OVERRIDE] = self
+
+
+def _with_sizes_recurring(run: Callable[[], Any]) -> Any:
+    with dispatch.counting_sizes_as(has_recurred=True):
+        return run()
 
 
 def _may_replay() -> bool:

@@ -127,6 +127,8 @@ class Graph(NamedTuple):
     lists: Sequence[list[Any]]
     """What each list among the arguments holds after the call."""
     module_calls: int
+    given_lists: Sequence[Sequence[Value | None]] = ()
+    """The tensors that each of those lists held before the call."""
 
     @property
     def outputs(self) -> list[Value]:

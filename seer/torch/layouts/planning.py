@@ -22,10 +22,6 @@ _BYTES_PER_US = 3e6
 """The speed of such an operator. It is that of a fast GPU, which makes the host count for more."""
 _MODULE_CALL_US = 2.0
 """The least that a replay saves for each call of a module, after its guard is paid for."""
-_HOST_NOISE_FACTOR = 2
-"""Measured host times within this factor count as equal. A few calls on a busy host differ so."""
-_EXAMINING_US = 100.0
-"""How much longer a convolution's first calls may take on the host, while seer examines them."""
 
 
 class Plan(NamedTuple):
@@ -147,10 +143,10 @@ class Prices:
             except SeerError:  # PyTorch's norm runs, on PyTorch's layout.
                 return OperatorCosts(estimated(operation))
         default, last = self.timer.costs(self.trial(operation, form))
-        least_us, most_us = sorted([default.host_us, (last or default).host_us])
-        noise_us = _EXAMINING_US * (1 + operation.results[0].spec.requires_grad)
-        if last and most_us < _HOST_NOISE_FACTOR * least_us + noise_us * bool(form.prepare_weight):
-            default, last = Cost(default.device_us, least_us), Cost(last.device_us, least_us)
+        # On a busy host, a few calls differ by far more than the layouts do.
+        if last:
+            host_us = min(default.host_us, last.host_us)
+            default, last = Cost(default.device_us, host_us), Cost(last.device_us, host_us)
         return OperatorCosts(default, last)
 
     def of_conversion(self, default: TensorSpec, last: TensorSpec) -> tuple[Cost, Cost | None]:

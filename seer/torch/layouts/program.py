@@ -7,7 +7,7 @@ caller. A tensor is freed after its last use.
 
 import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +27,7 @@ from seer.torch.layouts.graph import (
 )
 
 Program = Callable[[list[Tensor], list[Tensor], list[list[Any]]], Any]
-"""It takes the inputs, the guard's tensors and the lists among the arguments."""
+"""It takes the inputs in a list that it empties, the guard's tensors and the arguments' lists."""
 
 
 class _Writer:
@@ -41,8 +41,16 @@ class _Writer:
         self._copies: dict[Value, dict[Order | str | None, str]] = {}
         self._outside = {value.storage for value in (*graph.inputs, *graph.constants)}
         self._exposed = graph.exposed_inputs
-        for index, value in enumerate(graph.inputs):
-            self._originals[value] = f"inputs[{index}]", None
+        names = {value: self._variable() for value in graph.inputs}
+        self._originals |= {value: (name, None) for value, name in names.items()}
+        self.emit(f"[{', '.join(names.values())}] = inputs; inputs.clear()")
+        self._slots = defaultdict[str, list[str]](list)
+        """Where the caller's lists hold each input that they do not hold after the call."""
+        outputs = set(graph.outputs)
+        for i, items in enumerate(graph.given_lists):
+            for j, item in enumerate(items):
+                if item and item not in outputs:
+                    self._slots[names[item]].append(f"lists[{i}][{j}]")
         for value, index in graph.constants.items():
             self._originals[value] = f"state[{index}]", None
 
@@ -136,14 +144,11 @@ class _Writer:
 
     def function(self, result: str) -> Program:
         self.emit(f"return {result}")
-        freed: dict[int, list[str]] = {}
+        lines = list(self._lines)
         for name, index in self._last_lines.items():
-            freed.setdefault(index, []).append(name)
-        lines = [
-            f"{line}; del {', '.join(freed[index])}" if index in freed else line
-            for index, line in enumerate(self._lines[:-1])
-        ]
-        source = "\n    ".join(["def region(inputs, state, lists):", *lines, self._lines[-1]])
+            lines[index] += "".join(f"; {slot} = None" for slot in self._slots[name])
+            lines[index] += f"; del {name}"
+        source = "\n    ".join(["def region(inputs, state, lists):", *lines[:-1], self._lines[-1]])
         exec(compile(source, "<a region of seer.torch.layouts>", "exec"), self._namespace)
         return self._namespace.pop("region")  # type: ignore[no-any-return]
 

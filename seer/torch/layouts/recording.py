@@ -94,6 +94,10 @@ class ModuleCall:
     inputs: list[Value]
     start: int
     """The index of its first operation."""
+    given_lists: list[list[Value | None]] = field(default_factory=list)
+    """The tensors in each list among the arguments, before the call."""
+    given: list[weakref.ref[Tensor]] = field(default_factory=list)
+    """The inputs. The call may free one, by removing it from a list."""
     calls: list["ModuleCall"] = field(default_factory=list)
     snapshots: dict[Snapshot, None] = field(default_factory=dict)
     """Those of its own frames, without those of its `calls`."""
@@ -171,7 +175,9 @@ class Recording(TorchFunctionMode):
         if is_ambiguous or -1 in constants.values():
             return None
         count = sum(1 for _ in call.all_calls())
-        return Graph(operations, call.inputs, constants, call.result, call.lists, count)
+        return Graph(
+            operations, call.inputs, constants, call.result, call.lists, count, call.given_lists
+        )
 
     def _refuse(self, reason: str) -> None:
         for call in self._stack:
@@ -326,6 +332,13 @@ class Recording(TorchFunctionMode):
         arguments = flatten(module, args, kwargs)
         inputs = [self._value(tensor) for tensor in arguments.tensors] if arguments else []
         call = ModuleCall(module, arguments, inputs, len(self.operations))
+        if arguments:
+            call.given_lists = [
+                [self._value(item) if isinstance(item, Tensor) else None for item in items]
+                for items in arguments.lists
+            ]
+            call.given = list(map(weakref.ref, arguments.tensors))
+            arguments.tensors.clear()
         if self._stack:
             self._stack[-1].calls.append(call)
         self.root = self.root or call
@@ -345,8 +358,8 @@ class Recording(TorchFunctionMode):
         arguments, call.end = call.arguments, len(self.operations)
         items = list(leaves((result, arguments.lists if arguments else ())))
         tensors = [item for item in items if isinstance(item, Tensor)]
-        for tensor in (*tensors, *(arguments.tensors if arguments else ())):
-            if vars(tensor) and id(tensor) not in self._finder.state:
+        for tensor in (*tensors, *(ref() for ref in call.given)):
+            if tensor is not None and vars(tensor) and id(tensor) not in self._finder.state:
                 self._refuse("it gives a tensor an attribute")
         if arguments and tensors and not call.refusal:
             known = {*self._finder.state, *map(id, arguments.lists)}
@@ -356,6 +369,7 @@ class Recording(TorchFunctionMode):
             call.result, call.lists = mapped(self._value, (result, arguments.lists))
         if arguments:  # The recording must keep no tensor alive.
             call.arguments = Arguments(arguments.key, [], [])
+        call.given = []
         self._stack.pop()
 
 

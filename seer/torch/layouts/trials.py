@@ -29,7 +29,7 @@ from seer.torch.layouts.graph import TensorSpec, leaves, order_of
 from seer.torch.layouts.timings_file import Timing, TimingsFile
 from seer.torch.selector import EngineSelector
 
-_MAX_TIMED_RUNS = 3
+_MAX_TIMED_RUNS = 5
 _FIRST_BLOCK_US, _MAX_BLOCK_US = 1000.0, 5000.0
 _GAP_SHARE = 0.1
 """A run counts if the device can have waited for the host for at most this share of it."""
@@ -152,7 +152,7 @@ def _are_steady(times_us: Sequence[float]) -> bool:
 
 
 def measure(run: Callable[[], object]) -> tuple[Cost, bool]:
-    """Return the least time of two or three further runs, and whether another came close to it."""
+    """Return the least time of two to five further runs, and whether another came close to it."""
     host_us, device_us, block_us = list[float](), list[float](), _FIRST_BLOCK_US
     while len(device_us) < _MAX_TIMED_RUNS and not _are_steady(device_us):
         # While the stream is blocked, the host can enqueue all the kernels, which leaves no gaps.

@@ -33,9 +33,9 @@ def _must_be_compiled(shortlist: Shortlist) -> bool:
 
 
 def _without_pytorch(shortlist: Shortlist, builder: PlanBuilder) -> Shortlist:
-    """Return a shortlist that takes any engine over PyTorch's call, and ends with cuDNN's list."""
+    """Return a shortlist that takes any engine over PyTorch's call, and ends with the stand-ins."""
     engines = [item._replace(gain_us=math.inf) for item in shortlist.engines]
-    engines += [RankedEngine(name, None, math.inf) for name in builder.listed_engines]
+    engines += [RankedEngine(name, None, math.inf) for name in builder.stand_ins]
     return shortlist._replace(engines=engines, pytorch_us=None)
 
 

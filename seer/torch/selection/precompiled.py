@@ -29,7 +29,7 @@ class PrecompiledChoice:
         self, chooser: EngineChooser, problem: Conv, with_bias: bool, may_time: bool
     ) -> None:
         gpu, options, builder = chooser.gpu, chooser.options, chooser.builder(problem)
-        self._chooser, self._builder = chooser, builder.precompiled()
+        self._chooser, self._builder = chooser, builder
         self._choice, self._limit_us = PassChoice(problem, with_bias=with_bias), 0.0
         if not (
             problem.groups > 1 and gpu.model and options.rewrites and builder.first_is_compiled
@@ -40,6 +40,9 @@ class PrecompiledChoice:
         )
         if not (times_us := [item.time_us for item in ranking.estimates if item.compiled]):
             return
+        self._builder = builder.precompiled(
+            [item.candidate for item in ranking.estimates if not item.compiled]
+        )
         bias_us = with_bias * rewrites.bias_us(problem, gpu.model.peak_rates)
         limit_us = _SLACK * min(times_us) + bias_us + MIN_GAIN_US
         self._limit_us = limit_us * rewrite_tuning.slowdown(problem, gpu)
