@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seer.core import torch_operators as operators
 from seer.core import torch_private
+from seer.core.code_names import names_in
+from seer.core.torch_operators import CONSTANT_TYPES, CONV_LAYERS
 from seer.core.torch_tensors import tensors_in
 from seer.network.dataflow import ForwardCall
-from seer.torch.layouts import operators
-from seer.torch.layouts.state import CONSTANT_TYPES, names_in
-from seer.torch.ownership import CONV_LAYERS
 
 _EFFECTS = frozenset(
     {"print", "open", "random", "time", "perf_counter", "autocast", "decorate_autocast"}

@@ -16,16 +16,13 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from seer.core.torch_operators import CONV_LAYERS
 from seer.core.torch_private import calls_compiled_code, tensor_dicts
 from seer.torch.calls import Sizes
 from seer.torch.options import OptimizeOptions
 from seer.torch.passes import ExecutionRoute
 from seer.torch.selector import EngineSelector
 
-CONV_LAYERS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
 _ATTRIBUTE = "_seer"
 _MAX_CACHED = 1 << 14
 

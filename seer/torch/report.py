@@ -10,10 +10,11 @@ from torch import nn
 
 from seer.core.io.output import write_rows
 from seer.core.problem import Conv
+from seer.core.torch_operators import CONV_LAYERS
 from seer.plans.pick_file import PYTORCH
 from seer.torch import ownership
 from seer.torch.layouts import RegionRow, region_rows
-from seer.torch.ownership import CONV_LAYERS, ModuleTag
+from seer.torch.ownership import ModuleTag
 from seer.torch.registration import registration
 
 _NAMED_LAYERS = 3

@@ -5,15 +5,16 @@ is *replayed*: a generated function runs that sequence, with some operators in t
 *form*. Everything else, and everything outside, sees PyTorch's own strides.
 
 - `entry` stands before a module's call, which `arguments` reduces to a key.
-- `recording` watches one real call, with the lists in `operators`. `state` finds all that its
+- `recording` watches one real call, with the lists in `torch_operators`. `state` finds all that its
   Python code can read or write, and `guard` checks before each replay that this has not changed.
 - `planning` finds the `forms` in the `graph`, has them timed (`trials`, `engines`, `timings_file`),
   and asks `seer.prediction.layouts` which to take. `regions` holds the outcome.
 - `program` writes the function, with the `conversions` that it needs.
-- `norms` is a channels-last group and instance norm, which PyTorch lacks.
+- `norms` is a channels-last group and instance norm, which PyTorch lacks. `substitutes` has faster
+  calls of some other operators.
 - `compiled` makes the same choice as a graph pass of `torch.compile`, on `fx_graphs`.
 
-Add an operator to `operators`, and to `forms` if it can run channels-last.
+Add an operator to `seer.core.torch_operators`, and to `forms` if it can run channels-last.
 """
 
 from dataclasses import replace
@@ -22,12 +23,13 @@ import torch
 from torch import Tensor, nn
 
 from seer.core import torch_private
+from seer.core.torch_operators import CONV_LAYERS
 from seer.torch import ownership
 from seer.torch.layouts import compiled
 from seer.torch.layouts.entry import attach, detach, entry_of, paused
 from seer.torch.layouts.regions import RegionRow
 from seer.torch.options import OptimizeOptions
-from seer.torch.ownership import CONV_LAYERS, ModuleTag
+from seer.torch.ownership import ModuleTag
 
 __all__ = ["RegionRow", "install", "paused", "region_rows", "uninstall"]
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seer.core.torch_operators import CONSTANT_TYPES
 from seer.torch.calls import cudnn_flags
-from seer.torch.layouts.state import CONSTANT_TYPES, TENSOR_TYPES
+from seer.torch.layouts.state import TENSOR_TYPES
 
 _MAX_ITEMS = 256
 _SETTINGS = (

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from seer.core import torch_operators as operators
 from seer.core import torch_private
 from seer.prediction.layouts import Cost, OperatorCosts
 from seer.torch import cuda, failures, ownership
 from seer.torch.calls import cudnn_flags
-from seer.torch.layouts import operators
 from seer.torch.layouts.forms import Form, form_of
 from seer.torch.layouts.fx_graphs import FxGraph, has_fixed_sizes
 from seer.torch.layouts.graph import Operation, TensorSpec, Value
@@ -130,7 +130,7 @@ class LayoutPass:
         tags = map(_tag_with_layouts, torch_private.inputs_being_compiled())
         options = [tag and tag.selector.options for tag in tags]
         digest = hashlib.blake2b(repr((earlier, options, cudnn_flags())).encode(), digest_size=16)
-        for path in sorted(Path(__file__).parent.glob("*.py")):
+        for path in sorted([*Path(__file__).parent.glob("*.py"), Path(operators.__file__)]):
             digest.update(path.read_bytes())
         return digest.hexdigest() if all(earlier) else None
 

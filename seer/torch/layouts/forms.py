@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seer.core import torch_operators as operators
 from seer.core.torch_private import unsafe_view
 from seer.torch.calls import Sizes
-from seer.torch.layouts import operators
 from seer.torch.layouts.conversions import weight_converter
 from seer.torch.layouts.graph import Operation, TensorSpec, Value, leaves, packed_strides
 from seer.torch.layouts.norms import own_norm

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from seer.core import torch_operators as operators
 from seer.core.torch_private import storage_address, with_stride_order
-from seer.torch.layouts import operators
 from seer.torch.layouts.forms import Form, data_operands
 from seer.torch.layouts.graph import (
     Graph,

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seer.core import torch_operators as operators
 from seer.torch.calls import Sizes
-from seer.torch.layouts import operators
 
 Order = tuple[int, ...]
 """The axes of a tensor that have more than one position, from the outermost to the innermost."""

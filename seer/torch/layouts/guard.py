@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from seer.core.torch_operators import CONSTANT_TYPES
 from seer.core.torch_private import tensor_guard
-from seer.torch.layouts.state import CONSTANT_TYPES, TENSOR_TYPES, Snapshot
+from seer.torch.layouts.state import TENSOR_TYPES, Snapshot
 
 
 def _columns(rows: Iterable[tuple[Any, ...]], width: int) -> list[list[Any]]:

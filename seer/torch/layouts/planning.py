@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from seer.core import torch_operators as operators
 from seer.core.errors import SeerError
 from seer.prediction.layouts import Cost, LayoutPlan, OperatorCosts, TensorUse, plan_layouts, total
-from seer.torch.layouts import operators, trials
+from seer.torch.layouts import trials
 from seer.torch.layouts.conversions import converter
 from seer.torch.layouts.engines import calls_of
 from seer.torch.layouts.forms import Form, data_operands, form_of

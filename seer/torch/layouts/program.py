@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from seer.torch.layouts import operators
+from seer.core import torch_operators as operators
 from seer.torch.layouts.conversions import converter, with_contiguous_gradient, with_gradient_in
 from seer.torch.layouts.forms import Form, as_layer, data_operands
 from seer.torch.layouts.graph import (

@@ -25,10 +25,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from seer.core import torch_operators as operators
 from seer.core import torch_private
+from seer.core.code_names import Names, names_in
+from seer.core.torch_operators import CONSTANT_TYPES
 from seer.core.torch_private import CALL, FORWARDING_MODULES, HOOK_DICTS, storage_address
 from seer.torch import failures
-from seer.torch.layouts import operators
 from seer.torch.layouts.arguments import Arguments, flatten
 from seer.torch.layouts.graph import (
     Graph,
@@ -40,14 +42,7 @@ from seer.torch.layouts.graph import (
     leaves,
     mapped,
 )
-from seer.torch.layouts.state import (
-    CONSTANT_TYPES,
-    TENSOR_TYPES,
-    Names,
-    Snapshot,
-    StateFinder,
-    names_in,
-)
+from seer.torch.layouts.state import TENSOR_TYPES, Snapshot, StateFinder
 
 _PURE_BUILTINS = """abs all any callable divmod getattr hasattr isinstance issubclass iter len max
 min next pow round setattr sorted sum"""

@@ -9,32 +9,25 @@ takes the same path whenever the snapshot holds and its arguments are alike.
 import builtins
 import collections
 import contextvars
-import dis
 import enum
 import functools
 import gc
 import operator
-import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from seer.core.code_names import Names
+from seer.core.torch_operators import CONSTANT_TYPES, is_pytorchs
 from seer.core.torch_private import (
     CALL_OVERRIDE,
     FORWARDING_MODULES,
     MEMBER_DICTS,
 )
 
-CONSTANT_TYPES = frozenset(
-    {
-        *(type(None), type(Ellipsis), bool, int, float, complex, str, bytes, range),
-        *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-    }
-)
 TENSOR_TYPES = (Tensor, nn.Parameter)
 ENTRY_ATTRIBUTE = "_seer_entry"
 
@@ -61,38 +54,10 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
 }
 _CACHED_FUNCTION = type(functools.cache(len))
-_BY_COMPUTED_NAME = {"getattr", "hasattr", "setattr", "__dict__", "__getattribute__"}
-_OPERATOR_ERRORS = ("OutOfMemoryError", "RuntimeError")
 _SETTING_TYPES = CONSTANT_TYPES | {tuple, list, *TENSOR_TYPES}
 _LIBRARIES = {"torch", *sys.stdlib_module_names}
 """Their modules hold none of the user's settings."""
 _IMMUTABLE_TYPE = 1 << 8
-
-
-class Names(NamedTuple):
-    """The globals and attributes that some code names."""
-
-    names: frozenset[str]
-    computes_names: bool = False
-    imports: bool = False
-    recovers: bool = False
-    """Whether it may catch an operator's error, such as a lack of memory, and go another way."""
-
-
-@functools.lru_cache(maxsize=1024)
-def names_in(code: types.CodeType) -> Names:
-    inner = [names_in(item) for item in code.co_consts if isinstance(item, types.CodeType)]
-    names = {code.co_name, *code.co_names}.union(*(item.names for item in inner))
-    if computes_names := not names.isdisjoint(_BY_COMPUTED_NAME):
-        names.update(item for item in code.co_consts if isinstance(item, str))
-    if "format" in names:  # Its fields can name attributes.
-        texts = [item for item in code.co_consts if isinstance(item, str) and "{" in item]
-        names.update(re.findall(r"\.(\w+)", " ".join(texts)))
-    imports, catches = (
-        dis.opmap[name] in code.co_code[::2] for name in ("IMPORT_NAME", "CHECK_EXC_MATCH")
-    )
-    recovers = catches and not names.isdisjoint(_OPERATOR_ERRORS)
-    return Names(frozenset(names), computes_names, imports, recovers)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -307,12 +272,6 @@ class _Probe:
 def _class_dict(cls: type) -> Any:
     """`vars` returns a new proxy each time, which a guard would check once for each layer."""
     return vars(cls)
-
-
-def is_pytorchs(function: Any) -> bool:
-    """Return whether a built-in function or method is one of PyTorch's own."""
-    owner = getattr(function, "__objclass__", function)
-    return (getattr(owner, "__module__", None) or "").partition(".")[0] == "torch"
 
 
 def _importable(variables: dict[str, Any], names: Names) -> list[types.ModuleType]:

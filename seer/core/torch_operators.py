@@ -1,4 +1,4 @@
-"""Name the PyTorch functions that a region may hold. A call of any other ends the region.
+"""Name the PyTorch functions that a region of `seer.torch.layouts` may hold, and no others.
 
 Each of them returns tensors whose sizes follow from its arguments' sizes, and has no effect but on
 its first argument, a norm's running statistics and the random state. In-place forms count too.
@@ -9,10 +9,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from seer.core.torch_private import TORCH_FUNCTION_MODULES
-from seer.torch.layouts.state import is_pytorchs
+
+CONV_LAYERS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+CONSTANT_TYPES = frozenset(
+    {
+        *(type(None), type(Ellipsis), bool, int, float, complex, str, bytes, range),
+        *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+    }
+)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -76,6 +86,12 @@ QUERIES = _names(
 """These return what a region's guard holds constant, so a replay does without them."""
 
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+
+
+def is_pytorchs(function: Any) -> bool:
+    """Return whether a built-in function or method is one of PyTorch's own."""
+    owner = getattr(function, "__objclass__", function)
+    return (getattr(owner, "__module__", None) or "").partition(".")[0] == "torch"
 
 
 def name_of(function: Any) -> str:
