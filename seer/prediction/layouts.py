@@ -197,6 +197,7 @@ def plan_layouts(
             refusal = "it waits for the host, which channels-last would give more work"
         paid = sum(cost.device_us > 0 for cost, _ in conversions)
         plans.append(LayoutPlan(chosen, default, planned, paid, refusal))
-        if not chosen or (not refusal and planned.host_us <= planned.device_us):
+        costs_no_host_time = planned.host_us <= max(planned.device_us, default.host_us)
+        if not chosen or (not refusal and costs_no_host_time):
             break
     return min(plans, key=lambda plan: (bool(plan.refusal), sum(plan.planned)))

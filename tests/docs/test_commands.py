@@ -132,7 +132,10 @@ WAYS = {
     ),
     r"python benchmarks/monitoring\.py": needs("a GPU and torchvision", names_files),
     r"python benchmarks/workloads\.py": needs("a GPU and the networks' libraries", names_files),
-    r"python benchmarks/layouts\.py": needs("a GPU and the networks' libraries", names_files),
+    r"python benchmarks/(layouts|training_runs)\.py": needs(
+        "a GPU and the networks' libraries", names_files
+    ),
+    r"python benchmarks/workloads_summary\.py": runs_briefly(""),
     r"python benchmarks/comparing\.py": runs_briefly("data/h100/test"),
     r"python benchmarks/steps\.py": needs("torchvision's own networks"),
     r"python benchmarks/real_steps\.py": needs("a GPU and the networks' libraries", names_files),
