@@ -1,7 +1,6 @@
 """Print predictions: every column for programs, or a block per problem for people."""
 
 import functools
-import io
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ from operator import attrgetter
 
 from seer.core.candidates import REWRITE
 from seer.core.io.aligned import WIDTH
-from seer.core.io.output import carried_names, write_for_people, write_rows
+from seer.core.io.output import carried_names, csv_line, write_for_people, write_rows
 from seer.core.problem import COLUMNS, Conv, describe, to_row
 from seer.core.units import format_bytes
 from seer.prediction.batch import PredictionRow
@@ -20,32 +19,30 @@ from seer.prediction.ranking import Prediction
 
 _PREDICTION_COLUMNS = tuple(field.name for field in fields(Prediction))
 _TABLE_COLUMNS = ("rank", "candidate", "time_us", "90% interval", "workspace", "deterministic")
+_PROBLEM_CELLS = ",".join(["%s"] * len(COLUMNS))
 _LONGEST_IN_ROW = 24
 """Longer names are those of engines. They go last in a row, or below it."""
 
 
-def _csv_text(*cells: object) -> str:
-    """Return some cells as `write_rows` would write them within a line."""
-    write_rows(cells, (), "csv", text := io.StringIO())  # type: ignore[arg-type]
-    return text.getvalue()[:-1]
-
-
 def _print_csv(columns: Sequence[str], rows: Iterator[PredictionRow]) -> None:
     """Write what `write_rows` would, but format the cells that rows share only once."""
-    cached_text = functools.lru_cache(maxsize=1 << 12, typed=True)(_csv_text)
+    cached_text = functools.lru_cache(maxsize=1 << 12)(csv_line)
     labels = attrgetter(*_PREDICTION_COLUMNS[_PREDICTION_COLUMNS.index("deterministic") : -1])
     first, write = list(islice(rows, 1)), sys.stdout.write
-    write(_csv_text(*columns) + "\n")
+    write(csv_line(columns) + "\n")
     last_number, last_extras, start = -1, None, ""
     for number, extras, conv, p, _ in chain(first, rows):
         if number != last_number or extras is not last_extras:
-            start = _csv_text(*extras, *to_row(conv).values())
+            # A problem's own cells need no quotation marks.
+            start = (_PROBLEM_CELLS % tuple(to_row(conv).values())).replace("None", "")
+            start = f"{csv_line(extras)},{start}" if extras else start
             last_number, last_extras = number, extras
-        numbers = f"{p.rank},{p.time_us},{p.low_us},{p.high_us},{p.workspace_bytes}"
-        write(
-            f"{start},{cached_text(p.candidate or None, p.algo)},{numbers.replace('None', '')},"
-            f"{cached_text(*labels(p))},{str(p.max_workspace_bytes).replace('None', '')}\n"
-        )
+        numbers = f"{p.rank},{p.time_us!r},{p.low_us!r},{p.high_us!r},{p.workspace_bytes}"
+        name, bound = cached_text((p.candidate or None, p.algo)), p.max_workspace_bytes
+        if bound is None or p.rank is None:
+            numbers = numbers.replace("None", "")
+        end = "" if bound is None else bound
+        write(f"{start},{name},{numbers},{cached_text(labels(p))},{end}\n")
 
 
 def print_rows(

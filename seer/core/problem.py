@@ -65,10 +65,11 @@ def standard_spelling(column: str, value: object) -> str:
 
 
 def _whole(name: str, value: Any, minimum: int) -> int:
-    if type(value) is not int:
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise InputError(f"{name} must be a whole number, not {quoted(value)}")
-        value = operator.index(value)
+    if type(value) is int and minimum <= value <= MAX_SIZE:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise InputError(f"{name} must be a whole number, not {quoted(value)}")
+    value = operator.index(value)
     if value < minimum:
         raise InputError(f"{name} must be at least {minimum}, not {quoted(value)}")
     if value > MAX_SIZE:
@@ -86,13 +87,13 @@ def parse_axes(name: str, text: str) -> tuple[int, ...]:
 
 def format_axes(values: Sequence[int]) -> str:
     """Write one number where all axes agree, else one per axis."""
-    return str(values[0]) if len(set(values)) == 1 else "x".join(map(str, values))
+    return f"{values[0]}" if len(set(values)) == 1 else "x".join(map(str, values))
 
 
 def _per_axis(name: str, value: Any, ndim: int, minimum: int) -> tuple[int, ...]:
     if isinstance(value, str):
         value = parse_axes(name, value)
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         value = (value,)
     if len(value) == 1:
         return (_whole(name, value[0], minimum),) * ndim
@@ -116,7 +117,7 @@ def _padding(pad: Any, filter_size: Sequence[int], stride: Any, dilation: Any) -
                 )
         else:
             pad = 0 if word == "valid" else parse_axes("pad", pad)
-    if isinstance(pad, tuple | list) and len(pad) == 2 * ndim:
+    if isinstance(pad, (tuple, list)) and len(pad) == 2 * ndim:
         begins, ends = tuple(pad[:ndim]), tuple(pad[ndim:])
         if begins != ends:
             raise InputError(
@@ -125,6 +126,14 @@ def _padding(pad: Any, filter_size: Sequence[int], stride: Any, dilation: Any) -
             )
         pad = begins
     return _per_axis("pad", pad, ndim, 0)
+
+
+def _output_size(size: int, taps: int, stride: int, pad: int, dilation: int, _: int) -> int:
+    return (size + 2 * pad - dilation * (taps - 1) - 1) // stride + 1
+
+
+def _transposed_size(size: int, taps: int, stride: int, pad: int, dilation: int, extra: int) -> int:
+    return (size - 1) * stride - 2 * pad + dilation * (taps - 1) + extra + 1
 
 
 @dataclass(frozen=True, init=False)
@@ -224,22 +233,17 @@ class Conv:
 
     @property
     def input_size(self) -> tuple[int, ...]:
-        return tuple([size for size in (self.d, self.h, self.w) if size is not None])
+        return (self.d, self.h, self.w)[3 - len(self.stride) :]  # type: ignore[return-value]
 
     @property
     def filter_size(self) -> tuple[int, ...]:
-        return tuple([size for size in (self.t, self.r, self.s) if size is not None])
+        return (self.t, self.r, self.s)[3 - len(self.stride) :]  # type: ignore[return-value]
 
     @property
     def output_size(self) -> tuple[int, ...]:
-        axes = zip(
-            *(self.input_size, self.filter_size, self.stride, self.pad),
-            *(self.dilation, self.output_pad),
-            strict=True,
-        )
-        if self.transposed:
-            return tuple([(i - 1) * u - 2 * p + e * (f - 1) + o + 1 for i, f, u, p, e, o in axes])
-        return tuple([(i + 2 * p - e * (f - 1) - 1) // u + 1 for i, f, u, p, e, _ in axes])
+        size = _transposed_size if self.transposed else _output_size
+        settings = self.stride, self.pad, self.dilation, self.output_pad
+        return tuple(map(size, self.input_size, self.filter_size, *settings))
 
     @property
     def flops(self) -> int:
@@ -271,21 +275,25 @@ def _check_geometry(conv: Conv) -> None:
         )
     if max(output) > MAX_SIZE:
         raise InputError(f"the output is too large: {max(output)} is over the limit of {MAX_SIZE}")
-    for name, count in zip(("input", "filter", "output"), element_counts(conv), strict=True):
-        if count > MAX_ELEMENTS:
-            raise InputError(
-                f"the {name} is too large: {count:.3g} elements, over the limit of "
-                f"{MAX_ELEMENTS:.3g}"
-            )
+    if max(counts := _element_counts(conv, output)) > MAX_ELEMENTS:
+        count = next(count for count in counts if count > MAX_ELEMENTS)
+        raise InputError(
+            f"the {('input', 'filter', 'output')[counts.index(count)]} is too large: "
+            f"{count:.3g} elements, over the limit of {MAX_ELEMENTS:.3g}"
+        )
+
+
+def _element_counts(conv: Conv, output_size: Sequence[int]) -> tuple[int, int, int]:
+    return (
+        conv.n * conv.c * prod(conv.input_size),
+        conv.k * (conv.c // conv.groups) * prod(conv.filter_size),
+        conv.n * conv.k * prod(output_size),
+    )
 
 
 def element_counts(conv: Conv) -> tuple[int, int, int]:
     """Return the number of elements in the layer's input, filter and output."""
-    return (
-        conv.n * conv.c * prod(conv.input_size),
-        conv.k * (conv.c // conv.groups) * prod(conv.filter_size),
-        conv.n * conv.k * prod(conv.output_size),
-    )
+    return _element_counts(conv, conv.output_size)
 
 
 def element_bytes(conv: Conv) -> int:

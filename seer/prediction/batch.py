@@ -41,6 +41,10 @@ class PredictionRow(NamedTuple):
     explanation: Explanation | None = None
 
 
+_new_row = functools.partial(tuple.__new__, PredictionRow)
+"""Makes a row from a tuple of all its fields, in half the time."""
+
+
 def _groups(rows: Iterable[ProblemRow]) -> Iterator[_Group]:
     """Group adjacent rows that name candidates of one problem. Any other row stands alone."""
     for conv, adjacent in groupby(rows, lambda row: row.candidate and row.conv):
@@ -124,19 +128,26 @@ class BatchPredictor:
         return next(iter(ranking.of_all()), None)
 
     def _model_for(self, group: _Group) -> Model:
-        names_engine = any(level_of(row.candidate or "") == "engine" for row in group)
+        names_engine = group[0].candidate and any(
+            level_of(row.candidate or "") == "engine" for row in group
+        )
         return self._engine_model if names_engine else self._model
 
     def _output_rows(self, group: _Group, ranking: Ranking) -> list[PredictionRow]:
         number, named = next(self._problem_numbers), group[0].candidate is not None
-        pairs = self._rank_named(group, ranking) if named else self._rank_all(group[0], ranking)
-        rows = [PredictionRow(number, row.extras, ranking.conv, result) for row, result in pairs]
+        conv, first = ranking.conv, group[0]
+        if named:
+            pairs = self._rank_named(group, ranking)
+            rows = [PredictionRow(number, row.extras, conv, result) for row, result in pairs]
+        else:
+            results = self._rank_all(first, ranking)
+            rows = [_new_row((number, first.extras, conv, result, None)) for result in results]
         return _explained(rows, ranking, named) if self._with_explanations else rows
 
-    def _rank_all(self, row: ProblemRow, ranking: Ranking) -> list[tuple[ProblemRow, Prediction]]:
+    def _rank_all(self, row: ProblemRow, ranking: Ranking) -> list[Prediction]:
         if self._constraints.level == "engine":
             self._warn_about_engines(row)
-        if excluded := ranking.costly_exclusion():
+        if self._constraints.workspace is not None and (excluded := ranking.costly_exclusion()):
             self._warn_once(
                 row,
                 f"the workspace limit rules out {excluded.candidate}, at a high cost. Its "
@@ -144,7 +155,7 @@ class BatchPredictor:
                 topic=excluded.candidate if excluded.algo is not None else "an engine",
             )
         if predictions := ranking.of_all():
-            return [(row, prediction) for prediction in predictions]
+            return predictions
         model, empty = ranking.model, ranking.unranked("")
         cause = "no candidate can run it as demanded"
         if ranking.screened.barred:
@@ -152,7 +163,7 @@ class BatchPredictor:
         if model.transfer and ranking.conv.dtype not in model.transfer.dtypes:
             cause = f"the {model.gpu} has no {ranking.conv.dtype}"
         self._warn_once(row, f"{cause}, so its row is empty")
-        return [(row, replace(empty, reason=cause))]
+        return [replace(empty, reason=cause)]
 
     def _rank_named(self, group: _Group, ranking: Ranking) -> list[tuple[ProblemRow, Prediction]]:
         names = [row.candidate or "" for row in group]

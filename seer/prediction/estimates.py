@@ -50,7 +50,7 @@ class Estimate(NamedTuple):
 
 def ranked(estimates: Sequence[Estimate]) -> list[Estimate]:
     """Sort by time, but put an uncertain algorithm behind each confident one that may beat it."""
-    if not any(e.is_uncertain for e in estimates if e.algo is not None):
+    if len(estimates) < 2 or not any(e.is_uncertain for e in estimates if e.algo is not None):
         return sorted(estimates)
     confident_us = [e.time_us for e in estimates if e.high_us < _CONFIDENT_RATIO * e.low_us]
 

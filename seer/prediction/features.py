@@ -5,7 +5,8 @@ Models refer to features by name. A feature may be added, but never renamed or r
 
 import struct
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
+from operator import sub
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,7 @@ def features(conv: Conv, peak_rates: PeakRates) -> dict[str, float]:
     t, r, s = (1,) * is_2d + conv.filter_size
     out_d, out_h, out_w = (1,) * is_2d + conv.output_size
     pad_d, pad_h, pad_w = (0,) * is_2d + conv.pad
+    dilation_d, dilation_h, dilation_w = (1,) * is_2d + conv.dilation
     inputs, taps, outputs = d * h * w, t * r * s, out_d * out_h * out_w
     itemsize = element_bytes(conv)
     x_bytes, w_bytes, y_bytes = (
@@ -115,13 +117,13 @@ def features(conv: Conv, peak_rates: PeakRates) -> dict[str, float]:
         "narrowest": min(group_c, group_k),
         "widest": max(group_c, group_k),
         "widening": group_k / group_c,
-        "c_alignment": min(group_c & -group_c, 64),
-        "k_alignment": min(group_k & -group_k, 64),
-        "all_groups_alignment": min(c & -c, k & -k, 64),
+        "c_alignment": gcd(group_c, 64),
+        "k_alignment": gcd(group_k, 64),
+        "all_groups_alignment": gcd(c, k, 64),
         "depthwise_last": (group_c == group_k == 1 < groups and conv.layout == "nhwc")
-        * min(itemsize * (c & -c), 32),
-        "alignment_bytes": itemsize * min(group_c & -group_c, group_k & -group_k, 64),
-        "position_alignment": min(outputs & -outputs, 64),
+        * gcd(itemsize * c, 32),
+        "alignment_bytes": itemsize * gcd(group_c, group_k, 64),
+        "position_alignment": gcd(outputs, 64),
         "packs_groups": groups > 1 and group_c == group_k and group_c in (1, 2, 4, 8, 16, 32),
         "axes": 3 if not is_2d else 1 if h == 1 and r == 1 else 2,
         "d": d,
@@ -185,34 +187,32 @@ def features(conv: Conv, peak_rates: PeakRates) -> dict[str, float]:
         "w_bytes": w_bytes,
         "y_bytes": y_bytes,
         "positions": n * outputs,
-        "input_alignment": min(inputs & -inputs, 64),
-        "batch_alignment": min(n & -n, 64),
+        "input_alignment": gcd(inputs, 64),
+        "batch_alignment": gcd(n, 64),
         "position_fill": _round_up(outputs, 32) / outputs,
         "c_fill": _round_up(group_c, 32) / group_c,
         "k_fill": _round_up(group_k, 32) / group_k,
         "stride_h": conv.stride[-2],
         "stride_w": conv.stride[-1],
-        "reach": max(e * (f - 1) for f, e in zip(conv.filter_size, conv.dilation, strict=True)),
-        "stride_excess": max(u - f for f, u in zip(conv.filter_size, conv.stride, strict=True)),
+        "reach": max(dilation_d * (t - 1), dilation_h * (r - 1), dilation_w * (s - 1)),
+        "stride_excess": max(map(sub, conv.stride, conv.filter_size)),
         "same_channels": group_c == group_k,
         "elements": max(x_bytes, y_bytes) // itemsize,
     }
     sm_count = peak_rates.sm_count
     per_step = 2 * _round_up(depth, 32) * sm_count / peak_rates.flops_per_us[conv.dtype] / roofline
     for waves_name, work_name, tile_rows, tile_columns in _TILE_NAMES:
-        blocks = _ceil_div(rows, tile_rows) * _ceil_div(columns, tile_columns) * groups
+        blocks = (-rows // tile_rows) * (-columns // tile_columns) * groups  # Both round up.
         values[waves_name] = blocks / sm_count
         # The time of whole waves of whole tiles at the GPU's peak rate, relative to the roofline.
-        values[work_name] = _ceil_div(blocks, sm_count) * tile_rows * tile_columns * per_step
+        values[work_name] = -(-blocks // sm_count) * tile_rows * tile_columns * per_step
     return values
 
 
 def feature_matrix(convs: Sequence[Conv], peak_rates: PeakRates) -> NDArray[np.float32]:
     """Return a row of features per problem, with columns in the order of `NAMES`."""
-    matrix = np.empty((len(convs), len(NAMES)), dtype=np.float32)
-    for i, conv in enumerate(convs):
-        _ROW.pack_into(matrix.data, i * _ROW.size, *features(conv, peak_rates).values())
-    return matrix
+    packed = bytearray().join([_ROW.pack(*features(conv, peak_rates).values()) for conv in convs])
+    return np.frombuffer(packed, dtype=np.float32).reshape(-1, len(NAMES))
 
 
 UNIT_RATES = PeakRates(1, dict.fromkeys(DTYPES, 1.0), 1.0, 1.0)

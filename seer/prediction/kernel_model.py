@@ -17,11 +17,9 @@ from seer.prediction.encoding import Arrays, Encoding
 from seer.prediction.features import COLUMN
 from seer.prediction.geometry import FloatArray, LaunchGeometry, launch_geometry, normalized
 from seer.prediction.variant_classifier import VariantClassifier
-from seer.prediction.weights import weights_of
+from seer.prediction.weights import Float32Array, PairLayers, Trunk, weights_of
 from seer.prediction.workspace import SURELY_NONE, WorkspaceRules
 
-_PAIRS_PER_CHUNK = 128
-"""The latency net runs on chunks that are small enough to stay in the CPU's cache."""
 _MIN_DISAGREEMENT = 0.01
 _MAX_LOG_TIME, _MAX_LOG_BYTES = 60, 40
 _FAR_OFF = math.log(4)
@@ -37,7 +35,7 @@ class EncodedProblems(NamedTuple):
     features: NDArray[np.float32]
     passes: NDArray[np.intp]
     classifier_outputs: FloatArray
-    latency_trunk: FloatArray
+    latency_trunk: Float32Array
 
 
 class LatencyOutputs(NamedTuple):
@@ -51,8 +49,6 @@ class LatencyOutputs(NamedTuple):
     """The log of the mean absolute deviation between the ensemble's members."""
     outputs: FloatArray
     """Each member's raw outputs, in the columns that `nets` names."""
-    hidden: NDArray[np.float32]
-    """Each member's last hidden state."""
     geometry: LaunchGeometry
 
     def workspaces(self) -> tuple[FloatArray, FloatArray]:
@@ -119,7 +115,10 @@ class KernelModel:
         if not 0 < self._doubt <= 0.5:
             raise ValueError("its workspace_doubt is invalid")
         self._encoding = Encoding(arrays, columns)
-        self._latency_weights = weights = weights_of("timer", arrays)
+        weights = weights_of("timer", arrays)
+        self._trunk, self._pair_layers = Trunk(weights), PairLayers(weights)
+        self._geometry_scales = weights["geometry_scales"].astype(float)
+        self._disagreement_weight = weights["disagreement"].item()
         if weights["output"].shape[2] != nets.LATENCY_OUTPUTS:
             raise ValueError("its latency net has the wrong outputs")
         if weights["variants"].shape[1] != len(self.catalog):
@@ -132,8 +131,7 @@ class KernelModel:
         inputs = self._encoding.inputs(features)
         passes = features[:, COLUMN["pass"]].astype(np.intp)
         outputs = self.classifier.forward(inputs, passes)
-        trunk = nets.trunk(self._latency_weights, inputs, np)
-        return EncodedProblems(features, passes, outputs, trunk)
+        return EncodedProblems(features, passes, outputs, self._trunk(inputs))
 
     def latency(
         self,
@@ -143,17 +141,9 @@ class KernelModel:
         split_k: FloatArray,
     ) -> LatencyOutputs:
         """Predict the time of `variants[i]` with `split_k[i]` on the problem in `rows[i]`."""
-        weights = self._latency_weights
         geometry = launch_geometry(problems.features.take(rows, 0), self.catalog, variants, split_k)
-        inputs = normalized(geometry, weights["geometry_scales"])
-        trunk = problems.latency_trunk
-        hidden = np.empty((len(trunk), len(rows), trunk.shape[2]), dtype=np.float32)
-        for start in range(0, len(rows), _PAIRS_PER_CHUNK):
-            part = slice(start, start + _PAIRS_PER_CHUNK)
-            hidden[:, part] = nets.latency_hidden(
-                weights, trunk.take(rows[part], axis=1), variants[part], inputs[part], np
-            )
-        outputs = hidden @ weights["output"] + weights["output_bias"]
+        inputs = normalized(geometry, self._geometry_scales)
+        outputs = self._pair_layers(problems.latency_trunk, rows, variants, inputs)
         log_times = nets.log_time(outputs, geometry.terms, np)
         if not np.abs(log_times).max(initial=0) < _MAX_LOG_TIME:
             raise out_of_range()
@@ -162,8 +152,19 @@ class KernelModel:
         deviation = np.abs(log_times - log_time).sum(axis=0) * per_member
         disagreement = np.log(deviation + _MIN_DISAGREEMENT)
         log_spread = outputs[..., nets.SPREAD].sum(axis=0) * per_member
-        spread = np.exp(np.minimum(log_spread + weights["disagreement"] * disagreement, 0))
-        return LatencyOutputs(log_time, spread, disagreement, outputs, hidden, geometry)
+        spread = np.exp(np.minimum(log_spread + self._disagreement_weight * disagreement, 0))
+        return LatencyOutputs(log_time, spread, disagreement, outputs, geometry)
+
+    def hidden_states(
+        self,
+        problems: EncodedProblems,
+        rows: NDArray[np.intp],
+        variants: NDArray[np.intp],
+        geometry: LaunchGeometry,
+    ) -> FloatArray:
+        """Return each member's last hidden state for the pairs of a call of `latency`."""
+        inputs = normalized(geometry, self._geometry_scales)
+        return self._pair_layers(problems.latency_trunk, rows, variants, inputs, hidden_states=True)
 
     def mixture(
         self,

@@ -1,6 +1,8 @@
-"""The forward passes of seer's MLPs, written once for JAX (training) and NumPy (prediction).
+"""The forward passes of seer's MLPs. `weights` has a quicker form of them for prediction.
 
-`xp` is either library. The variant classifier is a `trunk` with an output layer per pass. The
+`xp` is JAX's NumPy or NumPy itself.
+
+The variant classifier is a `trunk` with an output layer per pass. The
 latency net is a `trunk` that encodes the problem, followed by blocks that also read one variant's
 embedding and launch geometry. It is an ensemble, whose members' weights are stacked along the first
 axis. A distilled one has a single member.
@@ -14,6 +16,8 @@ from seer.core.kernel_names import HELPER_ROLES
 Weights = Mapping[str, Any]
 HIDDEN_MATRICES = ("input", "geometry", "up", "down")
 """The endings of the hidden weight matrices' names. The last layer's matrix is `output`."""
+
+RMS_EPSILON = 0.01
 
 TIME_TERMS = slice(0, 6)
 WORKSPACE_TERMS = slice(6, 11)
@@ -35,7 +39,7 @@ def _residual_blocks(weights: Weights, stage: str, hidden: Any, xp: Any) -> Any:
     while f"{stage}{i}_up" in weights or f"{stage}{i}_down" in weights:
         name = f"{stage}{i}"
         normalized = hidden / xp.sqrt(
-            (hidden * hidden).sum(-1, keepdims=True) / hidden.shape[-1] + 0.01
+            (hidden * hidden).sum(-1, keepdims=True) / hidden.shape[-1] + RMS_EPSILON
         )
         projected = normalized @ weights[f"{name}_up"] + weights[f"{name}_bias"]
         gate, value = (

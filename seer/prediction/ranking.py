@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, make_dataclass
 from itertools import compress
+from math import floor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ PROPOSED = "proposed"
 """The basis of an engine that the model of another GPU or cuDNN proposes."""
 
 _COSTLY_SLOWDOWN = 3
+_SEARCHED_TOGETHER = 32
+"""The problems whose every variant is estimated in one call, which bounds the memory."""
 _TIE = 1.02
 _TIE_POWER = 0.15
 """Times tie within 2%, or within this fraction of the slower one's interval, on a log scale."""
@@ -263,29 +266,32 @@ class Ranking(NamedTuple):
 
     def _predictions(self, ranked: Sequence[Estimate]) -> list[Prediction]:
         gpu, version, basis, target = self._origin().values()
-        is_flagged = self.screened.is_flagged
+        is_flagged, ties = self.screened.is_flagged, _ties(ranked)
         predictions: list[Prediction] = []
-        for e, tied in zip(ranked[: self.constraints.top], _ties(ranked), strict=False):
-            name, is_named = e.candidate, e.candidate != BEST
+        for i, e in enumerate(ranked[: self.constraints.top]):
+            time_us, low_us, high_us, name, algo, workspace_bytes, deterministic = e[:7]
             prediction = _MutablePrediction(
                 name,
-                e.algo,
-                len(predictions) + 1,
-                round(e.time_us * 100) / 100,
-                round(e.low_us * 100) / 100,
-                round(e.high_us * 100) / 100,
-                e.workspace_bytes if is_named else None,
-                e.deterministic if is_named else None,
+                algo,
+                i + 1,
+                floor(time_us * 100 + 0.5) / 100,  # This is twice as quick as `round`.
+                floor(low_us * 100 + 0.5) / 100,
+                floor(high_us * 100 + 0.5) / 100,
+                workspace_bytes,
+                deterministic,
                 is_flagged(e),
                 level_of(name),
                 gpu,
                 version,
                 basis,
-                tied,
+                ties[i],
                 None,
                 target,
-                e.max_workspace_bytes if is_named else None,
+                workspace_bytes + e.workspace_margin,
             )
+            if name == BEST:
+                prediction.workspace_bytes = prediction.max_workspace_bytes = None
+                prediction.deterministic = None
             prediction.__class__ = Prediction
             predictions.append(prediction)
         return predictions
@@ -359,7 +365,7 @@ def estimate_candidates(
     algorithm_rows = [i for i, needed in enumerate(levels) if "algo" in needed]
     engine_rows = [i for i, needed in enumerate(levels) if "engine" in needed]
 
-    def estimator(features: NDArray[np.float32]) -> list[list[Estimate]]:
+    def estimator(features: "NDArray[np.float32]") -> "list[list[Estimate]]":
         estimates: list[list[Estimate]] = [[] for _ in convs]
 
         def add(rows: list[int], results: list[list[Estimate]]) -> None:
@@ -388,10 +394,17 @@ def _propose_engines(
     top, deterministic = constraints.top, constraints.deterministic
     proposals = engines.propose(features, max(top or 0, SHORTLIST_SIZE), deterministic)
     limited = constraints.workspace is not None
-    for i, shortlist in enumerate(proposals):
-        fastest = sorted(shortlist)[: top or 1] if limited else ()
-        if not shortlist or not all(map(constraints.met_by, fastest)):
-            (proposals[i],) = engines.propose(features[[i]], EVERY_VARIANT, deterministic)
+    rows = [
+        row
+        for row, shortlist in enumerate(proposals)
+        if not shortlist
+        or (limited and not all(map(constraints.met_by, sorted(shortlist)[: top or 1])))
+    ]
+    for start in range(0, len(rows), _SEARCHED_TOGETHER):
+        part = rows[start : start + _SEARCHED_TOGETHER]
+        found = engines.propose(features[part], EVERY_VARIANT, deterministic)
+        for row, estimates in zip(part, found, strict=True):
+            proposals[row] = estimates
     return proposals
 
 
@@ -400,8 +413,11 @@ def _ties(ranked: Sequence[Estimate]) -> list[bool]:
 
     An uncertain time is not among them if a more certain one ranks above it.
     """
+    if len(ranked) < 2:
+        return [False] * len(ranked)
+    first_us = ranked[0].time_us
     ties = [
-        e.time_us <= ranked[0].time_us * max(_TIE, (e.high_us / e.low_us) ** _TIE_POWER)
+        e.time_us <= first_us * _TIE or e.time_us <= first_us * (e.high_us / e.low_us) ** _TIE_POWER
         for e in ranked
     ]
     for i in compress(range(len(ranked)), ties):

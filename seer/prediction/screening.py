@@ -8,11 +8,15 @@ from numpy.typing import NDArray
 from seer.core.problem import Conv
 from seer.prediction.errata import ANY_ENGINE, reason_against
 from seer.prediction.estimates import Estimate, RankedEstimates, ranked
-from seer.prediction.features import feature_matrix
+from seer.prediction.features import COLUMN, feature_matrix
 from seer.prediction.model import Model
 
 Estimator = Callable[[NDArray[np.float32]], list[list[Estimate]]]
 """Returns the raw estimates for each row of features."""
+
+_FLOPS, _BYTES = COLUMN["flops"], COLUMN["bytes"]
+_ROUNDING = 1.000001
+"""Features are float32."""
 
 
 def screen(model: Model, convs: Sequence[Conv], estimator: Estimator) -> list[RankedEstimates]:
@@ -21,7 +25,7 @@ def screen(model: Model, convs: Sequence[Conv], estimator: Estimator) -> list[Ra
     results = []
     for conv, values, estimates in zip(convs, features.tolist(), estimator(features), strict=True):
         barred_names = errata.barred(values)
-        allowed, barred = _raised_to_roofline(model, conv, estimates), {}
+        allowed, barred = _raised_to_roofline(model, conv, values, estimates), {}
         if barred_names:
             barred = {e: why for e in allowed if (why := _why_barred(model, barred_names, e))}
         if barred:
@@ -44,10 +48,17 @@ def _why_barred(model: Model, barred_names: Mapping[str, str], estimate: Estimat
     return reason_against(by_engine, model.variant_of(estimate).name)
 
 
-def _raised_to_roofline(model: Model, conv: Conv, estimates: list[Estimate]) -> list[Estimate]:
+def _raised_to_roofline(
+    model: Model, conv: Conv, features: Sequence[float], estimates: list[Estimate]
+) -> list[Estimate]:
     """Raise impossibly short times to the roofline, and flag them, since the net is unreliable."""
-    direct_us = model.roofline.floor_us(conv, transform=False) if model.roofline else 0
-    return [e if e.low_us >= direct_us else _raised(e, model.floor_us(conv, e)) for e in estimates]
+    if not (peaks := model.roofline):
+        return estimates
+    # This is quick, and no candidate's floor is higher.
+    highest_us = _ROUNDING * max(
+        features[_FLOPS] / peaks.flops_per_us[conv.dtype], features[_BYTES] / peaks.bytes_per_us
+    )
+    return [e if e.low_us >= highest_us else _raised(e, model.floor_us(conv, e)) for e in estimates]
 
 
 def _raised(estimate: Estimate, floor_us: float) -> Estimate:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from seer.core.problem import PASSES
 from seer.prediction.catalog import Catalog
 from seer.prediction.geometry import FloatArray
-from seer.prediction.nets import Weights, trunk
+from seer.prediction.nets import Weights
+from seer.prediction.weights import OutputLayer, Trunk
 
 _MAX_VARIANTS_PER_ALGORITHM, _MAX_LIKELY_VARIANTS = 12, 8
 _UNSEEN_DTYPE_PENALTY = 1e3
@@ -71,7 +72,8 @@ class VariantClassifier:
     def __init__(
         self, weights: Weights, catalog: Catalog, algo_variants: Sequence[Sequence[int]]
     ) -> None:
-        self._weights = weights
+        self._trunk = Trunk(weights)
+        self._outputs = list(map(OutputLayer, weights["output"], weights["output_bias"]))
         self._catalog = catalog
         self.columns = OutputColumns(catalog, algo_variants)
         if weights["output"].shape[::2] != (len(PASSES), self.columns.width):
@@ -79,12 +81,11 @@ class VariantClassifier:
 
     def forward(self, inputs: FloatArray, passes: NDArray[np.intp]) -> FloatArray:
         """Return a row of outputs for each encoded problem, from the output layer of its pass."""
-        weights = self._weights
-        hidden = trunk(weights, inputs, np)
+        hidden = self._trunk(inputs)
         outputs = np.empty((len(inputs), self.columns.width))
-        for pass_ in set(passes.tolist()):
-            rows = passes == pass_
-            outputs[rows] = hidden[rows] @ weights["output"][pass_] + weights["output_bias"][pass_]
+        for pass_ in (distinct := set(passes.tolist())):
+            rows = passes == pass_ if len(distinct) > 1 else slice(None)
+            outputs[rows] = self._outputs[pass_](hidden[rows])
         return outputs
 
     def split_k(

@@ -26,6 +26,8 @@ SURELY_NONE = -4.0
 MARGIN = 1.5
 """The factor from the latency net's estimate to an upper bound."""
 
+_FACTORS, _LOGITS = np.array([[1], [MARGIN]]), np.array([[0], [SURELY_NONE]])
+"""The first row is for the likely size, and the second for the bound."""
 _ALIGNMENT = 16
 _LARGEST_EXACT = 1 << 24
 """Features are float32, and so hold larger whole numbers only roughly."""
@@ -106,7 +108,7 @@ class WorkspaceRules:
         rules = self._table[self._rows[variants], problems[rows, 0]]
         copies = problems[rows[:, None], self._columns[rules]].sum(axis=1)
         least, most = copies + self._extras[:, rules]
-        by_net = np.ceil(np.outer((1, MARGIN), net_bytes)).astype(np.int64)
+        by_net = np.ceil(_FACTORS * net_bytes).astype(np.int64)
         sizes = np.where(rules > 0, most, by_net)
-        likely, bound = sizes * ((least > 0) & (rules > 0) | (net_logits > [[0], [SURELY_NONE]]))
+        likely, bound = sizes * ((least > 0) & (rules > 0) | (net_logits > _LOGITS))
         return likely, bound

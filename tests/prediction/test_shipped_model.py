@@ -14,20 +14,11 @@ from seer.prediction.geometry import launch_geometry
 from seer.prediction.model import load_model
 from seer.prediction.registry import find_model, read_metadata
 from seer.prediction.roofline import uses_transform
-from seer.prediction.weights import RowwiseMatrix
 from seer.training.catalog import dtypes_seen
 from seer.training.dataset import load_dataset, load_kernels
 from seer.training.evaluate import WORKSPACE_LIMITS, evaluate
 from seer.training.launches import with_launches, with_variant_indices, with_variants
 from tests.conftest import ROOT
-
-
-@pytest.fixture(autouse=True)
-def whole_products(monkeypatch):
-    """Multiply whole matrices, which is quicker than row by row and only rounds differently."""
-    monkeypatch.setattr(
-        RowwiseMatrix, "__rmatmul__", lambda self, rows: rows.astype("f4") @ self._array
-    )
 
 
 @pytest.fixture(scope="module")

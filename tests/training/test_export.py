@@ -11,7 +11,7 @@ from seer.prediction.encoding import Encoding
 from seer.prediction.features import NAMES, PeakRates, feature_matrix
 from seer.prediction.forest import Forest, pack
 from seer.prediction.nets import trunk
-from seer.prediction.weights import weights_of
+from seer.prediction.weights import Trunk, weights_of
 from seer.training import optimizer
 from seer.training.encoding import fit_encoding
 from seer.training.trees import constant, export_booster, export_classifier
@@ -72,11 +72,11 @@ def test_numpy_runs_a_stored_net_as_jax_does(matrix):
     size = optimizer.NetSize(width=16, gates=8, blocks={"trunk": 2})
     weights = optimizer.initial_weights(np.random.default_rng(0), inputs.shape[1], size)
     expected = np.array(trunk(weights, inputs, optimizer.jnp))
-    stored = weights_of("net", optimizer.to_stored_arrays("net", weights))
-    outputs = trunk(stored, inputs, np)
+    stored = Trunk(weights_of("net", optimizer.to_stored_arrays("net", weights)))
+    outputs = stored(inputs)
     assert expected.std() > 0.3
     assert outputs == pytest.approx(expected, abs=0.005)
-    assert (trunk(stored, inputs[77:78], np) == outputs[77]).all()
+    assert (stored(inputs[77:78]) == outputs[77]).all()
 
 
 def test_a_nets_inputs_stop_growing_outside_their_range(matrix):

@@ -82,10 +82,14 @@ def _csv_cell(cell: object) -> str:
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
+def csv_line(cells: Sequence[object]) -> str:
+    """Join some cells as in a line of CSV, without its end."""
+    return ",".join([f"{cell}" if type(cell) is int else _csv_cell(cell) for cell in cells])
+
+
 def _write_csv(columns: Sequence[str], rows: Rows, out: TextIO) -> None:
     for row in chain([columns], rows):
-        cells = [f"{cell}" if type(cell) is int else _csv_cell(cell) for cell in row]
-        out.write((",".join(cells) or '""') + "\n")
+        out.write((csv_line(row) or '""') + "\n")
 
 
 def _write_json(columns: Sequence[str], rows: Rows, out: TextIO) -> None:

@@ -32,6 +32,7 @@ from seer.core.problem import Conv, as_cudnn_runs_it
 
 _candidate_name = lru_cache(maxsize=4096)(candidate_name)
 _SAMPLE_ROWS = 100
+_KNOWN_CELLS = 512
 _ZERO = re.compile(r"(^|[(\[x* ]|[(\[].*,)0(?![0-9])")
 
 
@@ -110,6 +111,8 @@ class _RowReader:
     ) -> None:
         self._thousands_mark = thousands_mark
         self._fields = [(i, field) for i, field in enumerate(fields) if field]
+        self._columns = [(i, field, dict[str, object]()) for i, field in self._fields]
+        """The same, with the values of the first texts in each column."""
         self._side_columns = SideColumns(record.names, fields, check_cells) or None
         self._has_shapes = "input_shape" in fields or "weight_shape" in fields
         self._has_axes = any(
@@ -144,8 +147,14 @@ class _RowReader:
         place, names, cells = record
         values: dict[str, Any] = {}
         try:
-            for i, field in self._fields:
-                value = parse_cell(field, cells[i], self._thousands_mark)
+            for i, field, known in self._columns:
+                cell = cells[i]
+                if type(cell) is str and cell in known:
+                    value = known[cell]
+                else:
+                    value = parse_cell(field, cell, self._thousands_mark)
+                    if type(cell) is str and len(known) < _KNOWN_CELLS:
+                        known[cell] = value
                 if value is not None:
                     values[field] = value
         except InputError as error:
