@@ -10,7 +10,9 @@ A model of your own kernels, from `seer sweep`, takes their sizes: see `--model 
 """
 
 import argparse
+import atexit
 import functools
+import gc
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -61,6 +63,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 
         predict(parser, argv, folder)
         return
+    # Without this, the collection of garbage at exit takes a seventh of a cold start.
+    atexit.register(gc.freeze)
     _add_arguments(parser)
     known, unknown = parser.parse_known_args(argv)
     if unknown and known.model:

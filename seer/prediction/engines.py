@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.core.candidates import Engine, parse_engine, with_split_k, with_usual_buffers
+from seer.core.candidates import Engine, engine_of, parse_engine, with_split_k, with_usual_buffers
 from seer.core.problem import PASSES
 from seer.prediction import nets
 from seer.prediction.catalog import Variant
-from seer.prediction.errata import Errata, names_of
+from seer.prediction.errata import ANY_ENGINE, Errata, names_of
 from seer.prediction.estimates import Estimate, TimeTransfer, no_transfer
 from seer.prediction.features import COLUMN
 from seer.prediction.geometry import FloatArray, tile_grid
@@ -172,7 +172,13 @@ class EngineModel:
     def _unbarred(self, pass_: int, barred: tuple[str, ...]) -> NDArray[np.bool_]:
         """Return a mask of the pass's engines that these errata do not bar, or else of all."""
         catalog = self._catalog
-        is_free = [names_of(variant.name).isdisjoint(barred) for variant in catalog.variants]
+        engines = set(map(engine_of, barred))
+        # Parsing every variant's name would slow a cold start.
+        is_free = [
+            (ANY_ENGINE not in barred and engine_of(variant.name) not in engines)
+            or names_of(variant.name).isdisjoint(barred)
+            for variant in catalog.variants
+        ]
         allowed = catalog.by_pass(catalog.is_engine & is_free)[pass_]
         return allowed if allowed.any() else catalog.by_pass(catalog.is_engine)[pass_]  # type: ignore[no-any-return]
 

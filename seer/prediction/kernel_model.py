@@ -25,6 +25,10 @@ _MAX_LOG_TIME, _MAX_LOG_BYTES = 60, 40
 _FAR_OFF = math.log(4)
 _MAX_RISK = 0.007
 """An algorithm is flagged above this expected squared log error from variants that are far off."""
+_SPARSE_WAVES, _SPLIT_K_SPREADS = 0.7, (0.3, 0.1)
+"""The log error that a guessed split-K factor adds, below that many waves and otherwise."""
+_LARGE_SPLIT_K, _SPLIT_K_RISK = 20, 0.2
+"""Where so large a factor fills no wave, cuDNN takes a far smaller one about one time in ten."""
 _MIN_SHARE_FOR_WORKSPACE = 0.02
 """The probability from which a variant's workspace counts towards an algorithm's upper bound."""
 
@@ -106,7 +110,9 @@ class KernelModel:
             level: (float(low), float(high)) for level, (low, high) in metadata["intervals"].items()
         }
         """The ends of each level's 90% interval, as multiples of the spread."""
-        self.workspace_rules = WorkspaceRules(metadata.get("workspaces", {}), self.catalog)
+        self.workspace_rules = WorkspaceRules(
+            metadata.get("workspaces", {}), metadata.get("workspace_margins", {}), self.catalog
+        )
         self._doubt = float(metadata.get("workspace_doubt", 0.5))
         """The least chance that the trees mistake whether an algorithm needs a workspace.
 
@@ -196,8 +202,12 @@ class KernelModel:
         # Missing a fast variant causes the larger relative error, so fast ones weigh more.
         mean = averaged(log_times, odds * is_likely * np.exp(-log_times))
         errors = log_times - mean[pairs]
-        spread = averaged(np.hypot(spreads, errors), odds * is_likely)
-        risk = averaged(errors * errors * (np.abs(errors) > _FAR_OFF), odds)
+        # The split-K factor is a guess too, which matters most where the blocks fill no wave.
+        is_sparse = latency.geometry.waves < _SPARSE_WAVES
+        by_split_k = self.catalog.can_split[variants] * np.where(is_sparse, *_SPLIT_K_SPREADS)
+        spread = averaged(np.hypot(np.hypot(spreads, by_split_k), errors), odds * is_likely)
+        risks = errors * errors * (np.abs(errors) > _FAR_OFF)
+        risk = averaged(risks + _SPLIT_K_RISK * (is_sparse & (split_k > _LARGE_SPLIT_K)), odds)
         is_probable = odds > _MIN_SHARE_FOR_WORKSPACE * np.add.reduceat(odds, starts)[pairs]
         sizes = sizes * (is_probable & is_engine & (logits > SURELY_NONE))
         likeliest = np.lexsort((-odds, pairs))[starts]

@@ -23,10 +23,10 @@ MAX_EXTRA_BYTES = 2048
 """The most that a rule adds to the copies."""
 SURELY_NONE = -4.0
 """Below this logit of the latency net, an engine is trusted to need no workspace."""
-MARGIN = 1.5
-"""The factor from the latency net's estimate to an upper bound."""
+DEFAULT_MARGIN = (2, 0)
+"""The factor and the further bytes that lead from the latency net's estimate to an upper bound."""
 
-_FACTORS, _LOGITS = np.array([[1], [MARGIN]]), np.array([[0], [SURELY_NONE]])
+_LOGITS = np.array([[0], [SURELY_NONE]])
 """The first row is for the likely size, and the second for the bound."""
 _ALIGNMENT = 16
 _LARGEST_EXACT = 1 << 24
@@ -38,11 +38,18 @@ _CASE = itemgetter(*(COLUMN[k] for k in ("group_c", "group_k", "channels_last", 
 
 Rules = Mapping[str, Mapping[str, Sequence[int]]]
 """By `rule_key` and prefix: the way to take x, w and y, and the least and most extra bytes."""
+Margins = Mapping[str, Sequence[float]]
+"""By `margin_key`: what replaces `DEFAULT_MARGIN`."""
+
+
+def margin_key(variant: Variant) -> str:
+    """Name the variants that share a margin."""
+    return f"{variant.pass_} {_OTHER_KNOBS.sub('', variant.name)}"
 
 
 def rule_key(variant: Variant) -> str:
     """Name the variants that share rules. Those with split-K have none, and get an empty name."""
-    return "" if "*" in variant.name else f"{variant.pass_} {_OTHER_KNOBS.sub('', variant.name)}"
+    return "" if "*" in variant.name else margin_key(variant)
 
 
 def tensor_sizes(features: Sequence[float], group_c: int, group_k: int) -> list[int]:
@@ -75,8 +82,8 @@ def case_and_copies(features: Sequence[float]) -> list[int]:
 class WorkspaceRules:
     """A model's rules, as a table by variant and case."""
 
-    def __init__(self, stored: Rules, catalog: Catalog) -> None:
-        """Build the table, or raise TypeError or ValueError if `stored` is damaged."""
+    def __init__(self, stored: Rules, margins: Margins, catalog: Catalog) -> None:
+        """Build the table, or raise TypeError or ValueError if its inputs are damaged."""
         rules: list[Sequence[int]] = [(0, 0, 0, 0, 0)]
         # Rule 0 stands for none. The last row and column hold nothing else.
         self._table = np.zeros((len(stored) + 1, (1 << CASE_BITS) + 1), dtype=np.int32)
@@ -91,6 +98,12 @@ class WorkspaceRules:
         self._columns, self._extras = 3 * numbers[:, :3] + (1, 2, 3), numbers[:, 3:].T
         rows = {key: row for row, key in enumerate(stored)}
         self._rows = np.array([rows.get(rule_key(variant), -1) for variant in catalog.variants])
+        self._margins = np.array(
+            [margins.get(margin_key(variant), DEFAULT_MARGIN) for variant in catalog.variants],
+            float,
+        ).T
+        if not ((self._margins >= [[1], [0]]) & (self._margins < [[1e3], [1e12]])).all():
+            raise ValueError("its workspace margins are invalid")
 
     def sizes(
         self,
@@ -108,7 +121,8 @@ class WorkspaceRules:
         rules = self._table[self._rows[variants], problems[rows, 0]]
         copies = problems[rows[:, None], self._columns[rules]].sum(axis=1)
         least, most = copies + self._extras[:, rules]
-        by_net = np.ceil(_FACTORS * net_bytes).astype(np.int64)
+        factor, extra = self._margins.take(variants, axis=1)
+        by_net = np.ceil([net_bytes, factor * net_bytes + extra]).astype(np.int64)
         sizes = np.where(rules > 0, most, by_net)
         likely, bound = sizes * ((least > 0) & (rules > 0) | (net_logits > _LOGITS))
         return likely, bound

@@ -6,13 +6,20 @@ levels launched. An algorithm's *twin* is an engine that launched the same kerne
 same problem, and took the same time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from seer.core.candidates import engine_of
+from seer.core.errors import require
 from seer.core.kernel_names import family_of, plain_name
+from seer.core.problem import PASSES
+from seer.prediction.features import COLUMN
+
+sklearn_ensemble = require("sklearn.ensemble", "workflow")
 
 _TIME_TOLERANCE = 0.1
 _MIN_MATCHES = 3
@@ -20,6 +27,9 @@ _IN_FAMILY = 0.3
 """An engine is in an algorithm's family if it is run this often when cuDNN lists it first."""
 _FOLLOWS_LIST = 0.9
 """A case's family is kept only if it predicts the dispatched variant this often."""
+_FOREST_SETTINGS = {"n_estimators": 50, "max_features": 0.3, "random_state": 0}
+_SHARPENING = 2
+"""The power on a random forest's probabilities, which are too timid."""
 
 
 class AlgorithmCase(NamedTuple):
@@ -36,15 +46,13 @@ class EngineFamily(NamedTuple):
     """The engines that an algorithm may take from the list of cuDNN's heuristic."""
 
     engines: frozenset[str]
-    fallback: str
-    """The variant that the algorithm runs where the list has none of these engines."""
 
     def includes(self, variant: str) -> bool:
         return engine_of(variant) in self.engines
 
     def dispatch(self, listed: Sequence[str]) -> str:
-        """Return the variant that the algorithm runs, given cuDNN's list, best first."""
-        return next(filter(self.includes, listed), self.fallback)
+        """Return the variant that the algorithm takes from cuDNN's list, or "" if it takes none."""
+        return next(filter(self.includes, listed), "")
 
 
 def _template(kernel: str) -> str:
@@ -118,7 +126,7 @@ def fit_engine_families(
             .groupby(first_engines)
             .mean()
         )
-        family = EngineFamily(frozenset(shares.index[shares >= _IN_FAMILY]), "")
+        family = EngineFamily(frozenset(shares.index[shares >= _IN_FAMILY]))
         guessed = group.assign(guess=list(map(family.dispatch, group_lists)))
         for (layout, dtype, is_3d), part in guessed.groupby(
             ["layout", "dtype", group["ndim"] == 3]
@@ -130,5 +138,33 @@ def fit_engine_families(
                     case = AlgorithmCase(
                         str(pass_), str(name), str(layout), str(dtype), bool(is_3d)
                     )
-                    families[case] = family._replace(fallback=fallback)
+                    families[case] = family
     return families
+
+
+def draw_fallbacks(
+    rows: pd.DataFrame,
+    dispatched: pd.DataFrame,
+    families: Mapping[AlgorithmCase, EngineFamily],
+    features: NDArray[np.float32],
+    surveyed: NDArray[np.float32],
+) -> dict[tuple[str, str], NDArray[np.intp]]:
+    """Draw the variant that an algorithm runs if cuDNN's list has no engine of its family.
+
+    That depends on the problem, so a random forest learns it from the measured calls. The result
+    has a catalog index for each row of `surveyed`, by pass and algorithm, and -1 for other passes.
+    """
+    lists, rng, fallbacks = _heuristic_lists(rows), np.random.default_rng(0), {}
+    traced = dispatched[dispatched["problem"].isin(lists.index) & dispatched["kernel"].notna()]
+    for (pass_, name), family in {case[:2]: family for case, family in families.items()}.items():
+        calls = traced[(traced["cudnn_pass"] == pass_) & (traced["candidate"] == name)]
+        calls = calls.loc[[not family.dispatch(listed) for listed in lists[calls["problem"]]]]
+        fallbacks[pass_, name] = drawn = np.full(len(surveyed), -1)
+        of_pass = surveyed[:, COLUMN["pass"]] == PASSES.index(pass_)
+        if len(calls) and of_pass.any():
+            forest = sklearn_ensemble.RandomForestClassifier(**_FOREST_SETTINGS)
+            forest.fit(features[calls["problem"]], calls["variant_index"].to_numpy(np.intp))
+            totals = (forest.predict_proba(surveyed[of_pass]) ** _SHARPENING).cumsum(axis=1)
+            draws = rng.random((len(totals), 1)) * totals[:, -1:]
+            drawn[of_pass] = forest.classes_[(totals < draws).sum(axis=1)]
+    return fallbacks

@@ -147,8 +147,12 @@ def surveyed_targets(
     catalog: Catalog,
     algo_variants: Mapping[PassAlgorithm, Sequence[int]],
     families: Mapping[AlgorithmCase, EngineFamily],
+    fallbacks: Mapping[PassAlgorithm, NDArray[np.intp]],
 ) -> ClassifierTargets:
-    """Build the targets of the surveyed problems, for which there are no timings."""
+    """Build the targets of the surveyed problems, for which there are no timings.
+
+    `fallbacks` has each problem's variant, in case the list has none of the algorithm's family.
+    """
     targets = _unknown_targets(len(survey.convs), catalog, len(algo_variants))
     algorithms, families_by_case = list(algo_variants), defaultdict(list)
     for (pass_, name, layout, dtype, is_3d), family in families.items():
@@ -185,7 +189,9 @@ def surveyed_targets(
             conv.pass_, conv.layout, conv.dtype, conv.ndim == 3
         ]:
             if algo_supported[row, algo]:
-                variant_name = family.dispatch([variant for variant, _, _ in entries])
-                index = catalog.index.get((conv.pass_, variant_name), UNKNOWN)
+                if variant_name := family.dispatch([variant for variant, _, _ in entries]):
+                    index = catalog.index.get((conv.pass_, variant_name), UNKNOWN)
+                else:
+                    index = int(fallbacks[algorithms[column]][row])
                 targets.dispatch[row, column] = classes.get(index, UNKNOWN)
     return targets

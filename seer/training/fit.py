@@ -23,7 +23,11 @@ from seer.prediction.kernel_model import KernelModel
 from seer.prediction.model import StoredModel
 from seer.prediction.registry import TRAINED_FORMAT
 from seer.training.algorithm_trees import fit_algorithm_trees
-from seer.training.algorithm_variants import fit_engine_families, with_dispatched_variants
+from seer.training.algorithm_variants import (
+    draw_fallbacks,
+    fit_engine_families,
+    with_dispatched_variants,
+)
 from seer.training.catalog import dtypes_seen, fit_catalog
 from seer.training.classifier_targets import (
     ClassifierTargets,
@@ -42,7 +46,7 @@ from seer.training.peaks import fit_peak_rates
 from seer.training.regions import measured_ranges, wrong_engines
 from seer.training.variant_classifier import train_variant_classifier
 from seer.training.warm_start import BaseModel
-from seer.training.workspace_rules import fit_workspace_rules
+from seer.training.workspace_rules import fit_workspace_margins, fit_workspace_rules
 
 MIN_TRAINING_ROWS = 50
 WORKSPACE_DOUBT = 0.01
@@ -140,9 +144,10 @@ def _train_nets(
     )
     by_algorithm = dict(zip(algorithms, algo_variants, strict=True))
     probed = bool(survey.rows["runs"].notna().any() or (base and base.same_kernels))
+    fallbacks = draw_fallbacks(rows, dispatched, families, features, features[count:])
     targets = (
         measured_targets(rows, dispatched, count, catalog, by_algorithm, probed),
-        surveyed_targets(survey, catalog, by_algorithm, families),
+        surveyed_targets(survey, catalog, by_algorithm, families, fallbacks),
     )
     arrays |= train_variant_classifier(
         inputs,
@@ -201,6 +206,9 @@ def fit_model(
         report = partial(progress, "the distilled latency net")
         arrays |= distil(kernel_model(), arrays, latency_data, features, survey, algorithms, report)
         refit_spread(kernel_model(), validation, features, arrays)
+    kernel_metadata["workspace_margins"] = fit_workspace_margins(
+        kernel_model(), _in_split("validation", rows), features
+    )
     if base and base.same_kernels:
         entries, trees = base.algorithm_trees(rows, features)
     else:

@@ -12,6 +12,7 @@ from seer.prediction import nets
 from seer.prediction.algorithms import AlgorithmTrees
 from seer.prediction.features import COLUMN
 from seer.prediction.forest import Forest
+from seer.prediction.geometry import FloatArray
 from seer.prediction.kernel_model import EncodedProblems, KernelModel, LatencyOutputs
 
 sklearn_linear = require("sklearn.linear_model", "workflow")
@@ -37,15 +38,13 @@ def _encode(
 
 def _residuals(
     kernel_model: KernelModel, rows: pd.DataFrame, features: NDArray[np.float32]
-) -> tuple[LatencyOutputs, NDArray[np.float64]]:
+) -> tuple[LatencyOutputs, FloatArray, FloatArray]:
+    """Return the latency net's predictions for the rows, their errors and the hidden states."""
     encoded, problem_of_row, measured = _encode(kernel_model, rows, features)
-    latency = kernel_model.latency(
-        encoded,
-        problem_of_row,
-        rows["variant_index"].to_numpy(np.intp),
-        rows["split_k"].to_numpy(float),
-    )
-    return latency, measured - latency.log_time
+    pairs = encoded, problem_of_row, rows["variant_index"].to_numpy(np.intp)
+    latency = kernel_model.latency(*pairs, rows["split_k"].to_numpy(float))
+    hidden = kernel_model.hidden_states(*pairs, latency.geometry)
+    return latency, measured - latency.log_time, hidden
 
 
 def refit_spread(
@@ -62,8 +61,8 @@ def refit_spread(
     members, width, _ = arrays["timer_output"].shape
     if len(dispatched) < _ROWS_PER_WEIGHT * members * width:
         return
-    latency, errors = _residuals(kernel_model, dispatched, features)
-    inputs = np.column_stack([*latency.hidden, latency.disagreement])
+    latency, errors, hidden = _residuals(kernel_model, dispatched, features)
+    inputs = np.column_stack([*hidden, latency.disagreement])
     mean, scale = inputs.mean(axis=0), inputs.std(axis=0) + 1e-6
     fit = sklearn_linear.GammaRegressor(alpha=_RIDGE, max_iter=300).fit(
         (inputs - mean) / scale, (np.abs(errors) + _MIN_ERROR) / latency.spread
@@ -100,6 +99,6 @@ def fit_intervals(
         mixture = kernel_model.mixture(encoded, problem_of_row, known, np.array(needs))
         intervals["algo"] = _quantiles((measured - mixture.log_time) / mixture.spread)
     if len(engines := timed[(timed["level"] == "engine") & (timed["variant_index"] >= 0)]):
-        latency, errors = _residuals(kernel_model, engines, features)
+        latency, errors, _ = _residuals(kernel_model, engines, features)
         intervals["engine"] = _quantiles(errors / latency.spread)
     return intervals

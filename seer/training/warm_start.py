@@ -166,8 +166,9 @@ class BaseModel:
             new["seen"] = sorted({*map(tuple, new["seen"]), *map(tuple, old["seen"])})
             new, old = metadata["kernels"], self.metadata["kernels"]
             new["intervals"] = old["intervals"] | new["intervals"]
-            if self._same_cudnn and "workspaces" in old:  # They rest on far more problems.
-                new["workspaces"] = new["workspaces"] | old["workspaces"]
+            if self._same_cudnn:  # The base's rest on far more problems.
+                for key in ("workspaces", "workspace_margins"):
+                    new[key] = new[key] | old.get(key, {})
             for name, boxes in old["wrong"].items():
                 new["wrong"][name] = [*boxes, *new["wrong"].get(name, ())]
         return metadata

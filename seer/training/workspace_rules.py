@@ -1,4 +1,4 @@
-"""Find the rules that give engines' workspaces, from the sizes that cuDNN reported."""
+"""Find the rules and the margins that bound engines' workspaces, from the sizes cuDNN reported."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -9,12 +9,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from seer.prediction.catalog import Catalog
+from seer.prediction.kernel_model import KernelModel
 from seer.prediction.workspace import (
     CASE_BITS,
     COPIES,
     MAX_EXTRA_BYTES,
+    Margins,
     Rules,
     case_and_copies,
+    margin_key,
     rule_key,
 )
 
@@ -22,6 +25,9 @@ MIN_PROBLEMS = 15
 """A rule must hold for this many problems, and fail for none."""
 _MIN_PROBLEMS_OF_SEVERAL_CASES = 150
 """A rule for a short prefix also speaks for cases that were never seen, so it needs more."""
+MIN_ROWS_FOR_MARGIN = 100
+_COVERAGE = 0.997
+_FACTORS = np.array([2, 3, 4, 6, 8])
 
 _FORMULAS = np.array(list(product(range(COPIES), repeat=3)))
 
@@ -66,3 +72,35 @@ def fit_workspace_rules(
         if found := dict(_rules("", problems[chosen], part[:, 0], extras)):
             rules[key] = found
     return rules
+
+
+def fit_workspace_margins(
+    kernel_model: KernelModel, rows: pd.DataFrame, features: NDArray[np.float32]
+) -> Margins:
+    """Return each engine's tightest margin that covers nearly all of the validation rows.
+
+    Only those count whose bound rests on the latency net's estimate.
+    """
+    rows = rows[(rows["level"] == "engine") & (rows["variant_index"] >= 0) & rows["timed"]]
+    rows = rows[rows["workspace_bytes"].notna()]
+    if len(rows) < MIN_ROWS_FOR_MARGIN:
+        return {}
+    problems, problem_of_row = np.unique(rows["problem"].to_numpy(), return_inverse=True)
+    encoded, variants = kernel_model.encode(features[problems]), rows["variant_index"].to_numpy(int)
+    latency = kernel_model.latency(
+        encoded, problem_of_row, variants, rows["split_k"].to_numpy(float)
+    )
+    estimates, logits = latency.workspaces()
+    likely, bounds = kernel_model.workspace_rules.sizes(
+        encoded.features, problem_of_row, variants, estimates, logits
+    )
+    by_net = bounds > np.maximum(likely, estimates + 1)
+    keys = np.array(list(map(margin_key, kernel_model.catalog.variants)))[variants]
+    sizes, margins = rows["workspace_bytes"].to_numpy(float), {}
+    for key in sorted(set(keys.tolist())):
+        if (chosen := by_net & (keys == key)).sum() >= MIN_ROWS_FOR_MARGIN:
+            scaled = np.outer(_FACTORS, estimates[chosen])
+            extras = np.quantile(sizes[chosen] - scaled, _COVERAGE, axis=1, method="higher").clip(0)
+            best = np.log(scaled + extras[:, None]).mean(axis=1).argmin()
+            margins[key] = [float(_FACTORS[best]), int(extras[best]) + bool(extras[best])]
+    return margins

@@ -13,8 +13,8 @@ from seer.generation.sets import generate
 from seer.prediction.features import UNIT_RATES, feature_matrix
 from seer.prediction.lookup import choose_model
 from seer.prediction.ranking import Constraints, rank_problems
-from seer.prediction.workspace import MARGIN, WorkspaceRules
-from seer.training.workspace_rules import MIN_PROBLEMS, fit_workspace_rules
+from seer.prediction.workspace import DEFAULT_MARGIN, WorkspaceRules
+from seer.training.workspace_rules import MIN_PROBLEMS, fit_workspace_margins, fit_workspace_rules
 from tests.conftest import fake_machine, run_seer
 from tests.prediction.test_predict import CONV, ONE
 
@@ -34,7 +34,9 @@ def learnt_sizes(size_of, count):
     rows["workspace_bytes"] = list(map(size_of, batches[:-1]))
     stored = json.loads(json.dumps(fit_workspace_rules(rows, features, catalog)))
     query = map(np.array, ([count], [variant], [NET_BYTES], [1.0]))
-    return tuple(size.item() for size in WorkspaceRules(stored, catalog).sizes(features, *query))
+    return tuple(
+        size.item() for size in WorkspaceRules(stored, {}, catalog).sizes(features, *query)
+    )
 
 
 def padded_input_and_output(n):
@@ -46,7 +48,7 @@ def test_a_rule_is_exact_far_beyond_its_examples():
 
 
 def test_too_few_examples_or_one_exception_leave_the_nets_bound():
-    by_net = (NET_BYTES, NET_BYTES * MARGIN)
+    by_net = (NET_BYTES, NET_BYTES * DEFAULT_MARGIN[0])
     assert learnt_sizes(padded_input_and_output, MIN_PROBLEMS - 1) == by_net
     assert learnt_sizes(lambda n: padded_input_and_output(n) + 4096 * (n == 7), 20) == by_net
 
@@ -54,7 +56,37 @@ def test_too_few_examples_or_one_exception_leave_the_nets_bound():
 @pytest.mark.parametrize("rule", [[3, 0, 0, 0, 0], [0, 0, 0, -1, 0], [1, 1], "rule"])
 def test_a_damaged_rule_is_refused(rule):
     with pytest.raises(ValueError):
-        WorkspaceRules({"fwd eng0": {"": rule}}, choose_model("H100", None).kernel_model.catalog)
+        WorkspaceRules(
+            {"fwd eng0": {"": rule}}, {}, choose_model("H100", None).kernel_model.catalog
+        )
+
+
+@pytest.mark.parametrize("margin", [[0.5, 0], [2, -1], [2, float("nan")], [2], "margin"])
+def test_a_damaged_margin_is_refused(margin):
+    with pytest.raises(ValueError):
+        WorkspaceRules({}, {"fwd eng0": margin}, choose_model("H100", None).kernel_model.catalog)
+
+
+@pytest.mark.parametrize(("factor", "extra"), [(4, 0), (1, 1 << 22)])
+def test_a_margin_is_a_factor_or_further_bytes_as_the_nets_errors_demand(factor, extra):
+    model = choose_model("H100", None)
+    kernels, count = model.kernel_model, 200
+    variant = kernels.catalog.index["wgrad", "eng49_k0=*_k2=7_k5=3_k14=5"]
+    shapes = [(1 + i % 5 * 40, 8 << i % 7) for i in range(count)]
+    convs = [
+        seer.Conv(n=n, c=c, h=14, w=14, k=c, r=3, s=3, dtype="fp16", pass_="wgrad")
+        for n, c in shapes
+    ]
+    features, pairs = feature_matrix(convs, model.peak_rates), (np.arange(count), [variant] * count)
+    pairs = tuple(map(np.array, pairs))
+    by_net = kernels.latency(kernels.encode(features), *pairs, np.full(count, 2.0)).workspaces()
+    sizes = np.floor(factor * by_net[0] + extra)
+    columns = {"level": "engine", "variant_index": variant, "timed": True, "split_k": 2}
+    rows = pd.DataFrame({"problem": range(count), "workspace_bytes": sizes, **columns})
+    margins = fit_workspace_margins(kernels, rows, features)
+    assert margins["wgrad eng49"] == pytest.approx([max(factor, 2), extra], rel=0.05)
+    _, bounds = WorkspaceRules({}, margins, kernels.catalog).sizes(features, *pairs, *by_net)
+    assert (bounds >= sizes).all()
 
 
 @pytest.mark.parametrize("level", ["algo", "engine"])

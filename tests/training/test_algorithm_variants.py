@@ -1,9 +1,13 @@
 """Telling from the traces which engine an algorithm ran."""
 
+import numpy as np
 import pandas as pd
 
+from seer.prediction.features import COLUMN, NAMES
 from seer.training.algorithm_variants import (
     AlgorithmCase,
+    EngineFamily,
+    draw_fallbacks,
     fit_engine_families,
     with_dispatched_variants,
 )
@@ -58,7 +62,25 @@ def test_an_algorithm_takes_the_first_listed_engine_of_its_family():
     ((case, family),) = families(rows).items()
     assert case == AlgorithmCase("wgrad", "ALGO_3", "nchw", "fp32", False)
     assert family.dispatch(["eng0", "eng20_k2=1", "eng20"]) == "eng20_k2=1"
-    assert family.dispatch(["eng0"]) == "ALGO_3"
+    assert family.dispatch(["eng0"]) == ""
+
+
+def test_where_the_list_has_none_of_the_family_the_variant_depends_on_the_problem():
+    features = np.zeros((60, len(NAMES)), dtype=np.float32)
+    features[:, COLUMN["pass"]], features[:, COLUMN["dilation"]] = 2, 1 + np.arange(60) % 2
+    # Most dilated problems list the family's engine, and say nothing of the fallback.
+    firsts = ["eng20" if i % 2 and i > 20 else "eng7" for i in range(60)]
+    rows = table([(i, name, ALG1, 2, 5, 1) for i, name in enumerate(firsts)])
+    calls = table([(i, "ALGO_3", ALG0, 8, 10, 1) for i in range(60)])
+    calls["variant_index"] = [
+        9 if first == "eng20" else 4 + i % 2 for i, first in enumerate(firsts)
+    ]
+    case = AlgorithmCase("wgrad", "ALGO_3", "nchw", "fp32", False)
+    surveyed = features[:3].copy()
+    surveyed[2, COLUMN["pass"]] = 0
+    family = EngineFamily(frozenset(["eng20"]))
+    drawn = draw_fallbacks(rows, calls, {case: family}, features, surveyed)
+    assert drawn["wgrad", "ALGO_3"].tolist() == [4, 5, -1]
 
 
 def test_entries_behind_a_gap_in_the_list_do_not_count():
