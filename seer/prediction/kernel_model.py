@@ -3,6 +3,7 @@
 The latency net's stored arrays have the prefix `timer`, and the variant classifier's `chooser`.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ _MAX_LOG_TIME, _MAX_LOG_BYTES = 60, 40
 _FAR_OFF = math.log(4)
 _MAX_RISK = 0.007
 """An algorithm is flagged above this expected squared log error from variants that are far off."""
+_IF_SLOWER, _IF_FASTER = np.array([[0.15], [1]]), np.array([[-1], [0]])
+"""The factors from a variant's distance to the mean to the two rows of `Mixture.spreads`."""
 _SPARSE_WAVES, _SPLIT_K_SPREADS = 0.7, (0.3, 0.1)
 """The log error that a guessed split-K factor adds, below that many waves and otherwise."""
 _LARGE_SPLIT_K, _SPLIT_K_RISK = 20, 0.2
@@ -66,7 +69,8 @@ class Mixture(NamedTuple):
     """The times of some (problem, algorithm) pairs, averaged over the variants they may run."""
 
     log_time: FloatArray
-    spread: FloatArray
+    spreads: FloatArray
+    """The expected absolute error downwards, in the first row, and upwards, in the second."""
     variants: NDArray[np.intp]
     """Each pair's likeliest variant, to which `split_k` belongs too."""
     split_k: FloatArray
@@ -109,7 +113,8 @@ class KernelModel:
         self.intervals = {
             level: (float(low), float(high)) for level, (low, high) in metadata["intervals"].items()
         }
-        """The ends of each level's 90% interval, as multiples of the spread."""
+        """The ends of each level's 90% interval, as multiples of the spread. A key such as
+        `algo 3D` has those for one number of dimensions."""
         self.workspace_rules = WorkspaceRules(
             metadata.get("workspaces", {}), metadata.get("workspace_margins", {}), self.catalog
         )
@@ -131,6 +136,12 @@ class KernelModel:
             raise ValueError("its latency net does not fit its catalog")
         if not all(-1e3 < low <= 0 <= high < 1e3 for low, high in self.intervals.values()):
             raise ValueError("its intervals are invalid")
+
+    @functools.cached_property
+    def _algorithm_intervals(self) -> FloatArray:
+        """The ends for algorithms in 1D, 2D and 3D, as columns."""
+        overall = self.intervals["algo"]
+        return np.array([self.intervals.get(f"algo {axes}D", overall) for axes in (1, 2, 3)]).T
 
     def encode(self, features: NDArray[np.float32]) -> EncodedProblems:
         """Run the variant classifier and the latency net's trunk, once per problem."""
@@ -194,7 +205,7 @@ class KernelModel:
         (log_times, spreads), (sizes, logits) = latency[:2], latency.workspaces()
 
         def averaged(values: FloatArray, weights: FloatArray) -> FloatArray:
-            return np.add.reduceat(weights * values, starts) / np.add.reduceat(weights, starts)
+            return np.add.reduceat(weights * values, starts, -1) / np.add.reduceat(weights, starts)
 
         needs = np.minimum(np.maximum(needs_workspace, self._doubt), 1 - self._doubt)
         is_engine = self.catalog.is_engine[variants]
@@ -205,14 +216,16 @@ class KernelModel:
         # The split-K factor is a guess too, which matters most where the blocks fill no wave.
         is_sparse = latency.geometry.waves < _SPARSE_WAVES
         by_split_k = self.catalog.can_split[variants] * np.where(is_sparse, *_SPLIT_K_SPREADS)
-        spread = averaged(np.hypot(np.hypot(spreads, by_split_k), errors), odds * is_likely)
+        # A slow variant widens the interval upwards, and a fast one downwards.
+        by_side = np.maximum(errors * _IF_SLOWER, errors * _IF_FASTER)
+        spreads = averaged(np.hypot(np.hypot(spreads, by_split_k), by_side), odds * is_likely)
         risks = errors * errors * (np.abs(errors) > _FAR_OFF)
         risk = averaged(risks + _SPLIT_K_RISK * (is_sparse & (split_k > _LARGE_SPLIT_K)), odds)
         is_probable = odds > _MIN_SHARE_FOR_WORKSPACE * np.add.reduceat(odds, starts)[pairs]
         sizes = sizes * (is_probable & is_engine & (logits > SURELY_NONE))
         likeliest = np.lexsort((-odds, pairs))[starts]
         return Mixture(
-            *(mean, np.minimum(spread, 1), variants[likeliest], split_k[likeliest]),
+            *(mean, np.minimum(spreads, 1), variants[likeliest], split_k[likeliest]),
             *(risk > _MAX_RISK, np.maximum.reduceat(sizes, starts)),
         )
 
@@ -224,10 +237,11 @@ class KernelModel:
         needs_workspace: Sequence[float],
     ) -> list[RelativeTime]:
         """Return the time and 90% interval of `algorithms[i]` on `features[rows[i]]`."""
+        indices = np.array(rows)
         mixture = self.mixture(
-            self.encode(features), np.array(rows), np.array(algorithms), np.array(needs_workspace)
+            self.encode(features), indices, np.array(algorithms), np.array(needs_workspace)
         )
-        low, high = self.intervals["algo"]
-        factors = np.exp([mixture.log_time, low * mixture.spread, high * mixture.spread])
-        columns = (*factors, mixture.variants, mixture.split_k.astype(int), *mixture[4:])
-        return list(map(RelativeTime, *(column.tolist() for column in columns)))
+        axes = features[indices, COLUMN["axes"]].astype(np.intp)
+        ends = np.exp(self._algorithm_intervals[:, axes - 1] * mixture.spreads)
+        columns = (np.exp(mixture.log_time), *ends, mixture.variants, mixture.split_k.astype(int))
+        return list(map(RelativeTime, *(column.tolist() for column in (*columns, *mixture[4:]))))

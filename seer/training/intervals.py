@@ -21,6 +21,8 @@ _ROWS_PER_WEIGHT = 40
 """With fewer validation rows, the spreads stay as the latency net learnt them."""
 _MIN_ERROR = 0.005
 _RIDGE = 0.1
+_MIN_ROWS_OF_A_DIMENSION = 500
+"""With fewer, the algorithms of one number of dimensions take the interval of all."""
 
 
 def _encode(
@@ -73,8 +75,9 @@ def refit_spread(
     arrays["timer_disagreement"] += weights[-1]
 
 
-def _quantiles(normalized_errors: NDArray[np.float64]) -> list[float]:
-    low, high = np.quantile(normalized_errors, (0.05, 0.95)).tolist()
+def _quantiles(below: FloatArray, above: FloatArray) -> list[float]:
+    """Return an interval's ends, from errors over the spread below the time and over that above."""
+    low, high = float(np.quantile(below, 0.05)), float(np.quantile(above, 0.95))
     return [round(min(low, 0), 3), round(max(high, 0), 3)]
 
 
@@ -97,8 +100,13 @@ def fit_intervals(
         ensembles = [algorithms[i].needs_workspace for i in known]
         needs = forest.sums(encoded.features, problem_of_row.tolist(), ensembles)
         mixture = kernel_model.mixture(encoded, problem_of_row, known, np.array(needs))
-        intervals["algo"] = _quantiles((measured - mixture.log_time) / mixture.spread)
+        errors = (measured - mixture.log_time) / mixture.spreads
+        intervals["algo"] = _quantiles(*errors)
+        for axes in (1, 2, 3):
+            chosen = encoded.features[problem_of_row, COLUMN["axes"]] == axes
+            if chosen.sum() >= _MIN_ROWS_OF_A_DIMENSION:
+                intervals[f"algo {axes}D"] = _quantiles(*errors[:, chosen])
     if len(engines := timed[(timed["level"] == "engine") & (timed["variant_index"] >= 0)]):
         latency, errors, _ = _residuals(kernel_model, engines, features)
-        intervals["engine"] = _quantiles(errors / latency.spread)
+        intervals["engine"] = _quantiles(errors / latency.spread, errors / latency.spread)
     return intervals

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from seer.core.candidates import engine_of, level_of
+from seer.core.candidates import LEVELS, engine_of, level_of
 from seer.core.errors import InputError
 from seer.core.kernel_names import family_of, plain_name
 from seer.core.problem import DTYPES, PASSES
@@ -165,7 +165,9 @@ class BaseModel:
             new["ranges"] = joined_ranges(new["ranges"], old["ranges"])
             new["seen"] = sorted({*map(tuple, new["seen"]), *map(tuple, old["seen"])})
             new, old = metadata["kernels"], self.metadata["kernels"]
-            new["intervals"] = old["intervals"] | new["intervals"]
+            new["intervals"] = {
+                level: ends for level, ends in old["intervals"].items() if level in LEVELS
+            } | new["intervals"]
             if self._same_cudnn:  # The base's rest on far more problems.
                 for key in ("workspaces", "workspace_margins"):
                     new[key] = new[key] | old.get(key, {})
