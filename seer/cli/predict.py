@@ -14,7 +14,7 @@ import atexit
 import functools
 import gc
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from seer.cli import options
@@ -110,5 +110,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         raise InputError(f"{given[0]} describes one problem: with --problems, make it a column")
     from seer.core.io.problems import open_problems
 
-    with open_problems(args.problems) as table:
+    with open_problems(args.problems) as table, ExitStack() as stack:
+        # Rows make many objects and no cycles, so frequent collections would only cost time.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(50_000)
         show(table, table.extra_columns)

@@ -19,6 +19,7 @@ from seer.prediction.ranking import Prediction
 
 _PREDICTION_COLUMNS = tuple(field.name for field in fields(Prediction))
 _TABLE_COLUMNS = ("rank", "candidate", "time_us", "90% interval", "workspace", "deterministic")
+_FIRST_LABEL = _PREDICTION_COLUMNS.index("deterministic")
 _PROBLEM_CELLS = ",".join(["%s"] * len(COLUMNS))
 _LONGEST_IN_ROW = 24
 """Longer names are those of engines. They go last in a row, or below it."""
@@ -26,8 +27,12 @@ _LONGEST_IN_ROW = 24
 
 def _print_csv(columns: Sequence[str], rows: Iterator[PredictionRow]) -> None:
     """Write what `write_rows` would, but format the cells that rows share only once."""
-    cached_text = functools.lru_cache(maxsize=1 << 12)(csv_line)
-    labels = attrgetter(*_PREDICTION_COLUMNS[_PREDICTION_COLUMNS.index("deterministic") : -1])
+    labels = attrgetter("candidate", "algo", *_PREDICTION_COLUMNS[_FIRST_LABEL:-1])
+
+    @functools.lru_cache(maxsize=1 << 14)
+    def texts(cells: tuple[object, ...]) -> tuple[str, str]:
+        return csv_line((cells[0] or None, cells[1])), csv_line(cells[2:])
+
     first, write = list(islice(rows, 1)), sys.stdout.write
     write(csv_line(columns) + "\n")
     last_number, last_extras, start = -1, None, ""
@@ -37,12 +42,15 @@ def _print_csv(columns: Sequence[str], rows: Iterator[PredictionRow]) -> None:
             start = (_PROBLEM_CELLS % tuple(to_row(conv).values())).replace("None", "")
             start = f"{csv_line(extras)},{start}" if extras else start
             last_number, last_extras = number, extras
-        numbers = f"{p.rank},{p.time_us!r},{p.low_us!r},{p.high_us!r},{p.workspace_bytes}"
-        name, bound = cached_text((p.candidate or None, p.algo)), p.max_workspace_bytes
-        if bound is None or p.rank is None:
-            numbers = numbers.replace("None", "")
-        end = "" if bound is None else bound
-        write(f"{start},{name},{numbers},{cached_text(labels(p))},{end}\n")
+        name, label = texts(labels(p))
+        if p.rank is None or p.max_workspace_bytes is None:
+            numbers = csv_line((p.rank, p.time_us, p.low_us, p.high_us, p.workspace_bytes))
+            write(f"{start},{name},{numbers},{label},{csv_line([p.max_workspace_bytes])}\n")
+        else:
+            write(
+                f"{start},{name},{p.rank},{p.time_us!r},{p.low_us!r},{p.high_us!r},"
+                f"{p.workspace_bytes},{label},{p.max_workspace_bytes}\n"
+            )
 
 
 def print_rows(

@@ -6,10 +6,10 @@ Start at `ranking.py`, which holds `seer.predict`. A prediction takes these step
    a cuDNN without a model, `nearest` finds the one that proposes engines.
 2. `features` describes the problem as a row of numbers.
 3. `algorithms` and `engines` estimate the candidates of the two levels. Both use `kernel_model`,
-   which runs two MLPs (`nets`). The *variant classifier* predicts which kernel variants of the
-   GPU's `catalog` support the problem, and which are likely fastest. The *latency net* predicts a
-   variant's time from its launch `geometry`. Decision trees (`forest`) predict the support and
-   workspace of the legacy algorithms, and `workspace` has the engines'.
+   which runs two MLPs (`nets`, `weights`). The *variant classifier* predicts which kernel variants
+   of the GPU's `catalog` support the problem, and which are likely fastest. The *latency net*
+   predicts a variant's time from its launch `geometry`. Decision trees (`forest`) predict the
+   support and workspace of the legacy algorithms, and `workspace` has the engines'.
    `untimed` adds cuDNN's likely first choice where the model has never measured it.
 4. `transfer` rescales the times, if the model was trained on another GPU.
 5. `screening` sets aside what the `errata` bar, and raises times that are under the `roofline`.

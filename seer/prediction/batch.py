@@ -22,7 +22,7 @@ from seer.prediction.ranking import (
     rank_problems,
 )
 
-_PROBLEMS_PER_BATCH = 128
+_PROBLEMS_PER_BATCH = 256
 _MAX_RANKED_TOGETHER = 1024
 
 _Group = list[ProblemRow]

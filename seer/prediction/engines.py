@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -219,11 +219,11 @@ class EngineModel:
 
         is_risky = risky[rows, self._catalog.positions[variants]]
         predicted = self._predict(problems, rows, variants, split_k, is_risky)
-        proposals: list[list[Estimate]] = [[] for _ in features]
         kept = predicted.select(_worth_proposing(predicted, self._memory_bytes))
         names = map(self._cached_name, kept.variants.tolist(), kept.split_k.tolist())
-        for row, estimate in zip(kept.rows.tolist(), self._estimates(kept, names), strict=True):
-            proposals[row].append(estimate)
+        by_row = self._estimates(kept, names)
+        counts = np.bincount(kept.rows, minlength=len(features)).tolist()
+        proposals = [list(islice(by_row, count)) for count in counts]
         proposals = self._transfer(features, proposals)
         for values, estimates in zip(feature_rows, proposals, strict=True):
             if estimates and (rule := self._untimed.first_choice(values)):

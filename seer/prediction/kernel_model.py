@@ -26,14 +26,26 @@ _MAX_LOG_TIME, _MAX_LOG_BYTES = 60, 40
 _FAR_OFF = math.log(4)
 _MAX_RISK = 0.007
 """An algorithm is flagged above this expected squared log error from variants that are far off."""
-_IF_SLOWER, _IF_FASTER = np.array([[0.15], [1]]), np.array([[-1], [0]])
-"""The factors from a variant's distance to the mean to the two rows of `Mixture.spreads`."""
-_SPARSE_WAVES, _SPLIT_K_SPREADS = 0.7, (0.3, 0.1)
-"""The log error that a guessed split-K factor adds, below that many waves and otherwise."""
+_SPARSE_WAVES = 0.7
 _LARGE_SPLIT_K, _SPLIT_K_RISK = 20, 0.2
 """Where so large a factor fills no wave, cuDNN takes a far smaller one about one time in ten."""
 _MIN_SHARE_FOR_WORKSPACE = 0.02
 """The probability from which a variant's workspace counts towards an algorithm's upper bound."""
+
+
+class SpreadSettings(NamedTuple):
+    """How an algorithm's spreads follow from its variants. The fields are keys in `model.json`.
+
+    The defaults serve a model that records none.
+    """
+
+    down_by_slower: float = 1
+    """The share of a slower variant's distance from the mean that widens the interval downwards."""
+    up_by_faster: float = 1
+    split_k: float = 0
+    """The log error that guessing a split-K factor adds."""
+    sparse_split_k: float = 0
+    """The same where the blocks fill no wave, so that the time depends on the factor."""
 
 
 class EncodedProblems(NamedTuple):
@@ -125,6 +137,11 @@ class KernelModel:
         """
         if not 0 < self._doubt <= 0.5:
             raise ValueError("its workspace_doubt is invalid")
+        self._settings = settings = SpreadSettings(**metadata.get("spreads", {}))
+        if not all(0 <= value <= 1 for value in settings):
+            raise ValueError("its spreads are invalid")
+        self._if_slower = np.array([[settings.down_by_slower], [1]])
+        self._if_faster = -np.array([[1], [settings.up_by_faster]])
         self._encoding = Encoding(arrays, columns)
         weights = weights_of("timer", arrays)
         self._trunk, self._pair_layers = Trunk(weights), PairLayers(weights)
@@ -213,11 +230,10 @@ class KernelModel:
         # Missing a fast variant causes the larger relative error, so fast ones weigh more.
         mean = averaged(log_times, odds * is_likely * np.exp(-log_times))
         errors = log_times - mean[pairs]
-        # The split-K factor is a guess too, which matters most where the blocks fill no wave.
-        is_sparse = latency.geometry.waves < _SPARSE_WAVES
-        by_split_k = self.catalog.can_split[variants] * np.where(is_sparse, *_SPLIT_K_SPREADS)
-        # A slow variant widens the interval upwards, and a fast one downwards.
-        by_side = np.maximum(errors * _IF_SLOWER, errors * _IF_FASTER)
+        is_sparse, settings = latency.geometry.waves < _SPARSE_WAVES, self._settings
+        by_split_k = np.where(is_sparse, settings.sparse_split_k, settings.split_k)
+        by_split_k = by_split_k * self.catalog.can_split[variants]
+        by_side = np.maximum(errors * self._if_slower, errors * self._if_faster)
         spreads = averaged(np.hypot(np.hypot(spreads, by_split_k), by_side), odds * is_likely)
         risks = errors * errors * (np.abs(errors) > _FAR_OFF)
         risk = averaged(risks + _SPLIT_K_RISK * (is_sparse & (split_k > _LARGE_SPLIT_K)), odds)

@@ -19,7 +19,7 @@ from seer.prediction.catalog import Catalog
 from seer.prediction.encoding import Encoding
 from seer.prediction.features import COLUMN, NAMES, PeakRates, feature_matrix
 from seer.prediction.forest import Forest, pack
-from seer.prediction.kernel_model import KernelModel
+from seer.prediction.kernel_model import KernelModel, SpreadSettings
 from seer.prediction.model import StoredModel
 from seer.prediction.registry import TRAINED_FORMAT
 from seer.training.algorithm_trees import fit_algorithm_trees
@@ -51,6 +51,7 @@ from seer.training.workspace_rules import fit_workspace_margins, fit_workspace_r
 MIN_TRAINING_ROWS = 50
 WORKSPACE_DOUBT = 0.01
 """The least chance that the trees mistake whether an algorithm needs a workspace."""
+SPREADS = SpreadSettings(down_by_slower=0.15, up_by_faster=0, split_k=0.1, sparse_split_k=0.3)
 
 _MEASURED_COPIES = 3
 """A measured problem teaches the classifier more than a surveyed one, so it is oversampled."""
@@ -194,6 +195,7 @@ def fit_model(
         "intervals": {},
         "workspaces": fit_workspace_rules(_in_split("train", rows), features, catalog),
         "workspace_doubt": WORKSPACE_DOUBT,
+        "spreads": SPREADS._asdict(),
     }
 
     def kernel_model() -> KernelModel:

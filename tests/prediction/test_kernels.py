@@ -1,4 +1,4 @@
-"""Kernel names, occupancy and launch geometry."""
+"""Kernel names, occupancy, launch geometry, and the latency net that reads it."""
 
 import numpy as np
 import pytest
@@ -8,9 +8,14 @@ from seer import Conv
 from seer.core.kernel_names import MAIN_ROLE, family_of, plain_name, role_of, tile_of
 from seer.core.occupancy import blocks_per_sm
 from seer.core.problem import DTYPES, PASSES, as_cudnn_runs_it, with_resolved_dtype
+from seer.generation.sets import generate
+from seer.prediction import nets
 from seer.prediction.catalog import FLAT, Catalog, Variant
 from seer.prediction.features import PeakRates, feature_matrix
 from seer.prediction.geometry import launch_geometry
+from seer.prediction.model import Model, read_model
+from seer.prediction.registry import find_model
+from seer.prediction.weights import PairLayers, arrays_of
 from tests.core.test_problem import convs, seeded
 
 XMMA = (
@@ -93,3 +98,47 @@ def test_any_problem_has_a_sound_geometry(conv):
     small, large = (launched(conv, (side, side, 32, 1)) for side in (32, 128))
     assert 1 <= large.blocks[0] <= small.blocks[0] <= 16 * large.blocks[0]
     assert np.isfinite([*small.inputs[0], *small.terms[0]]).all()
+
+
+@pytest.mark.parametrize("count", [0, 1, 16, 301])
+def test_the_grouped_layers_compute_the_trained_net_whatever_a_pairs_position(count):
+    weights, rng = (
+        arrays_of("timer", read_model(find_model("H100")).arrays),
+        np.random.default_rng(0),
+    )
+    members, variant_count, width = weights["variants"].shape
+    trunk = rng.normal(size=(members, 5, width)).astype(np.float32)
+    rows, variants = rng.integers(5, size=count), rng.integers(variant_count, size=count)
+    geometry = rng.normal(size=(count, weights["geometry"].shape[1])).astype(np.float32)
+    hidden = nets.latency_hidden(weights, trunk[:, rows], variants, geometry, np)
+    layers = PairLayers(weights)
+    outputs = layers(trunk, rows, variants, geometry)
+    np.testing.assert_allclose(
+        outputs, hidden @ weights["output"] + weights["output_bias"], atol=1e-3
+    )
+    states = layers(trunk, rows, variants, geometry, hidden_states=True)
+    np.testing.assert_allclose(states, hidden, atol=1e-2)
+    assert (layers(trunk, rows[3:], variants[3:], geometry[3:]) == outputs[:, 3:]).all()
+
+
+def test_slow_variants_widen_an_interval_upwards_and_a_guessed_split_k_both_ways():
+    metadata, arrays = read_model(find_model("H100"))
+    convs = [sample.conv for sample in generate("random", 150, seed=3)]
+
+    def log_ends(**spreads):
+        model = Model(metadata | {"kernels": metadata["kernels"] | {"spreads": spreads}}, arrays)
+        cudnn_convs = [as_cudnn_runs_it(conv) for conv in convs]
+        found = model.algorithms.estimates(feature_matrix(cudnn_convs, model.peak_rates))
+        flat = [estimate for estimates in found for estimate in estimates]
+        ends = np.log([(e.time_us / e.low_us, e.high_us / e.time_us) for e in flat])
+        return *ends.T, np.array([e.split_k > 1 for e in flat])
+
+    below, above, is_split = log_ends()
+    narrower, same, _ = log_ends(down_by_slower=0)
+    assert same == pytest.approx(above)
+    assert (narrower <= below + 1e-9).all() and (narrower < below / 2).sum() > 5
+    for wider, before in zip(
+        log_ends(split_k=0.3, sparse_split_k=0.3), (below, above), strict=False
+    ):
+        assert np.median((wider / before)[is_split]) > 1.5
+        assert np.median((wider / before)[~is_split]) == pytest.approx(1)

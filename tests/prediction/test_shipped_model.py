@@ -92,11 +92,12 @@ def test_its_algorithms_beat_cudnns_on_held_out_problems(dataset):
     scores = scores_of(dataset, "algo")
     seers, cudnn = scores["all", "seer"], scores["all", "cudnn"]
     assert seers["wrong"] < min(cudnn["wrong"], 0.03)
-    assert seers["slowdown"] < min(cudnn["slowdown"], 1.02)
+    assert seers["slowdown"] < min(cudnn["slowdown"], 1.015)
     assert seers["support_right"] >= 0.99
     assert seers["far_off_unflagged"] < 0.002 and seers["flagged"] < 0.15
     assert all(scores[limit, "seer"]["over_limit"] < 0.006 for limit in WORKSPACE_LIMITS)
-    assert 0.85 <= seers["in_interval"] <= 0.95
+    for group in ("1D", "2D", "3D", "fwd", "dgrad", "wgrad"):
+        assert 0.87 <= scores[group, "seer"]["in_interval"] <= 0.93
 
 
 def test_its_engines_beat_cudnns_on_held_out_problems(dataset):
@@ -107,7 +108,7 @@ def test_its_engines_beat_cudnns_on_held_out_problems(dataset):
     seers = scores["all", "seer"]
     assert min(seers["first_measured"], seers["first_runs"]) >= 0.99
     for limit in WORKSPACE_LIMITS:
-        assert scores[limit, "seer"]["over_limit"] < 0.002
+        assert scores[limit, "seer"]["over_limit"] < 0.001
         assert scores[limit, "seer"]["slowdown"] < scores[limit, "cudnn"]["slowdown"]
     assert 0.85 <= seers["in_interval"] <= 0.95
 

@@ -167,6 +167,7 @@ KERNEL_DAMAGES = {
     "an algorithm's variants missing": lambda metadata, _: metadata["kernels"]["routes"].pop(),
     "no intervals": lambda metadata, _: metadata["kernels"]["intervals"].pop("algo"),
     "crossed interval": lambda metadata, _: metadata["kernels"]["intervals"].update(engine=[2, -2]),
+    "negative spread": lambda metadata, _: metadata["kernels"].update(spreads={"split_k": -1}),
     "no layer": lambda _, arrays: arrays.pop("timer_pair0_down"),
     "no first block": lambda _, arrays: arrays.pop("timer_pair0_up"),
     "narrow classifier": cut("chooser_output"),
