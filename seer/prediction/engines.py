@@ -314,4 +314,4 @@ class EngineModel:
             *(catalog.compiled[p.variants], p.unfamiliar, p.launches, p.workspace_margin),
         )
         columns = (*times, names, repeat(None), *(c.tolist() for c in others), repeat(False))
-        return map(tuple.__new__, repeat(Estimate), zip(*columns, strict=False))  # type: ignore[arg-type]
+        return map(tuple.__new__, repeat(Estimate), zip(*columns, strict=False))
