@@ -33,15 +33,19 @@ using at::Tensor;
 
 // One step of a rewrite's program. `StepDescription` in launcher.py has the same fields.
 struct Step {
-  enum : int64_t { kZero, kCopy, kConvolve } kind;
+  enum : int64_t { kZero, kCopy, kConvolve, kKernel } kind;
   int64_t word_bytes, rank;
   // The target and the source, or the inner x, w and y: where each starts, in bytes, in one of the
   // layer's x, w and y and the workspace.
   int64_t buffers[3], offsets[3];
   int64_t sizes[8], strides[2][8];  // In words.
+  void* kernel;
+  unsigned grid[3], block[3];
+  std::array<int, 18> numbers;  // What follows the pointers in the kernel's argument.
 };
 
-// One pass on one cuDNN plan. `LaunchDescription` in launcher.py has the same fields.
+// One pass on a cuDNN plan or on seer's kernels.
+// `LaunchDescription` in launcher.py has the same fields.
 struct Launch {
   int (*create)(int, void**);
   int (*set)(void*, int, int, int64_t, const void*);
@@ -50,6 +54,9 @@ struct Launch {
   int (*set_stream)(void*, void*);
   int (*execute)(void*, void*, void*);
   int (*current_stream)(int, void**);
+  int (*capture_status)(void*, int*);  // Null unless the plan owns its kernels.
+  int (*launch_kernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                       void*, void**, void**);
   void* handle;
   pthread_mutex_t* mutex;
   void* plan;  // Null while Python enqueues the calls, as it does to replay them.
@@ -227,9 +234,15 @@ Tensor packed(const Tensor& tensor, const Launch& launch) {
   return tensor.contiguous(tensor.dim() == 4 ? Format::ChannelsLast : Format::ChannelsLast3d);
 }
 
+// Return whether a user's CUDA graph is capturing a plan that Python must keep alive for it.
+bool must_outlive_capture(const Launch& launch, void* stream) {
+  int status = 0;
+  return launch.capture_status && (launch.capture_status(stream, &status) || status);
+}
+
 bool convolve(const Launch& launch, const Pointers& pointers, void* workspace, void* stream) {
   // Only Python may wait for the handle: it lets go of the GIL, which the holder may need.
-  if (launch.plan && !pthread_mutex_trylock(launch.mutex)) {
+  if (launch.plan && !must_outlive_capture(launch, stream) && !pthread_mutex_trylock(launch.mutex)) {
     bool has_run = execute(launch, pointers, workspace, stream);
     pthread_mutex_unlock(launch.mutex);
     return has_run;
@@ -242,6 +255,19 @@ bool convolve(const Launch& launch, const Pointers& pointers, void* workspace, v
   }
   if (launch.adds_bias) addresses.push_back(number(pointers[3]));
   return call(enqueue, {number(&launch), number(stream), addresses})[0].toBool();
+}
+
+// `DirectPlan.run` in seer/plans/direct_plans.py does the same in Python.
+bool run_kernel(const Launch& launch, const Step& step, const Pointers& pointers, void* workspace,
+                void* stream) {
+  struct {
+    Pointers pointers;
+    void* workspace;
+    decltype(Step::numbers) numbers;
+  } job = {pointers, workspace, step.numbers};
+  void* arguments[] = {&job};
+  return !launch.launch_kernel(step.kernel, step.grid[0], step.grid[1], step.grid[2], step.block[0],
+                               step.block[1], step.block[2], 0, stream, arguments, nullptr);
 }
 
 // seer/torch/rewriting/steps.py does the same in Python.
@@ -265,8 +291,12 @@ bool run_steps(const Launch& launch, const Pointers& pointers, void* workspace, 
       tensor(0).zero_();
     } else if (step.kind == Step::kCopy) {
       tensor(0).copy_(tensor(1));
-    } else if (!convolve(launch, {start(0), start(1), start(2), pointers[3]}, workspace, stream)) {
-      return false;
+    } else {
+      const Pointers inner = {start(0), start(1), start(2), pointers[3]};
+      if (step.kind == Step::kKernel ? !run_kernel(launch, step, inner, workspace, stream)
+                                     : !convolve(launch, inner, workspace, stream)) {
+        return false;
+      }
     }
   }
   return true;

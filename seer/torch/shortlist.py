@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from seer.core.problem import Conv
 from seer.plans.builder import PlanBuilder, PlanConstraints
-from seer.plans.tuning import WORTH_COMPILING, CallTime
+from seer.plans.tuning import CallTime
 from seer.prediction.estimates import Estimate, RankedEstimates
 from seer.prediction.gains import gain_after_margin_us
 from seer.prediction.model import Model
@@ -97,17 +97,6 @@ def rank_engines(
         if convs
         else []
     )
-
-
-def start_compiling(model: Model, builders: Sequence[PlanBuilder], replay: bool) -> None:
-    """For problems that will be timed, start on each first proposal that is worth compiling."""
-    convs, compiler = [builder.cudnn_problem for builder in builders], builders[0].handle.compiler
-    rankings = rank_engines(model, convs, builders[0].constraints, replay)
-    for conv, ranking in zip(convs, rankings, strict=True):
-        others_us = [item.time_us for item in ranking.estimates if not item.compiled]
-        for first in ranking.estimates[:1]:
-            if first.time_us < WORTH_COMPILING * min(others_us, default=math.inf):
-                compiler.start(conv, first.candidate)
 
 
 def _beating_default(default: Estimate | None, ranking: RankedEstimates, replay: bool) -> Shortlist:

@@ -22,8 +22,8 @@ _BYTES_PER_US = 3e6
 """The speed of such an operator. It is that of a fast GPU, which makes the host count for more."""
 _MODULE_CALL_US = 2.0
 """The least that a replay saves for each call of a module, after its guard is paid for."""
-_HOST_NOISE_SHARE = 0.25
-"""Measured host times that differ by less than this count as equal."""
+_HOST_NOISE_FACTOR = 2
+"""Measured host times within this factor count as equal. A few calls on a busy host differ so."""
 _EXAMINING_US = 100.0
 """How much longer a convolution's first calls may take on the host, while seer examines them."""
 
@@ -136,6 +136,10 @@ class Prices:
     def trial(self, operation: Operation, form: Form) -> Trial:
         return operation_trial(operation, form)
 
+    def introduce(self, convolutions: Iterable[Trial]) -> None:
+        """Prepare for convolutions that are about to run channels-last."""
+        self.timer.introduce(convolutions)
+
     def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
         if isinstance(form.function, GroupNorm):
             try:
@@ -143,12 +147,10 @@ class Prices:
             except SeerError:  # PyTorch's norm runs, on PyTorch's layout.
                 return OperatorCosts(estimated(operation))
         default, last = self.timer.costs(self.trial(operation, form))
-        noise_us = _HOST_NOISE_SHARE * default.host_us
-        if form.prepare_weight:
-            noise_us += _EXAMINING_US * (1 + operation.results[0].spec.requires_grad)
-        if last and abs(last.host_us - default.host_us) < noise_us:
-            host_us = min(default.host_us, last.host_us)
-            default, last = Cost(default.device_us, host_us), Cost(last.device_us, host_us)
+        least_us, most_us = sorted([default.host_us, (last or default).host_us])
+        noise_us = _EXAMINING_US * (1 + operation.results[0].spec.requires_grad)
+        if last and most_us < _HOST_NOISE_FACTOR * least_us + noise_us * bool(form.prepare_weight):
+            default, last = Cost(default.device_us, least_us), Cost(last.device_us, least_us)
         return OperatorCosts(default, last)
 
     def of_conversion(self, default: TensorSpec, last: TensorSpec) -> tuple[Cost, Cost | None]:
@@ -193,8 +195,7 @@ def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Pla
         return (Cost(), Cost()) if is_free else prices.of_conversion(default, last)
 
     convolutions = {key: prices.trial(key, forms[key]) for key in convolutions_of(list(forms))}
-    timer = prices.timer
-    timer.start_compiling(item for item in convolutions.values() if timer.will_run(item))
+    prices.introduce(item for item in convolutions.values() if prices.timer.will_run(item))
     timed = {
         operation: prices.of_operation(operation, form)
         for operation, form in forms.items()
@@ -246,7 +247,7 @@ def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Pla
     figures = plan_layouts(costs, tensors, kept_bytes, _MODULE_CALL_US * graph.module_calls)
     chosen = [graph.operations[index] for index in sorted(figures.channels_last)]
     if not figures.refusal:
-        timer.start_compiling(convolutions[item] for item in convolutions_of(chosen))
+        prices.introduce(convolutions[item] for item in convolutions_of(chosen))
     return Plan({operation: forms[operation] for operation in chosen}, figures, timed)
 
 

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from seer.core.problem import Conv, tensor_bytes
-from seer.plans.builder import Plan, PlanBuilder, PlanConstraints
-from seer.plans.rewrite_plans import RewritePlan, fused_engines, inner_builder
+from seer.cuda import nvrtc
+from seer.plans.builder import EngineRefusedError, Plan, PlanBuilder, PlanConstraints
+from seer.plans.direct_plans import source_of
+from seer.plans.rewrite_plans import RewritePlan, fused_engines, inner_builder, plan_without_engine
 from seer.plans.tuning import CallTime, Tuner
 from seer.prediction import registry, rewrites
-from seer.prediction.model import Model
 from seer.prediction.ranking import Constraints
 from seer.prediction.rewrites import Incumbent, RewriteEstimate
 from seer.prediction.roofline import Roofline
+from seer.rewrites import direct
 from seer.rewrites.programs import CUDNN_WITH_BIAS, Program
 from seer.torch import autotuner, native, shortlist
 from seer.torch.autotuner import TorchTestbed, TuningResult
@@ -25,10 +27,11 @@ _PROGRAMS, _ENGINES = 3, 2
 _USUAL_LAUNCHES = 3
 
 
-def _slowdown(problem: Conv, model: Model, gpu_name: str) -> float:
-    """Return how much longer a problem takes on a GPU than on the model's, by their rooflines."""
-    spec = None if model.is_of(gpu_name) else registry.find_spec(gpu_name)
-    if not spec or not model.roofline:
+def slowdown(problem: Conv, gpu: GpuContext) -> float:
+    """Return how much longer a problem takes on a GPU than on its model's, by their rooflines."""
+    model, name = gpu.model, gpu.handle.gpu.name
+    spec = registry.find_spec(name) if model and not model.is_of(name) else None
+    if not (spec and model and model.roofline):
         return 1
     here_us, there_us = (
         max(
@@ -57,7 +60,7 @@ def incumbent(
     # PyTorch's own kernels return contiguous results, where a rewrite's would be channels-last.
     if not gpu.model or not engine_us or (not uses_cudnn and problem.layout == "nhwc"):
         return None
-    scale = 1 / _slowdown(problem, gpu.model, gpu.handle.gpu.name)
+    scale = 1 / slowdown(problem, gpu)
     time_us = scale * engine_us + with_bias * rewrites.bias_us(problem, gpu.model.peak_rates)
     if pytorch_us and not uses_cudnn:  # Those kernels add the bias for free.
         time_us = min(time_us, scale * pytorch_us)
@@ -67,10 +70,17 @@ def incumbent(
 def worth_timing(
     gpu: GpuContext, incumbents: Sequence[Incumbent], limits: PlanConstraints
 ) -> list[list[RewriteEstimate]]:
-    """Return the short list of rewrites of each problem."""
+    """Return the short list of rewrites of each problem, and start to compile their kernels."""
     assert gpu.model
     query = Constraints("engine", None, limits.workspace, limits.deterministic)
-    return [found[:_PROGRAMS] for found in rewrites.estimate_rewrites(gpu.model, incumbents, query)]
+    lists = [
+        found[:_PROGRAMS] for found in rewrites.estimate_rewrites(gpu.model, incumbents, query)
+    ]
+    for program, *_ in chain.from_iterable(lists):
+        if program.is_direct:
+            source = source_of(direct.schedule(program.inner))
+            nvrtc.start_compiling(source, gpu.handle.gpu.capability, gpu.handle.library.cuda_major)
+    return lists
 
 
 def buildable_plans(
@@ -86,7 +96,10 @@ def plans_to_time(
     """Return a program's plans on the engines that are worth timing."""
     program = rewrite.program
     if not program.uses_engine:
-        return [RewritePlan(program)]
+        try:
+            return [plan_without_engine(builder, program)]
+        except EngineRefusedError:
+            return []
     inner = inner_builder(builder, program)
     if program.method == CUDNN_WITH_BIAS:
         assert gpu.model
