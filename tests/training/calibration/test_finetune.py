@@ -23,6 +23,7 @@ import sys
 from unittest.mock import Mock
 
 learners = "jax", "jax.numpy", "optax", "xgboost", "sklearn.tree", "sklearn.linear_model"
+learners += ("sklearn.ensemble",)
 sys.modules.update(dict.fromkeys(learners, Mock([])))
 from seer.training.calibration import finetune
 from seer.training.calibration import on_gpu
