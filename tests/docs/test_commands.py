@@ -117,6 +117,7 @@ WAYS = {
     r"seer operators calibrate": as_in(
         "network/test_comparing.py::test_a_calibration_corrects_operators_and_installs_from_one_file"
     ),
+    r"python tools/refit_intervals": needs("shipped models that it may rewrite", names_files),
     r"seer operators tables": needs("cases that a GPU has run"),
     r"seer operators train": as_in(
         "network/test_training.py::test_a_fitted_model_has_learnt_its_rows"
