@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.core.candidates import Engine, parse_engine, with_split_k, with_usual_buffers
+from seer.core.candidates import Engine, engine_of, parse_engine, with_split_k, with_usual_buffers
 from seer.core.problem import PASSES
 from seer.prediction import nets
 from seer.prediction.catalog import Variant
-from seer.prediction.errata import Errata, names_of
+from seer.prediction.errata import ANY_ENGINE, Errata, names_of
 from seer.prediction.estimates import Estimate, TimeTransfer, no_transfer
 from seer.prediction.features import COLUMN
 from seer.prediction.geometry import FloatArray, tile_grid
@@ -172,7 +172,13 @@ class EngineModel:
     def _unbarred(self, pass_: int, barred: tuple[str, ...]) -> NDArray[np.bool_]:
         """Return a mask of the pass's engines that these errata do not bar, or else of all."""
         catalog = self._catalog
-        is_free = [names_of(variant.name).isdisjoint(barred) for variant in catalog.variants]
+        engines = set(map(engine_of, barred))
+        # Parsing every variant's name would slow a cold start.
+        is_free = [
+            (ANY_ENGINE not in barred and engine_of(variant.name) not in engines)
+            or names_of(variant.name).isdisjoint(barred)
+            for variant in catalog.variants
+        ]
         allowed = catalog.by_pass(catalog.is_engine & is_free)[pass_]
         return allowed if allowed.any() else catalog.by_pass(catalog.is_engine)[pass_]  # type: ignore[no-any-return]
 
@@ -213,11 +219,11 @@ class EngineModel:
 
         is_risky = risky[rows, self._catalog.positions[variants]]
         predicted = self._predict(problems, rows, variants, split_k, is_risky)
-        proposals: list[list[Estimate]] = [[] for _ in features]
         kept = predicted.select(_worth_proposing(predicted, self._memory_bytes))
         names = map(self._cached_name, kept.variants.tolist(), kept.split_k.tolist())
-        for row, estimate in zip(kept.rows.tolist(), self._estimates(kept, names), strict=True):
-            proposals[row].append(estimate)
+        by_row = self._estimates(kept, names)
+        counts = np.bincount(kept.rows, minlength=len(features)).tolist()
+        proposals = [list(islice(by_row, count)) for count in counts]
         proposals = self._transfer(features, proposals)
         for values, estimates in zip(feature_rows, proposals, strict=True):
             if estimates and (rule := self._untimed.first_choice(values)):
@@ -308,4 +314,4 @@ class EngineModel:
             *(catalog.compiled[p.variants], p.unfamiliar, p.launches, p.workspace_margin),
         )
         columns = (*times, names, repeat(None), *(c.tolist() for c in others), repeat(False))
-        return map(Estimate._make, zip(*columns, strict=False))
+        return map(tuple.__new__, repeat(Estimate), zip(*columns, strict=False))

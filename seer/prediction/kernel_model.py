@@ -3,6 +3,7 @@
 The latency net's stored arrays have the prefix `timer`, and the variant classifier's `chooser`.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,18 +18,34 @@ from seer.prediction.encoding import Arrays, Encoding
 from seer.prediction.features import COLUMN
 from seer.prediction.geometry import FloatArray, LaunchGeometry, launch_geometry, normalized
 from seer.prediction.variant_classifier import VariantClassifier
-from seer.prediction.weights import weights_of
+from seer.prediction.weights import Float32Array, PairLayers, Trunk, weights_of
 from seer.prediction.workspace import SURELY_NONE, WorkspaceRules
 
-_PAIRS_PER_CHUNK = 128
-"""The latency net runs on chunks that are small enough to stay in the CPU's cache."""
 _MIN_DISAGREEMENT = 0.01
 _MAX_LOG_TIME, _MAX_LOG_BYTES = 60, 40
 _FAR_OFF = math.log(4)
 _MAX_RISK = 0.007
 """An algorithm is flagged above this expected squared log error from variants that are far off."""
+_SPARSE_WAVES = 0.7
+_LARGE_SPLIT_K, _SPLIT_K_RISK = 20, 0.2
+"""Where so large a factor fills no wave, cuDNN takes a far smaller one about one time in ten."""
 _MIN_SHARE_FOR_WORKSPACE = 0.02
 """The probability from which a variant's workspace counts towards an algorithm's upper bound."""
+
+
+class SpreadSettings(NamedTuple):
+    """How an algorithm's spreads follow from its variants. The fields are keys in `model.json`.
+
+    The defaults serve a model that records none.
+    """
+
+    down_by_slower: float = 1
+    """The share of a slower variant's distance from the mean that widens the interval downwards."""
+    up_by_faster: float = 1
+    split_k: float = 0
+    """The log error that guessing a split-K factor adds."""
+    sparse_split_k: float = 0
+    """The same where the blocks fill no wave, so that the time depends on the factor."""
 
 
 class EncodedProblems(NamedTuple):
@@ -37,7 +54,7 @@ class EncodedProblems(NamedTuple):
     features: NDArray[np.float32]
     passes: NDArray[np.intp]
     classifier_outputs: FloatArray
-    latency_trunk: FloatArray
+    latency_trunk: Float32Array
 
 
 class LatencyOutputs(NamedTuple):
@@ -51,8 +68,6 @@ class LatencyOutputs(NamedTuple):
     """The log of the mean absolute deviation between the ensemble's members."""
     outputs: FloatArray
     """Each member's raw outputs, in the columns that `nets` names."""
-    hidden: NDArray[np.float32]
-    """Each member's last hidden state."""
     geometry: LaunchGeometry
 
     def workspaces(self) -> tuple[FloatArray, FloatArray]:
@@ -66,7 +81,8 @@ class Mixture(NamedTuple):
     """The times of some (problem, algorithm) pairs, averaged over the variants they may run."""
 
     log_time: FloatArray
-    spread: FloatArray
+    spreads: FloatArray
+    """The expected absolute error downwards, in the first row, and upwards, in the second."""
     variants: NDArray[np.intp]
     """Each pair's likeliest variant, to which `split_k` belongs too."""
     split_k: FloatArray
@@ -109,8 +125,11 @@ class KernelModel:
         self.intervals = {
             level: (float(low), float(high)) for level, (low, high) in metadata["intervals"].items()
         }
-        """The ends of each level's 90% interval, as multiples of the spread."""
-        self.workspace_rules = WorkspaceRules(metadata.get("workspaces", {}), self.catalog)
+        """The ends of each level's 90% interval, as multiples of the spread. A key such as
+        `algo 3D` has those for one number of dimensions."""
+        self.workspace_rules = WorkspaceRules(
+            metadata.get("workspaces", {}), metadata.get("workspace_margins", {}), self.catalog
+        )
         self._doubt = float(metadata.get("workspace_doubt", 0.5))
         """The least chance that the trees mistake whether an algorithm needs a workspace.
 
@@ -118,8 +137,16 @@ class KernelModel:
         """
         if not 0 < self._doubt <= 0.5:
             raise ValueError("its workspace_doubt is invalid")
+        self._settings = settings = SpreadSettings(**metadata.get("spreads", {}))
+        if not all(0 <= value <= 1 for value in settings):
+            raise ValueError("its spreads are invalid")
+        self._if_slower = np.array([[settings.down_by_slower], [1]])
+        self._if_faster = -np.array([[1], [settings.up_by_faster]])
         self._encoding = Encoding(arrays, columns)
-        self._latency_weights = weights = weights_of("timer", arrays)
+        weights = weights_of("timer", arrays)
+        self._trunk, self._pair_layers = Trunk(weights), PairLayers(weights)
+        self._geometry_scales = weights["geometry_scales"].astype(float)
+        self._disagreement_weight = weights["disagreement"].item()
         if weights["output"].shape[2] != nets.LATENCY_OUTPUTS:
             raise ValueError("its latency net has the wrong outputs")
         if weights["variants"].shape[1] != len(self.catalog):
@@ -127,13 +154,18 @@ class KernelModel:
         if not all(-1e3 < low <= 0 <= high < 1e3 for low, high in self.intervals.values()):
             raise ValueError("its intervals are invalid")
 
+    @functools.cached_property
+    def _algorithm_intervals(self) -> FloatArray:
+        """The ends for algorithms in 1D, 2D and 3D, as columns."""
+        overall = self.intervals["algo"]
+        return np.array([self.intervals.get(f"algo {axes}D", overall) for axes in (1, 2, 3)]).T
+
     def encode(self, features: NDArray[np.float32]) -> EncodedProblems:
         """Run the variant classifier and the latency net's trunk, once per problem."""
         inputs = self._encoding.inputs(features)
         passes = features[:, COLUMN["pass"]].astype(np.intp)
         outputs = self.classifier.forward(inputs, passes)
-        trunk = nets.trunk(self._latency_weights, inputs, np)
-        return EncodedProblems(features, passes, outputs, trunk)
+        return EncodedProblems(features, passes, outputs, self._trunk(inputs))
 
     def latency(
         self,
@@ -143,17 +175,9 @@ class KernelModel:
         split_k: FloatArray,
     ) -> LatencyOutputs:
         """Predict the time of `variants[i]` with `split_k[i]` on the problem in `rows[i]`."""
-        weights = self._latency_weights
         geometry = launch_geometry(problems.features.take(rows, 0), self.catalog, variants, split_k)
-        inputs = normalized(geometry, weights["geometry_scales"])
-        trunk = problems.latency_trunk
-        hidden = np.empty((len(trunk), len(rows), trunk.shape[2]), dtype=np.float32)
-        for start in range(0, len(rows), _PAIRS_PER_CHUNK):
-            part = slice(start, start + _PAIRS_PER_CHUNK)
-            hidden[:, part] = nets.latency_hidden(
-                weights, trunk.take(rows[part], axis=1), variants[part], inputs[part], np
-            )
-        outputs = hidden @ weights["output"] + weights["output_bias"]
+        inputs = normalized(geometry, self._geometry_scales)
+        outputs = self._pair_layers(problems.latency_trunk, rows, variants, inputs)
         log_times = nets.log_time(outputs, geometry.terms, np)
         if not np.abs(log_times).max(initial=0) < _MAX_LOG_TIME:
             raise out_of_range()
@@ -162,8 +186,19 @@ class KernelModel:
         deviation = np.abs(log_times - log_time).sum(axis=0) * per_member
         disagreement = np.log(deviation + _MIN_DISAGREEMENT)
         log_spread = outputs[..., nets.SPREAD].sum(axis=0) * per_member
-        spread = np.exp(np.minimum(log_spread + weights["disagreement"] * disagreement, 0))
-        return LatencyOutputs(log_time, spread, disagreement, outputs, hidden, geometry)
+        spread = np.exp(np.minimum(log_spread + self._disagreement_weight * disagreement, 0))
+        return LatencyOutputs(log_time, spread, disagreement, outputs, geometry)
+
+    def hidden_states(
+        self,
+        problems: EncodedProblems,
+        rows: NDArray[np.intp],
+        variants: NDArray[np.intp],
+        geometry: LaunchGeometry,
+    ) -> FloatArray:
+        """Return each member's last hidden state for the pairs of a call of `latency`."""
+        inputs = normalized(geometry, self._geometry_scales)
+        return self._pair_layers(problems.latency_trunk, rows, variants, inputs, hidden_states=True)
 
     def mixture(
         self,
@@ -187,7 +222,7 @@ class KernelModel:
         (log_times, spreads), (sizes, logits) = latency[:2], latency.workspaces()
 
         def averaged(values: FloatArray, weights: FloatArray) -> FloatArray:
-            return np.add.reduceat(weights * values, starts) / np.add.reduceat(weights, starts)
+            return np.add.reduceat(weights * values, starts, -1) / np.add.reduceat(weights, starts)
 
         needs = np.minimum(np.maximum(needs_workspace, self._doubt), 1 - self._doubt)
         is_engine = self.catalog.is_engine[variants]
@@ -195,13 +230,18 @@ class KernelModel:
         # Missing a fast variant causes the larger relative error, so fast ones weigh more.
         mean = averaged(log_times, odds * is_likely * np.exp(-log_times))
         errors = log_times - mean[pairs]
-        spread = averaged(np.hypot(spreads, errors), odds * is_likely)
-        risk = averaged(errors * errors * (np.abs(errors) > _FAR_OFF), odds)
+        is_sparse, settings = latency.geometry.waves < _SPARSE_WAVES, self._settings
+        by_split_k = np.where(is_sparse, settings.sparse_split_k, settings.split_k)
+        by_split_k = by_split_k * self.catalog.can_split[variants]
+        by_side = np.maximum(errors * self._if_slower, errors * self._if_faster)
+        spreads = averaged(np.hypot(np.hypot(spreads, by_split_k), by_side), odds * is_likely)
+        risks = errors * errors * (np.abs(errors) > _FAR_OFF)
+        risk = averaged(risks + _SPLIT_K_RISK * (is_sparse & (split_k > _LARGE_SPLIT_K)), odds)
         is_probable = odds > _MIN_SHARE_FOR_WORKSPACE * np.add.reduceat(odds, starts)[pairs]
         sizes = sizes * (is_probable & is_engine & (logits > SURELY_NONE))
         likeliest = np.lexsort((-odds, pairs))[starts]
         return Mixture(
-            *(mean, np.minimum(spread, 1), variants[likeliest], split_k[likeliest]),
+            *(mean, np.minimum(spreads, 1), variants[likeliest], split_k[likeliest]),
             *(risk > _MAX_RISK, np.maximum.reduceat(sizes, starts)),
         )
 
@@ -213,10 +253,11 @@ class KernelModel:
         needs_workspace: Sequence[float],
     ) -> list[RelativeTime]:
         """Return the time and 90% interval of `algorithms[i]` on `features[rows[i]]`."""
+        indices = np.array(rows)
         mixture = self.mixture(
-            self.encode(features), np.array(rows), np.array(algorithms), np.array(needs_workspace)
+            self.encode(features), indices, np.array(algorithms), np.array(needs_workspace)
         )
-        low, high = self.intervals["algo"]
-        factors = np.exp([mixture.log_time, low * mixture.spread, high * mixture.spread])
-        columns = (*factors, mixture.variants, mixture.split_k.astype(int), *mixture[4:])
-        return list(map(RelativeTime, *(column.tolist() for column in columns)))
+        axes = features[indices, COLUMN["axes"]].astype(np.intp)
+        ends = np.exp(self._algorithm_intervals[:, axes - 1] * mixture.spreads)
+        columns = (np.exp(mixture.log_time), *ends, mixture.variants, mixture.split_k.astype(int))
+        return list(map(RelativeTime, *(column.tolist() for column in (*columns, *mixture[4:]))))

@@ -12,6 +12,7 @@ from seer.prediction import nets
 from seer.prediction.algorithms import AlgorithmTrees
 from seer.prediction.features import COLUMN
 from seer.prediction.forest import Forest
+from seer.prediction.geometry import FloatArray
 from seer.prediction.kernel_model import EncodedProblems, KernelModel, LatencyOutputs
 
 sklearn_linear = require("sklearn.linear_model", "workflow")
@@ -20,6 +21,8 @@ _ROWS_PER_WEIGHT = 40
 """With fewer validation rows, the spreads stay as the latency net learnt them."""
 _MIN_ERROR = 0.005
 _RIDGE = 0.1
+_MIN_ROWS_OF_A_DIMENSION = 500
+"""With fewer, the algorithms of one number of dimensions take the interval of all."""
 
 
 def _encode(
@@ -37,15 +40,13 @@ def _encode(
 
 def _residuals(
     kernel_model: KernelModel, rows: pd.DataFrame, features: NDArray[np.float32]
-) -> tuple[LatencyOutputs, NDArray[np.float64]]:
+) -> tuple[LatencyOutputs, FloatArray, FloatArray]:
+    """Return the latency net's predictions for the rows, their errors and the hidden states."""
     encoded, problem_of_row, measured = _encode(kernel_model, rows, features)
-    latency = kernel_model.latency(
-        encoded,
-        problem_of_row,
-        rows["variant_index"].to_numpy(np.intp),
-        rows["split_k"].to_numpy(float),
-    )
-    return latency, measured - latency.log_time
+    pairs = encoded, problem_of_row, rows["variant_index"].to_numpy(np.intp)
+    latency = kernel_model.latency(*pairs, rows["split_k"].to_numpy(float))
+    hidden = kernel_model.hidden_states(*pairs, latency.geometry)
+    return latency, measured - latency.log_time, hidden
 
 
 def refit_spread(
@@ -62,8 +63,8 @@ def refit_spread(
     members, width, _ = arrays["timer_output"].shape
     if len(dispatched) < _ROWS_PER_WEIGHT * members * width:
         return
-    latency, errors = _residuals(kernel_model, dispatched, features)
-    inputs = np.column_stack([*latency.hidden, latency.disagreement])
+    latency, errors, hidden = _residuals(kernel_model, dispatched, features)
+    inputs = np.column_stack([*hidden, latency.disagreement])
     mean, scale = inputs.mean(axis=0), inputs.std(axis=0) + 1e-6
     fit = sklearn_linear.GammaRegressor(alpha=_RIDGE, max_iter=300).fit(
         (inputs - mean) / scale, (np.abs(errors) + _MIN_ERROR) / latency.spread
@@ -74,8 +75,9 @@ def refit_spread(
     arrays["timer_disagreement"] += weights[-1]
 
 
-def _quantiles(normalized_errors: NDArray[np.float64]) -> list[float]:
-    low, high = np.quantile(normalized_errors, (0.05, 0.95)).tolist()
+def _quantiles(below: FloatArray, above: FloatArray) -> list[float]:
+    """Return an interval's ends, from errors over the spread below the time and over that above."""
+    low, high = float(np.quantile(below, 0.05)), float(np.quantile(above, 0.95))
     return [round(min(low, 0), 3), round(max(high, 0), 3)]
 
 
@@ -98,8 +100,13 @@ def fit_intervals(
         ensembles = [algorithms[i].needs_workspace for i in known]
         needs = forest.sums(encoded.features, problem_of_row.tolist(), ensembles)
         mixture = kernel_model.mixture(encoded, problem_of_row, known, np.array(needs))
-        intervals["algo"] = _quantiles((measured - mixture.log_time) / mixture.spread)
+        errors = (measured - mixture.log_time) / mixture.spreads
+        intervals["algo"] = _quantiles(*errors)
+        for axes in (1, 2, 3):
+            chosen = encoded.features[problem_of_row, COLUMN["axes"]] == axes
+            if chosen.sum() >= _MIN_ROWS_OF_A_DIMENSION:
+                intervals[f"algo {axes}D"] = _quantiles(*errors[:, chosen])
     if len(engines := timed[(timed["level"] == "engine") & (timed["variant_index"] >= 0)]):
-        latency, errors = _residuals(kernel_model, engines, features)
-        intervals["engine"] = _quantiles(errors / latency.spread)
+        latency, errors, _ = _residuals(kernel_model, engines, features)
+        intervals["engine"] = _quantiles(errors / latency.spread, errors / latency.spread)
     return intervals

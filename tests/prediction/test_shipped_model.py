@@ -14,20 +14,11 @@ from seer.prediction.geometry import launch_geometry
 from seer.prediction.model import load_model
 from seer.prediction.registry import find_model, read_metadata
 from seer.prediction.roofline import uses_transform
-from seer.prediction.weights import RowwiseMatrix
 from seer.training.catalog import dtypes_seen
 from seer.training.dataset import load_dataset, load_kernels
 from seer.training.evaluate import WORKSPACE_LIMITS, evaluate
 from seer.training.launches import with_launches, with_variant_indices, with_variants
 from tests.conftest import ROOT
-
-
-@pytest.fixture(autouse=True)
-def whole_products(monkeypatch):
-    """Multiply whole matrices, which is quicker than row by row and only rounds differently."""
-    monkeypatch.setattr(
-        RowwiseMatrix, "__rmatmul__", lambda self, rows: rows.astype("f4") @ self._array
-    )
 
 
 @pytest.fixture(scope="module")
@@ -101,11 +92,12 @@ def test_its_algorithms_beat_cudnns_on_held_out_problems(dataset):
     scores = scores_of(dataset, "algo")
     seers, cudnn = scores["all", "seer"], scores["all", "cudnn"]
     assert seers["wrong"] < min(cudnn["wrong"], 0.03)
-    assert seers["slowdown"] < min(cudnn["slowdown"], 1.02)
+    assert seers["slowdown"] < min(cudnn["slowdown"], 1.015)
     assert seers["support_right"] >= 0.99
     assert seers["far_off_unflagged"] < 0.002 and seers["flagged"] < 0.15
     assert all(scores[limit, "seer"]["over_limit"] < 0.006 for limit in WORKSPACE_LIMITS)
-    assert 0.85 <= seers["in_interval"] <= 0.95
+    for group in ("1D", "2D", "3D", "fwd", "dgrad", "wgrad"):
+        assert 0.87 <= scores[group, "seer"]["in_interval"] <= 0.93
 
 
 def test_its_engines_beat_cudnns_on_held_out_problems(dataset):
@@ -116,7 +108,7 @@ def test_its_engines_beat_cudnns_on_held_out_problems(dataset):
     seers = scores["all", "seer"]
     assert min(seers["first_measured"], seers["first_runs"]) >= 0.99
     for limit in WORKSPACE_LIMITS:
-        assert scores[limit, "seer"]["over_limit"] < 0.002
+        assert scores[limit, "seer"]["over_limit"] < 0.001
         assert scores[limit, "seer"]["slowdown"] < scores[limit, "cudnn"]["slowdown"]
     assert 0.85 <= seers["in_interval"] <= 0.95
 
