@@ -51,7 +51,8 @@ def _unless_a_thread_synchronizes(steps: Sequence[Callable[[], int]]) -> list[in
     """
     frames = chain.from_iterable(map(dict.values, map(operator.call, [sys._current_frames])))
     names = map(operator.attrgetter("f_code.co_name"), frames)
-    is_safe = map(frozenset({"synchronize"}).isdisjoint, [names])
+    # An iterator left unfinished would hold this frame, and so its callers' tensors, in a cycle.
+    is_safe = map(frozenset({"synchronize"}).isdisjoint, map(list, [names]))
     return list(map(operator.call, chain.from_iterable(compress([steps], is_safe))))
 
 

@@ -89,12 +89,20 @@ def cached_cubin(source: str, capability: tuple[int, int], cuda_major: int) -> b
 
 
 @functools.cache
-def start_compiling(source: str, capability: tuple[int, int], cuda_major: int) -> Future[bytes]:
-    """Have another thread fetch the machine code, once in a process."""
-    return _compilers.submit(cached_cubin, source, capability, cuda_major)
+def start_compiling(
+    source: str, capability: tuple[int, int], cuda_major: int
+) -> Future[bytes] | None:
+    """Have another thread fetch the machine code, once in a process, if one can still start."""
+    with suppress(RuntimeError):  # A pool takes no work once the main thread has ended.
+        return _compilers.submit(cached_cubin, source, capability, cuda_major)
+    return None
 
 
 @functools.cache
 def load(source: str, ordinal: int, capability: tuple[int, int], cuda_major: int) -> Module:
     """Return a source's kernels on a GPU, which must be the current one, or raise SeerError."""
-    return Module(start_compiling(source, capability, cuda_major).result())
+    future = start_compiling(source, capability, cuda_major)
+    # Raising the cached error itself would keep all callers' variables alive in its traceback.
+    if error := future and future.exception():
+        raise SeerError(str(error)) from error
+    return Module(future.result() if future else cached_cubin(source, capability, cuda_major))

@@ -1,5 +1,8 @@
 """The machine code that is kept on disk."""
 
+import subprocess
+import sys
+
 import pytest
 
 from seer.cuda import nvrtc
@@ -31,3 +34,19 @@ def test_a_damaged_file_is_replaced_and_an_unusable_folder_is_done_without(
     assert len(compiled) == 2
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))
     assert nvrtc.cached_cubin("a", (9, 0), 13) == b"code"
+
+
+def test_a_thread_that_outlives_the_main_one_gets_its_kernels():
+    code = """
+import threading
+from seer.cuda import nvrtc
+
+def train():
+    threading.main_thread().join()
+    print(nvrtc.load("code", 0, (9, 0), 13))
+
+nvrtc.cached_cubin, nvrtc.Module = lambda source, *_: source, str
+threading.Thread(target=train).start()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("code\n", "")

@@ -1,7 +1,9 @@
 """Tests of replaying calls with much launch overhead as CUDA graphs, on the fake driver."""
 
+import gc
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -53,6 +55,14 @@ def test_a_capture_waits_while_another_thread_synchronizes(plan):
         for _ in range(4):
             check(run, *tensors)
         assert run.replays == 0
+        gc.disable()
+        try:
+            result = weakref.ref(y := tensors[2].view_as(tensors[2]))
+            check(run, *tensors[:2], y)
+            del y
+            assert result() is None
+        finally:
+            gc.enable()
     thread.join()
     check(run, *tensors)
     assert run.replays == 1
