@@ -1,5 +1,6 @@
 """When layouts are timed, what is chosen, and how that is saved. The GPU is faked."""
 
+import gc
 import importlib.util
 import itertools
 import json
@@ -7,6 +8,8 @@ import pickle
 import sys
 import time
 import traceback
+import weakref
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -15,9 +18,13 @@ from torch import nn
 
 import seer.torch
 from seer.core import torch_private
+from seer.core.errors import SeerError
+from seer.cuda import nvrtc
+from seer.plans.builder import EngineRefusedError, PlanBuilder
 from seer.prediction.layouts import Cost
 from seer.torch import native, selector, shortlist
 from seer.torch.layouts import compiled, engines, entry, trials
+from seer.torch.layouts.graph import leaves, mapped
 from seer.torch.selection.choosing import EngineChooser
 from tests.torch.layout_fakes import clock, device, kernels  # noqa: F401
 from tests.torch.regions import (  # noqa: F401
@@ -116,6 +123,71 @@ def test_a_tensor_that_a_call_removes_from_a_list_is_freed_then(clock, gains, po
         assert_same(results, expected, 5e-3)
         assert number == 2 or peak < plain_peak + 5  # The third call times operators.
     assert bool(moved(optimized)) == gains
+
+
+def replace_each(kept, i, y):
+    kept[i] = y
+
+
+def replace_at_the_end(kept, i, y):
+    if i == 3:
+        kept[:] = [y] * 4
+
+
+def keep_pairs(kept, i, y):
+    kept[i] = (y, i)
+
+
+def write_in_place(kept, i, y):
+    kept[i].copy_(y)
+
+
+def drop_each(kept, i, y):
+    kept[i] = None
+
+
+def drop_and_append(kept, i, y):
+    kept.insert(i, kept.pop(i) + y)
+    kept.append("seen")
+
+
+class LookingUp(nn.Module):
+    """It fails halfway if its index is out of range, as it would if memory ran out there."""
+
+    def __init__(self, update):
+        super().__init__()
+        self.layers, self.update = nn.ModuleList(conv() for _ in range(4)), update
+        self.table = nn.Embedding(2, 5)
+
+    def forward(self, x, kept, index):
+        for i, layer in enumerate(self.layers):
+            x = layer(x + kept[i]).tanh()
+            self.update(kept, i, x)
+            if i == 1:
+                x = x + self.table(index)
+        return x
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+@pytest.mark.parametrize(
+    "update",
+    [replace_each, replace_at_the_end, keep_pairs, write_in_place, drop_each, drop_and_append],
+)
+def test_an_error_leaves_a_list_as_the_models_own_code_does(update, has_gradient):
+    def run(model, index):
+        first = x + 1
+        kept, y = [first, x + 2, first, x + 3], None
+        with torch.set_grad_enabled(has_gradient), suppress(IndexError):
+            y = model(first, kept, torch.tensor([index]))
+        assert (y is None) == (index == 2)
+        return [y, kept]
+
+    plain, optimized, x = case("cpu", LookingUp(update))
+    for index in (0, 1, 0, 2, 1):
+        results, expected = run(optimized, index), run(plain, index)
+        assert mapped(type, results) == mapped(type, expected)
+        assert_same(*(list(leaves(item, torch.Tensor)) for item in (results, expected)), 5e-3)
+    assert moved(optimized) == {"": 4}
 
 
 def test_a_replay_calls_no_module_and_a_refusal_leaves_no_entry_inside(clock):  # noqa: F811
@@ -404,6 +476,54 @@ def test_a_moved_depthwise_layer_is_spared_compiling_unless_that_loses(
         assert row.problem.layout == "nhwc"
         assert (row.basis == basis and row.candidate != "pytorch") == is_spared
         assert any(met_by_pytorch) != is_spared
+
+
+def run_depthwise(fake, **settings):
+    """Return a model whose depthwise layer cuDNN would compile, and references to its inputs."""
+    fake.order.update(compiled=[5], spans_us={"eng5": 10, "others": 900}, kernel_us=5)
+    model = nn.Sequential(conv(channels=64, groups=64)).bfloat16()
+    plain, optimized, x = case("cpu", model, (8, 64, 28, 28), **settings)
+    inputs = []
+    with torch.no_grad():
+        for _ in range(STEPS):
+            inputs.append(weakref.ref(given := x.bfloat16()))
+            assert_same([optimized(given)], [plain(given)], 3e-2)
+    assert moved(optimized) == {"": 1}
+    return optimized, inputs
+
+
+def test_a_depthwise_layer_moves_although_no_precompiled_engine_can_run_it(fake, monkeypatch):
+    def build(builder, name, real=PlanBuilder.build):
+        if builder.is_precompiled:
+            raise EngineRefusedError("cuDNN refuses it")
+        return real(builder, name)
+
+    monkeypatch.setattr(PlanBuilder, "build", build)
+    fake.order.update(listed=["eng5"])
+    run_depthwise(fake)
+
+
+def test_a_kernel_that_cannot_be_compiled_keeps_no_tensor_alive(fake, monkeypatch):
+    def fail(*_):
+        raise SeerError("NVRTC could not be loaded")
+
+    monkeypatch.setattr(nvrtc, "cached_cubin", fail)
+    fake.order.update(listed=["eng5", "eng0"])
+    model, inputs = run_depthwise(fake)
+    inputs.append(weakref.ref(model))
+    del model
+    gc.collect()
+    assert nvrtc.start_compiling.cache_info().currsize and not any(
+        ref() is not None for ref in inputs
+    )
+
+
+def test_the_summary_counts_a_saved_precompiled_pick(fake):
+    fake.order.update(listed=["eng5", "eng0"])
+    run_depthwise(fake)
+    summary = seer.torch.summary(run_depthwise(fake, measure=0)[0])
+    assert [(row.candidate, row.basis) for row in summary.rows] == [("depthwise=direct", "saved")]
+    assert summary.hits == 1
 
 
 @pytest.mark.parametrize(

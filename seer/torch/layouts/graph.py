@@ -116,6 +116,14 @@ def changes_nothing(operation: Operation) -> bool:
     return operation.name in operators.CASTS or operation.name == "flatten"
 
 
+class ListChange(NamedTuple):
+    """What a list among a call's arguments holds from one of its operations on."""
+
+    operation_index: int
+    list_index: int
+    items: list[Any]
+
+
 class Graph(NamedTuple):
     """The operations of one call of a module."""
 
@@ -127,8 +135,7 @@ class Graph(NamedTuple):
     lists: Sequence[list[Any]]
     """What each list among the arguments holds after the call."""
     module_calls: int
-    given_lists: Sequence[Sequence[Value | None]] = ()
-    """The tensors that each of those lists held before the call."""
+    list_changes: Sequence[ListChange] = ()
 
     @property
     def outputs(self) -> list[Value]:

@@ -18,11 +18,13 @@ from seer.torch.layouts.conversions import converter, with_contiguous_gradient, 
 from seer.torch.layouts.forms import Form, as_layer, data_operands
 from seer.torch.layouts.graph import (
     Graph,
+    ListChange,
     Operation,
     Order,
     TensorSpec,
     Value,
     children,
+    leaves,
     rebuilt,
 )
 
@@ -44,13 +46,6 @@ class _Writer:
         names = {value: self._variable() for value in graph.inputs}
         self._originals |= {value: (name, None) for value, name in names.items()}
         self.emit(f"[{', '.join(names.values())}] = inputs; inputs.clear()")
-        self._slots = defaultdict[str, list[str]](list)
-        """Where the caller's lists hold each input that they do not hold after the call."""
-        outputs = set(graph.outputs)
-        for i, items in enumerate(graph.given_lists):
-            for j, item in enumerate(items):
-                if item and item not in outputs:
-                    self._slots[names[item]].append(f"lists[{i}][{j}]")
         for value, index in graph.constants.items():
             self._originals[value] = f"state[{index}]", None
 
@@ -135,6 +130,10 @@ class _Writer:
         self._originals[value] = self.tensor(value), None
         self._copies.pop(value, None)
 
+    def fill_list(self, index: int, items: list[Any]) -> None:
+        names = {value: self.tensor(value) for value in leaves(items, Value)}
+        self.emit(f"lists[{index}][:] = {self.expression(items, names)}")
+
     def hold_gradient(self, value: Value) -> None:
         name, spec = self._originals[value]
         if spec and spec.requires_grad:
@@ -146,7 +145,6 @@ class _Writer:
         self.emit(f"return {result}")
         lines = list(self._lines)
         for name, index in self._last_lines.items():
-            lines[index] += "".join(f"; {slot} = None" for slot in self._slots[name])
             lines[index] += f"; del {name}"
         source = "\n    ".join(["def region(inputs, state, lists):", *lines[:-1], self._lines[-1]])
         exec(compile(source, "<a region of seer.torch.layouts>", "exec"), self._namespace)
@@ -172,7 +170,15 @@ def write_program(graph: Graph, forms: dict[Operation, Form]) -> Program:
     """Return a function that runs the graph, with some of its operations in these forms."""
     writer, outputs = _Writer(graph), graph.differentiable_outputs
     reads = Counter(value for operation in graph.operations for value in data_operands(operation))
-    for operation in graph.operations:
+    # A list changes where the module changes it, which frees its tensors and holds after an error.
+    # That is put off while it has a tensor that is neither an input nor an output.
+    changes, known = defaultdict[int, list[ListChange]](list), {*graph.inputs, *graph.outputs}
+    for change in graph.list_changes:
+        if known.issuperset(leaves(change.items, Value)):
+            changes[change.operation_index].append(change)
+    for index, operation in enumerate(graph.operations):
+        for change in changes[index]:
+            writer.fill_list(change.list_index, change.items)
         form = forms.get(operation)
         if form and _is_reduction(operation, form) and reads[operation.args[0]] == 1:
             writer.hold_gradient(operation.args[0])
@@ -183,5 +189,5 @@ def write_program(graph: Graph, forms: dict[Operation, Form]) -> Program:
                 writer.continue_from_output(value)
     names = {value: writer.tensor(value) for value in graph.outputs}
     for index, items in enumerate(graph.lists):
-        writer.emit(f"lists[{index}][:] = {writer.expression(items, names)}")
+        writer.fill_list(index, items)
     return writer.function(writer.expression(graph.result, names))

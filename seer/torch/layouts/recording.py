@@ -34,6 +34,7 @@ from seer.torch import failures
 from seer.torch.layouts.arguments import Arguments, flatten
 from seer.torch.layouts.graph import (
     Graph,
+    ListChange,
     Operation,
     TensorSpec,
     Value,
@@ -89,8 +90,9 @@ class ModuleCall:
     inputs: list[Value]
     start: int
     """The index of its first operation."""
-    given_lists: list[list[Value | None]] = field(default_factory=list)
-    """The tensors in each list among the arguments, before the call."""
+    item_ids: list[list[int]] = field(default_factory=list)
+    """What each list among the arguments held at the last operation."""
+    list_changes: list[ListChange] = field(default_factory=list)
     given: list[weakref.ref[Tensor]] = field(default_factory=list)
     """The inputs. The call may free one, by removing it from a list."""
     calls: list["ModuleCall"] = field(default_factory=list)
@@ -115,8 +117,12 @@ class ModuleCall:
         return list({item: None for call in self.all_calls() for item in call.snapshots})
 
 
-def _is_constant(value: Any) -> bool:
-    return type(value) in CONSTANT_TYPES or type(value) is torch.Size
+def _are_plain(items: Iterable[Any]) -> bool:
+    """Return whether these are all tensors and constants."""
+    return all(
+        isinstance(item, Tensor) or type(item) in CONSTANT_TYPES or type(item) is torch.Size
+        for item in items
+    )
 
 
 class Recording(TorchFunctionMode):
@@ -171,7 +177,7 @@ class Recording(TorchFunctionMode):
             return None
         count = sum(1 for _ in call.all_calls())
         return Graph(
-            operations, call.inputs, constants, call.result, call.lists, count, call.given_lists
+            operations, call.inputs, constants, call.result, call.lists, count, call.list_changes
         )
 
     def _refuse(self, reason: str) -> None:
@@ -213,6 +219,7 @@ class Recording(TorchFunctionMode):
             result = function(*args, **(kwargs or {}))
             try:
                 if self._stack and function not in (torch_private.assertion, torch.device):
+                    self._note_lists()
                     self._note_operator(function, tuple(args), kwargs or {}, result)
                 elif any(isinstance(item, Tensor) for item in args):
                     self._refuse("it asserts something of a tensor's values")
@@ -224,6 +231,15 @@ class Recording(TorchFunctionMode):
             raise
         finally:
             sys.setprofile(self)
+
+    def _note_lists(self) -> None:
+        for call in self._stack:
+            for i, items in enumerate(call.arguments.lists if call.arguments else ()):
+                if call.refusal or call.item_ids[i] == (ids := list(map(id, items))):
+                    continue
+                call.item_ids[i], index = ids, len(self.operations) - call.start
+                if _are_plain(leaves(items)) and not any(_mutable_ids(tuple(items))):
+                    call.list_changes.append(ListChange(index, i, mapped(self._value, items)))
 
     def _note_operator(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
@@ -242,7 +258,7 @@ class Recording(TorchFunctionMode):
         outputs = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
         if not (
             operators.is_replayable(name, args, tensors)
-            and all(isinstance(item, Tensor) or _is_constant(item) for item in items)
+            and _are_plain(items)
             and all(isinstance(item, Tensor) for item in outputs)
             and kwargs.get("out") is None
         ):
@@ -328,10 +344,7 @@ class Recording(TorchFunctionMode):
         inputs = [self._value(tensor) for tensor in arguments.tensors] if arguments else []
         call = ModuleCall(module, arguments, inputs, len(self.operations))
         if arguments:
-            call.given_lists = [
-                [self._value(item) if isinstance(item, Tensor) else None for item in items]
-                for items in arguments.lists
-            ]
+            call.item_ids = [list(map(id, items)) for items in arguments.lists]
             call.given = list(map(weakref.ref, arguments.tensors))
             arguments.tensors.clear()
         if self._stack:
@@ -358,9 +371,9 @@ class Recording(TorchFunctionMode):
                 self._refuse("it gives a tensor an attribute")
         if arguments and tensors and not call.refusal:
             known = {*self._finder.state, *map(id, arguments.lists)}
-            call.has_plain_ends = all(
-                isinstance(item, Tensor) or _is_constant(item) for item in items
-            ) and known.isdisjoint(_mutable_ids((result, *map(tuple, arguments.lists))))
+            call.has_plain_ends = _are_plain(items) and known.isdisjoint(
+                _mutable_ids((result, *map(tuple, arguments.lists)))
+            )
             call.result, call.lists = mapped(self._value, (result, arguments.lists))
         if arguments:  # The recording must keep no tensor alive.
             call.arguments = Arguments(arguments.key, [], [])

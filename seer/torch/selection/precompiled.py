@@ -4,6 +4,9 @@ PyTorch's engine for most depthwise layers in that layout is compiled anew for e
 in every process. That takes 0.2 to 0.6 s, and cuDNN compiles only one at a time.
 """
 
+from contextlib import suppress
+
+from seer.core.errors import SeerError
 from seer.core.problem import Conv
 from seer.prediction import rewrites
 from seer.prediction.gains import MIN_GAIN_US
@@ -47,6 +50,7 @@ class PrecompiledChoice:
         limit_us = _SLACK * min(times_us) + bias_us + MIN_GAIN_US
         self._limit_us = limit_us * rewrite_tuning.slowdown(problem, gpu)
         if saved := chooser.picks.find(self._builder, with_bias):
+            chooser.picks.hits += 1
             chooser.apply(self._choice, saved, self._builder)
         elif may_time:
             rival = Incumbent(problem, limit_us + MIN_GAIN_US, with_bias)
@@ -58,6 +62,7 @@ class PrecompiledChoice:
         """Return the timed or saved choice, or None if the problem is to be treated as usual."""
         choice = self._choice
         if choice.rewrites and not budget.is_spent():
-            Refinement(self._chooser, choice, budget, self._builder).time_rewrites()
+            with suppress(SeerError):  # No precompiled engine may be able to run the problem.
+                Refinement(self._chooser, choice, budget, self._builder).time_rewrites()
         is_fast = choice.launcher and choice.time_us and choice.time_us <= self._limit_us
         return choice if is_fast else None
