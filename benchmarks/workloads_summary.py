@@ -7,6 +7,7 @@ example:
 """
 
 import argparse
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,11 +22,11 @@ def _mean(ratios: "pd.Series[float]") -> float:
 
 
 def _extreme(ratios: "pd.Series[float]", is_least: bool = False) -> str:
-    name = ratios.idxmin() if is_least else ratios.idxmax()
-    return f"{ratios[name]:.3f} ({name})"
+    ordered = ratios.dropna().sort_values(ascending=is_least)
+    return f"{ordered.iloc[0]:.3f} ({ordered.index[0]})"
 
 
-def print_speed(wide: pd.DataFrame) -> None:
+def print_speed(wide: Any) -> None:
     wall, device = (wide[name].dropna(axis=1, how="all") for name in ("wall_ms", "device_ms"))
     pairs = [("default", setup) for setup in wall if setup != "default"]
     for peer, setup in (*pairs, ("compiled", "compiled+seer")):
@@ -46,7 +47,7 @@ def print_speed(wide: pd.DataFrame) -> None:
         print(f"seer over the best by hand: {_mean(ratios):.2f} in wall time")
 
 
-def print_start_up(wide: pd.DataFrame) -> None:
+def print_start_up(wide: Any) -> None:
     seconds = wide["start_up_s"]
     for setup in {"seer", "hidden"} & set(seconds) if "benchmark" in seconds else ():
         ratios = (seconds[setup] / seconds["benchmark"]).dropna()
@@ -60,7 +61,7 @@ def print_start_up(wide: pd.DataFrame) -> None:
             print(f"{setup} timed nothing on {(timed == 0).sum()} of {len(timed)}")
 
 
-def print_gain_kept(device: pd.DataFrame, setup: str, exact_gain: "pd.Series[float]") -> None:
+def print_gain_kept(device: Any, setup: str, exact_gain: "pd.Series[float]") -> None:
     gain = 1 - device[setup] / device["default"]
     kept = (gain / exact_gain[exact_gain > LEAST_GAIN]).dropna()
     print(

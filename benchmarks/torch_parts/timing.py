@@ -83,7 +83,8 @@ def _busy_ms(events: Iterable[dict[str, Any]]) -> float:
 
 def profiled(step: Step, count: int) -> torch.profiler.profile:
     warnings.filterwarnings("ignore", module="torch.profiler")
-    with torch.profiler.profile() as profile:
+    profile = torch.profiler.profile()
+    with profile:
         synchronized_ms(step, count)
     return profile
 

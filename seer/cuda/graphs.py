@@ -1,6 +1,7 @@
 """Capture a cuDNN call in a CUDA graph and replay it, through the driver API."""
 
 import ctypes
+import gc
 import operator
 import sys
 import weakref
@@ -53,7 +54,14 @@ def _unless_a_thread_synchronizes(steps: Sequence[Callable[[], int]]) -> list[in
     names = map(operator.attrgetter("f_code.co_name"), frames)
     # An iterator left unfinished would hold this frame, and so its callers' tensors, in a cycle.
     is_safe = map(frozenset({"synchronize"}).isdisjoint, map(list, [names]))
-    return list(map(operator.call, chain.from_iterable(compress([steps], is_safe))))
+    # A garbage collection could run bytecode, while `_current_frames` holds a lock too.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return list(map(operator.call, chain.from_iterable(compress([steps], is_safe))))
+    finally:
+        if collects:
+            gc.enable()
 
 
 def capture(stream: int, calls: Sequence[tuple[Any, ...]]) -> CudaGraph | None:
