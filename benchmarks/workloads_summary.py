@@ -7,6 +7,7 @@ example:
 """
 
 import argparse
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,9 @@ def _extreme(ratios: "pd.Series[float]", is_least: bool = False) -> str:
 
 def print_speed(wide: Any) -> None:
     wall, device = (wide[name].dropna(axis=1, how="all") for name in ("wall_ms", "device_ms"))
+    for times, (last, plain) in product((wall, device), zip(BY_HAND[2:], BY_HAND, strict=False)):
+        if last in times and plain in times:  # A 1D network has no channels-last.
+            times[last] = times[last].fillna(times[plain])
     pairs = [("default", setup) for setup in wall if setup != "default"]
     for peer, setup in (*pairs, ("compiled", "compiled+seer")):
         if peer in wall and setup in wall:
@@ -55,7 +59,7 @@ def print_start_up(wide: Any) -> None:
             f"start-up of {setup} over benchmark's: {_mean(ratios):.2f}, "
             f"at most a third on {(ratios <= 1 / 3).sum()} of {len(ratios)}"
         )
-    for setup in wide["timing_s"]:
+    for setup in wide.get("timing_s", ()):
         if "restarted" in setup:
             timed = wide["timing_s", setup].dropna()
             print(f"{setup} timed nothing on {(timed == 0).sum()} of {len(timed)}")
