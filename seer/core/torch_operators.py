@@ -17,6 +17,8 @@ CONV_LAYERS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
+LAYERS_WITH_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+"""In inference these take another path, with other results, if they find a torch function mode."""
 CONSTANT_TYPES = frozenset(
     {
         *(type(None), type(Ellipsis), bool, int, float, complex, str, bytes, range),

@@ -16,7 +16,6 @@ from seer.core.errors import SeerError
 
 _OUT_OF_MEMORY = 2
 _EVENT_DEFAULT = 0
-CAPTURE_MODE_RELAXED = 2
 PROTOTYPES = {
     "cuDeviceGet": (c_void_p, c_int),
     "cuCtxGetCurrent": (c_void_p,),
@@ -35,7 +34,6 @@ PROTOTYPES = {
     "cuEventSynchronize": (c_void_p,),
     "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
     "cuEventDestroy_v2": (c_void_p,),
-    "cuThreadExchangeStreamCaptureMode": (c_void_p,),
     "cuStreamCreate": (c_void_p, c_int),
     "cuStreamBeginCapture_v2": (c_void_p, c_int),
     "cuStreamEndCapture": (c_void_p, c_void_p),
@@ -75,11 +73,6 @@ def ensure_context(ordinal: int) -> None:
         _call("cuDeviceGet", byref(device), ordinal)
         _call("cuDevicePrimaryCtxRetain", byref(context), device)
         _call("cuCtxSetCurrent", context)
-
-
-def ignore_other_threads_captures() -> None:
-    """Let this thread allocate and load kernels without breaking another's CUDA graph capture."""
-    _call("cuThreadExchangeStreamCaptureMode", byref(c_int(CAPTURE_MODE_RELAXED)))
 
 
 def block_stream(us: float) -> None:

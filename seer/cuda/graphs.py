@@ -12,9 +12,10 @@ from itertools import chain, compress
 from typing import Any
 
 from seer.core.errors import SeerError
-from seer.cuda.driver import CAPTURE_MODE_RELAXED, library
+from seer.cuda.driver import library
 
 _NON_BLOCKING = 1
+_CAPTURE_MODE_RELAXED = 2
 
 
 def _holding_gil(function: Any) -> Any:
@@ -71,7 +72,7 @@ def capture(stream: int, calls: Sequence[tuple[Any, ...]]) -> CudaGraph | None:
     """
     driver, graph, graph_exec = library(), c_void_p(), c_void_p()
     calls = [
-        (driver.cuStreamBeginCapture_v2, stream, CAPTURE_MODE_RELAXED),
+        (driver.cuStreamBeginCapture_v2, stream, _CAPTURE_MODE_RELAXED),
         *calls,
         (driver.cuStreamEndCapture, stream, byref(graph)),
     ]

@@ -12,12 +12,17 @@ from seer.network.operators.lowering import DeviceOp
 from seer.network.step_ops import StepOp
 from seer.network.step_predictor import StepPredictor
 from seer.network.workloads import Trace
-from seer.prediction.layouts import Cost, OperatorCosts, TensorUse, plan_layouts, total
+from seer.prediction.layouts import (
+    PROMISING_SHARE,
+    Cost,
+    OperatorCosts,
+    TensorUse,
+    plan_layouts,
+    total,
+)
 
 _CONVERSION_HOST_CALLS = 3
 """A conversion allocates and copies, from an `autograd.Function` in training."""
-_PROMISING_SHARE = 0.5
-"""A plan counts a rewrite only if that takes less than this of the best engine's time."""
 
 Replacements = dict[int, list[DeviceOp]]
 """What runs in place of some of a step's operations, by their index."""
@@ -61,7 +66,7 @@ class _PredictedCosts:
         for i, pick in rewriting.faster_rewrites(predictor, passes, engines).items():
             op = passes[i].device_op
             time_us = estimates[i].time_us * pick.time_scales[op]
-            if time_us < _PROMISING_SHARE * self._device_us[op]:
+            if time_us < PROMISING_SHARE * self._device_us[op]:
                 self._device_us[op] = time_us
         self._host_us = wall_time.host_times_us(ops, predictor)
         conversions = [conversion_step(op, steps[0]) for op in copies[:1]]

@@ -26,7 +26,6 @@ from seer.network.dataflow import ForwardCall
 _EFFECTS = frozenset(
     {"print", "open", "random", "time", "perf_counter", "autocast", "decorate_autocast"}
 )
-_NEVER_REPLAYED = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 _CUSTOM_FUNCTION = getattr(torch.autograd.Function.apply, "__code__", None)
 
 
@@ -108,8 +107,9 @@ class RegionFinder:
                 earlier.refuse()
         calls.append(call)
         code = getattr(inspect.unwrap(module.forward), "__code__", None)
-        is_unknown = code is None or _may_have_effects(code) or isinstance(module, _NEVER_REPLAYED)
-        if is_unknown or module in self._hooked:
+        is_unknown = code is None or _may_have_effects(code)
+        has_fast_path = isinstance(module, operators.LAYERS_WITH_FAST_PATHS)
+        if is_unknown or has_fast_path or module in self._hooked:
             call.refuse()
 
     def _leave(self, module: nn.Module, *_: object) -> None:

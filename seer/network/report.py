@@ -251,7 +251,8 @@ def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits
         kept = (layer for layer in layers if not only or getattr(layer, only) == value)
         return round(float(sum(getattr(layer, field) for layer in kept)), 2)
 
-    host_us = wall_time.host_times_us(ops, predictor)
+    default = optimizing.on_engines(predictor, ops, {})
+    host_us = default.host_us
     device_us, enqueue_us = sum_of("time_us"), round(sum(host_us), 2)
     shared_error = predictor.shared_error(any(op.backward for op in ops))
     low_us, high_us = wall_time.wall_range_us(ops, host_us, estimates, shared_error)
@@ -278,7 +279,7 @@ def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits
         unmodelled=totals([row for row in layers if not row.modelled], "operator", device_us),
         layers=layers,
         warnings=[],
-        step_us=round(optimizing.on_engines(predictor, ops, {}).wall_us, 2),
+        step_us=round(default.wall_us, 2),
         low_us=round(low_us, 2),
         high_us=round(high_us, 2),
         step_us_with_seer=round(with_seer.wall_us, 2),

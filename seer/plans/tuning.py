@@ -29,7 +29,7 @@ HEURISTIC_ENGINES = 10
 """How many engines of cuDNN's list are timed if nothing else can be relied on."""
 _PROPOSED_ENGINES, _ALL_ENGINES = 3, 6
 """How many engines of a short list are the model's, and how many it has with cuDNN's."""
-WORTH_COMPILING = 0.9
+_WORTH_COMPILING = 0.9
 """A short list has a compiled engine only if it should take this share of the best time so far."""
 
 _SINGLE_ROUNDS, _REPEATED_ROUNDS = 2, 2
@@ -253,7 +253,7 @@ class Tuner:
             ratios = [self._engines[name].best.device_us / proposals[name] for name in timed]
             expected_us = proposals[first] * min(ratios, default=1)
             has_room = expected_us < self.baseline_us - MIN_GAIN_US or not self.baseline_may_win
-            if has_room and expected_us < WORTH_COMPILING * self._lowest_cost_us():
+            if has_room and expected_us < _WORTH_COMPILING * self._lowest_cost_us():
                 self.add_engines([first])
 
     def fastest_engine_us(self) -> float:

@@ -16,6 +16,8 @@ MIN_GAIN_SHARE = 0.03
 """What a region must gain, as a share of the moved operators' time, since each is timed alone."""
 MAX_MEMORY_SHARE = 0.05
 """How much the tensors that are kept in both layouts may add to those that a region keeps."""
+PROMISING_SHARE = 0.5
+"""A plan counts another engine or a rewrite only if it should take under this share of a time."""
 
 _HOST_WEIGHTS = (0.25, 1.0, 4.0)
 """What a microsecond on the host is worth on the device. Each weight gives one plan to compare."""

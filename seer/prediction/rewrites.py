@@ -27,7 +27,7 @@ _SECTOR_BYTES, _CACHE_LINE_BYTES = 32, 128
 _NATIVE_RATES = {"fwd": (1.1e3, 16e3), "dgrad": (0.8e3, 11e3), "wgrad": (2.1e3, 4.5e3)}
 """The outputs and the multiply-adds of PyTorch's depthwise kernels. Their two times add up."""
 _DIRECT_PRODUCTS_PER_US, _DIRECT_BANDWIDTH_SHARE = 90e3, 0.85
-"""The pace of seer's depthwise kernels. It is half of the multiply-adds that an SM can issue."""
+"""The multiply-adds per SM of seer's depthwise kernels, and their share of the bandwidth."""
 _FFT_PASSES, _FFT_PASSES_PER_AXIS = 6, 3
 """How often a spectrum's bytes are moved: to pad, convert and multiply it, and to transform it."""
 _STEP_ERROR = 1.7

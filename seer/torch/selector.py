@@ -132,7 +132,7 @@ class EngineSelector:
         with_bias = call.has_bias and any(map(self.chooser(call.device).may_fuse_bias, problems))
         return {item: (call.device, item, call.deterministic, with_bias) for item in problems}
 
-    def introduce(self, device: int, calls: Iterable[ConvCall], may_time: bool) -> None:
+    def choose_precompiled(self, device: int, calls: Iterable[ConvCall], may_time: bool) -> None:
         """Choose for calls that only seer's own layouts bring about, before PyTorch meets them."""
         with self._lock:
             chooser, attempts = self.chooser(device), dict[_ProblemKey, PrecompiledChoice]()

@@ -55,7 +55,7 @@ class _FusedPrices(Prices):
         alone = Operation(operation.function, operation.name, args, kwargs, Value(y))
         return super().trial(alone, form_of(alone, {}) or form)
 
-    def introduce(self, convolutions: Iterable[Trial]) -> None:
+    def choose_precompiled(self, convolutions: Iterable[Trial]) -> None:
         """Leave them to PyTorch: in compiled code, each call that seer takes enters Python."""
 
     def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:

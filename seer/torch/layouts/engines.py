@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from seer.core.problem import tensor_bytes
 from seer.prediction.gains import MIN_GAIN_US
+from seer.prediction.layouts import PROMISING_SHARE
 from seer.prediction.rewrites import Incumbent
 from seer.torch import dispatch
 from seer.torch.calls import ConvCall, ConvParameters, cudnn_flags, looks_channels_last
@@ -18,8 +19,6 @@ from seer.torch.rewriting import tuning as rewrite_tuning
 from seer.torch.selector import EngineSelector
 from seer.torch.shortlist import rank_engines
 
-PROMISING_SHARE = 0.5
-"""Engines are timed for a trial only if they are predicted to take less than this of its time."""
 _PROMISING_US = 4 * MIN_GAIN_US
 
 

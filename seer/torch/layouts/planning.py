@@ -133,9 +133,9 @@ class Prices:
     def trial(self, operation: Operation, form: Form) -> Trial:
         return operation_trial(operation, form)
 
-    def introduce(self, convolutions: Iterable[Trial]) -> None:
+    def choose_precompiled(self, convolutions: Iterable[Trial]) -> None:
         """Prepare for convolutions that are about to run channels-last."""
-        self.timer.introduce(convolutions)
+        self.timer.choose_precompiled(convolutions)
 
     def of_operation(self, operation: Operation, form: Form) -> OperatorCosts:
         if isinstance(form.function, GroupNorm):
@@ -192,7 +192,7 @@ def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Pla
         return (Cost(), Cost()) if is_free else prices.of_conversion(default, last)
 
     convolutions = {key: prices.trial(key, forms[key]) for key in convolutions_of(list(forms))}
-    prices.introduce(item for item in convolutions.values() if prices.timer.will_run(item))
+    prices.choose_precompiled(item for item in convolutions.values() if prices.timer.will_run(item))
     timed = {
         operation: prices.of_operation(operation, form)
         for operation, form in forms.items()
@@ -244,7 +244,7 @@ def make_plan(graph: Graph, forms: dict[Operation, Form], prices: Prices) -> Pla
     figures = plan_layouts(costs, tensors, kept_bytes, _MODULE_CALL_US * graph.module_calls)
     chosen = [graph.operations[index] for index in sorted(figures.channels_last)]
     if not figures.refusal:
-        prices.introduce(convolutions[item] for item in convolutions_of(chosen))
+        prices.choose_precompiled(convolutions[item] for item in convolutions_of(chosen))
     return Plan({operation: forms[operation] for operation in chosen}, figures, timed)
 
 

@@ -77,8 +77,6 @@ _FORWARDING_CODE = {
     getattr(function, "__code__", None)
     for function in (nn.Module.__call__, nn.Module.__getattr__, torch_private.assertion)
 }
-_HAVE_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-"""In inference these take another path, with other results, if they find a torch function mode."""
 
 
 @dataclass(eq=False)
@@ -356,7 +354,7 @@ class Recording(TorchFunctionMode):
         elif torch_private.is_intercepted(function_modes=1):
             self._refuse("it runs under a mode, a transform or a checkpoint")
         self._watch(self._finder.of_object(module, _CALL_NAMES))
-        if isinstance(module, _HAVE_FAST_PATHS) and not module.training:
+        if isinstance(module, operators.LAYERS_WITH_FAST_PATHS) and not module.training:
             self._run_without_mode(frame, "it has a fast path for inference")
 
     def _leave(self, result: Any) -> None:

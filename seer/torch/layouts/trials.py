@@ -209,10 +209,10 @@ class Timer:
     def _may_time(self) -> bool:
         return not (self._engines.options.measure == 0 or cudnn_flags()[1] or cuda.is_capturing())
 
-    def introduce(self, convolutions: Iterable[Trial]) -> None:
+    def choose_precompiled(self, convolutions: Iterable[Trial]) -> None:
         """Choose their channels-last engines, where PyTorch would have its own compiled."""
         calls = [call for trial in convolutions for call in trial.channels_last.calls]
-        self._engines.introduce(self._device, calls, self._may_time())
+        self._engines.choose_precompiled(self._device, calls, self._may_time())
 
     def costs(self, trial: Trial) -> OperatorCosts:
         """Raise NotTimedError if the times are not known, and cannot be had now."""

@@ -1,4 +1,4 @@
-"""Spare a layer that seer moves to channels-last the engine that cuDNN would have to compile.
+"""Choose a kernel that cuDNN need not compile, for a layer that seer moves to channels-last.
 
 PyTorch's engine for most depthwise layers in that layout is compiled anew for each size and pass,
 in every process. That takes 0.2 to 0.6 s, and cuDNN compiles only one at a time.
@@ -62,7 +62,7 @@ class PrecompiledChoice:
         """Return the timed or saved choice, or None if the problem is to be treated as usual."""
         choice = self._choice
         if choice.rewrites and not budget.is_spent():
-            with suppress(SeerError):  # No precompiled engine may be able to run the problem.
+            with suppress(SeerError):  # It is raised if no precompiled engine runs the problem.
                 Refinement(self._chooser, choice, budget, self._builder).time_rewrites()
         is_fast = choice.launcher and choice.time_us and choice.time_us <= self._limit_us
         return choice if is_fast else None

@@ -79,10 +79,6 @@ def cuStreamBeginCapture_v2(stream, mode):
     return 0
 
 
-def cuThreadExchangeStreamCaptureMode(mode):
-    return 0
-
-
 def cuStreamEndCapture(stream, graph):
     calls, state.captured = state.captured, None
     if ORDER.get("broken_capture"):
@@ -262,7 +258,6 @@ LIBRARY = c_library(
         (cuEventSynchronize, c_int, [c_void_p]),
         (cuEventElapsedTime, c_int, [c_void_p, c_void_p, c_void_p]),
         (cuEventDestroy_v2, c_int, [c_void_p]),
-        (cuThreadExchangeStreamCaptureMode, c_int, [c_void_p]),
         (cuStreamCreate, c_int, [c_void_p, c_int]),
         (cuStreamBeginCapture_v2, c_int, [c_void_p, c_int]),
         (cuStreamEndCapture, c_int, [c_void_p, c_void_p]),
