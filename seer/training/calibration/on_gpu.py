@@ -6,12 +6,13 @@ can be resumed.
 
 import hashlib
 import math
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from pathlib import Path
 
-from seer.core.errors import InputError
+from seer.core.errors import InputError, SeerError
 from seer.core.gpu_names import chip_of
 from seer.core.io.files import replacing
 from seer.core.io.output import write_rows
@@ -131,6 +132,12 @@ class CalibrationRun:
             limits = RunLimits(seconds, _TIMEOUT_S, device=self._device)
             measure_shard(
                 problems, shard, shard / "journal", MeasureConfig(), limits, True, self._warn
+            )
+        if not load_dataset([shard]).rows["timed"].any():
+            shutil.rmtree(shard)  # The next run would otherwise resume from it.
+            raise SeerError(
+                f"no time of {shard.name} can be used, as when another process keeps the GPU busy "
+                "or its clock drops. No model was changed. Run the command again to resume."
             )
         return shard
 

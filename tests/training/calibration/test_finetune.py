@@ -1,6 +1,7 @@
 """Calibrating from seer's own measurements: recorded ones, and on the fake GPU."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -89,6 +90,23 @@ def test_on_a_gpu_it_measures_what_the_gpu_has_and_only_once(user_models_folder)
     assert ("test" in set(learnt["split"]), set(checked["split"])) == (False, {"test"})
     assert load_model(folder.parent.parent).gpu == "T4"
     assert len(list(folder.parent.parent.glob("t4-cudnn-*.seer.zip"))) == 1
+
+
+def test_a_model_that_cannot_be_checked_is_not_adopted(user_models_folder):
+    command = [sys.executable, "-c", WITHOUT_FITTING, "calibrate", "--base", SMALL, "--budget=1s"]
+
+    def run(**machine):
+        env = fake_machine(name="Tesla T4", major=7, minor=5, **machine)
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+
+    assert run().returncode == 0
+    (check,) = user_models_folder.glob("t4-*/measurements/*/check-*")
+    shutil.rmtree(check)
+    saved = {path: path.stat().st_mtime_ns for path in user_models_folder.rglob("*.json")}
+    done = run(throttle=0x40)
+    assert done.returncode and f"no time of {check.name} can be used" in done.stderr
+    assert {path: path.stat().st_mtime_ns for path in user_models_folder.rglob("*.json")} == saved
+    assert not check.exists()
 
 
 def test_measuring_needs_the_gpu_that_is_named(cli):
