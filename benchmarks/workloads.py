@@ -253,15 +253,17 @@ def _spread(times: Sequence[float]) -> float:
     return (max(times) - min(times)) / statistics.median(times)
 
 
-def steady_rows(workers: dict[str, Worker], rounds: int) -> dict[str, Row]:
+def steady_rows(workers: dict[str, Worker], rounds: int, brief: Sequence[str]) -> dict[str, Row]:
     """Time the set-ups of one network in turns. `wall_spread` is their range over their median."""
     for worker in workers.values():
         worker.call("warm_up")
     walls: dict[str, list[float]] = {setup: [] for setup in workers}
     first, *others = workers
     for number in range(rounds):
-        if number == LEAST_ROUNDS and _spread(walls[first]) <= STEADY_SPREAD:
-            others = [setup for setup in others if _spread(walls[setup]) > STEADY_SPREAD]
+        if number == LEAST_ROUNDS:
+            others = [setup for setup in others if setup not in brief]
+            if _spread(walls[first]) <= STEADY_SPREAD:
+                others = [setup for setup in others if _spread(walls[setup]) > STEADY_SPREAD]
             if not others:
                 break
         for setup in [first, *others][:: -1 if number % 2 else 1]:
@@ -308,7 +310,9 @@ class Network:
         for worker in self._new.values():
             worker.pipe.poll(None)
 
-    def rows(self, rounds: int, build_next: Callable[[], "Network | None"]) -> list[Row]:
+    def rows(
+        self, rounds: int, brief: Sequence[str], build_next: Callable[[], "Network | None"]
+    ) -> list[Row]:
         """Measure the set-ups. A failure is a row with an `error`."""
         try:
             for worker in self._new.values():
@@ -316,7 +320,7 @@ class Network:
             for setup in self._timed:
                 if setup in self._new:
                     self._new[setup].call("start_up")
-            self._rows |= steady_rows(self._timed, rounds) if self._timed else {}
+            self._rows |= steady_rows(self._timed, rounds, brief) if self._timed else {}
             following = build_next()
             timed = dict.fromkeys(self._timed, "untimed_columns")
             self._call_all(dict.fromkeys(self._workers, "restart") | timed)
@@ -347,6 +351,7 @@ def main() -> None:
     add("--networks", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
     add("--setups", nargs="+", type=setup_name, default=BASELINES, metavar="SETUP")
     add("--rounds", type=int, default=9, help="the most turns of a process")
+    add("--brief", nargs="+", default=[], metavar="SETUP", help="these get only three turns")
     add("--cache", type=Path, help="keep compiled code and picks here, for a later run")
     add("--jobs", type=int, default=0, help="processes that prepare in parallel")
     add("--prepare-seconds", type=float, default=3600, help="stop preparing after this")
@@ -374,7 +379,7 @@ def main() -> None:
 
         for index, name in enumerate(args.networks):
             if current := network(index):
-                for row in current.rows(args.rounds, partial(network, index + 1)):
+                for row in current.rows(args.rounds, args.brief, partial(network, index + 1)):
                     writer.writerow({"network": name} | row)
                 sys.stdout.flush()
 

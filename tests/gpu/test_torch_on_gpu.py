@@ -241,7 +241,8 @@ def test_a_model_may_be_freed_during_a_capture():
 
 def test_another_thread_may_synchronize_while_calls_are_captured():
     _, optimized, x = grouped()
-    inputs, done = [x.clone() for _ in range(100)], threading.Event()
+    # With more calls that cannot be captured, the launcher would rightly return to PyTorch.
+    inputs, done = [x.clone() for _ in range(50)], threading.Event()
 
     def keep_waiting():
         while not done.wait(1e-4):
@@ -258,4 +259,4 @@ def test_another_thread_may_synchronize_while_calls_are_captured():
         other.result()
         for given in inputs:
             optimized(given)
-    assert replays(optimized) >= 90
+    assert replays(optimized) >= 45
