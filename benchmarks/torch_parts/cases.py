@@ -14,6 +14,8 @@ MODES: dict[str, dict[str, Any] | None] = {
     "benchmark": None,
     "seer": {"picks": False},
     "replay=False": {"picks": False, "replay": False},
+    "layouts=False": {"picks": False, "layouts": False},
+    "rewrites=False": {"picks": False, "rewrites": False},
     "measure=3": {"picks": False, "measure": 3},
     "dynamic": {"picks": False, "dynamic": True},
     "no model, tuning": {"predictor": False},
@@ -88,14 +90,19 @@ def _images(batch: int) -> tuple[int, ...]:
 _NEW = {"train": False, "modes": ("default", "benchmark", "dynamic"), "new_sizes": 40}
 _TWO = ("default", "seer")
 _EVERY_WAY = (*_MEASURED, "replay=False")
+_IN_PARTS = (*_USUAL, "layouts=False", "rewrites=False")
 _HOST = ("default", "seer", "dynamic")
 CASES: dict[str, NetworkCase] = {
     "regnet_y-fp16": NetworkCase(
         models.regnet_y_3_2gf, _images(96), "fp16", "nhwc", True, _EVERY_WAY
     ),
-    "regnet_y-tf32": NetworkCase(models.regnet_y_3_2gf, _images(48), "tf32", "nchw"),
+    "regnet_y-tf32": NetworkCase(
+        models.regnet_y_3_2gf, _images(48), "tf32", "nchw", True, _IN_PARTS
+    ),
     "regnet_x-fp16": NetworkCase(models.regnet_x_1_6gf, _images(96), "fp16", "nhwc"),
-    "regnet_x-tf32": NetworkCase(models.regnet_x_1_6gf, _images(48), "tf32", "nchw"),
+    "regnet_x-tf32": NetworkCase(
+        models.regnet_x_1_6gf, _images(48), "tf32", "nchw", True, _IN_PARTS
+    ),
     "regnet_y-autocast": NetworkCase(
         models.regnet_y_3_2gf, _images(96), "autocast", "nhwc", True, _TWO
     ),
