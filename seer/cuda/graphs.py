@@ -35,13 +35,13 @@ class CudaGraph:
     """Captured work, which can be launched on any stream."""
 
     def __init__(self, graph_exec: c_void_p) -> None:
-        self._graph_exec = graph_exec
+        self.pointer = graph_exec
         self._launch: Callable[..., int] = library().cuGraphLaunch
         # CUDA lets a launch that is under way finish.
         weakref.finalize(self, library().cuGraphExecDestroy, graph_exec).atexit = False
 
     def launch(self, stream: int) -> None:
-        if status := self._launch(self._graph_exec, stream):
+        if status := self._launch(self.pointer, stream):
             raise SeerError(f"a CUDA graph could not be launched: CUDA error {status}")
 
 

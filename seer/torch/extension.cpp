@@ -44,6 +44,12 @@ struct Step {
   std::array<int, 18> numbers;  // What follows the pointers in the kernel's argument.
 };
 
+// A plan's call as a CUDA graph. `ReplayDescription` in launcher.py has the same fields.
+struct Replay {
+  std::array<void*, 5> addresses;  // Of x, w, y, the workspace and a fused bias.
+  void* graph;
+};
+
 // One pass on a cuDNN plan or on seer's kernels.
 // `LaunchDescription` in launcher.py has the same fields.
 struct Launch {
@@ -54,16 +60,20 @@ struct Launch {
   int (*set_stream)(void*, void*);
   int (*execute)(void*, void*, void*);
   int (*current_stream)(int, void**);
-  int (*capture_status)(void*, int*);  // Null unless the plan owns its kernels.
+  int (*capture_status)(void*, int*);  // Null unless the plan owns its kernels, or is replayed.
+  int (*launch_graph)(void*, void*);
   int (*launch_kernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                        void*, void**, void**);
   void* handle;
   pthread_mutex_t* mutex;
-  void* plan;  // Null while Python enqueues the calls, as it does to replay them.
+  void* plan;  // Null while Python enqueues the calls that have no graph, to capture them.
   int64_t workspace_bytes, transposed, channels_last, result_index;
   int64_t sizes[5], strides[5];  // Of the result.
   int64_t adds_bias, step_count;
   const Step* steps;  // Those of a rewrite, whose inner problem the plan runs.
+  const Replay* replays;  // The mutex guards these three.
+  int64_t replay_count;
+  mutable int64_t replayed_calls;
 };
 
 // What Python last said about a call.
@@ -234,18 +244,32 @@ Tensor packed(const Tensor& tensor, const Launch& launch) {
   return tensor.contiguous(tensor.dim() == 4 ? Format::ChannelsLast : Format::ChannelsLast3d);
 }
 
-// Return whether a user's CUDA graph is capturing a plan that Python must keep alive for it.
-bool must_outlive_capture(const Launch& launch, void* stream) {
+// Return whether a user's CUDA graph is capturing a call that Python must see. It keeps the plan
+// alive for that graph, and runs it without a replay.
+bool is_captured_by_user(const Launch& launch, void* stream) {
   int status = 0;
   return launch.capture_status && (launch.capture_status(stream, &status) || status);
 }
 
+// Return whether a call has run, or nothing if it has neither a graph nor a plan to run on.
+std::optional<bool> replay_or_execute(const Launch& launch, const Pointers& pointers,
+                                      void* workspace, void* stream) {
+  const std::array addresses = {pointers[0], pointers[1], pointers[2], workspace, pointers[3]};
+  for (const Replay& replay : c10::ArrayRef<Replay>(launch.replays, launch.replay_count)) {
+    if (replay.addresses != addresses) continue;
+    ++launch.replayed_calls;
+    return !launch.launch_graph(replay.graph, stream);
+  }
+  if (!launch.plan) return std::nullopt;
+  return execute(launch, pointers, workspace, stream);
+}
+
 bool convolve(const Launch& launch, const Pointers& pointers, void* workspace, void* stream) {
   // Only Python may wait for the handle: it lets go of the GIL, which the holder may need.
-  if (launch.plan && !must_outlive_capture(launch, stream) && !pthread_mutex_trylock(launch.mutex)) {
-    bool has_run = execute(launch, pointers, workspace, stream);
+  if (!is_captured_by_user(launch, stream) && !pthread_mutex_trylock(launch.mutex)) {
+    const std::optional<bool> has_run = replay_or_execute(launch, pointers, workspace, stream);
     pthread_mutex_unlock(launch.mutex);
-    return has_run;
+    if (has_run) return *has_run;
   }
   static const auto enqueue = python_function("seer::enqueue");
   auto number = [](const void* pointer) { return reinterpret_cast<int64_t>(pointer); };

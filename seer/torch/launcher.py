@@ -2,7 +2,8 @@
 
 The best engines for grouped layers launch several kernels for each group, which takes the host
 longer than the GPU needs to run them. PyTorch's allocator hands out the same addresses in every
-step of a loop, so such a call is captured once as a CUDA graph, and replayed.
+step of a loop, so such a call is captured once as a CUDA graph, and replayed. The extension gets a
+table of these graphs, so that their calls stay out of Python.
 """
 
 import ctypes
@@ -88,6 +89,12 @@ class StepDescription(ctypes.Structure):
     )
 
 
+class ReplayDescription(ctypes.Structure):
+    """A captured call. `Replay` in extension.cpp has the same fields."""
+
+    _fields_ = (("addresses", ctypes.c_void_p * 5), ("graph", ctypes.c_void_p))
+
+
 class LaunchDescription(ctypes.Structure):
     """All that extension.cpp needs to launch a plan. Its `Launch` has the same fields."""
 
@@ -95,7 +102,7 @@ class LaunchDescription(ctypes.Structure):
         ("functions", ctypes.c_void_p * len(_FUNCTIONS)),
         *(
             (name, ctypes.c_void_p)
-            for name in ("current_stream", "capture_status", "launch_kernel")
+            for name in ("current_stream", "capture_status", "launch_graph", "launch_kernel")
         ),
         *((name, ctypes.c_void_p) for name in ("handle", "mutex", "plan")),
         *((name, ctypes.c_int64) for name in ("workspace_bytes", "transposed", "channels_last")),
@@ -103,6 +110,8 @@ class LaunchDescription(ctypes.Structure):
         *((name, ctypes.c_int64 * 5) for name in ("sizes", "strides")),
         *((name, ctypes.c_int64) for name in ("adds_bias", "step_count")),
         ("steps", ctypes.POINTER(StepDescription)),
+        ("replays", ctypes.POINTER(ReplayDescription)),
+        *((name, ctypes.c_int64) for name in ("replay_count", "replayed_calls")),
     )
 
     def describe(
@@ -143,7 +152,7 @@ class Launcher:
 
     def __init__(self, plan: Plan, device: int, replay: bool, gain_us: float = math.inf) -> None:
         self.plan = plan
-        self.replays = 0
+        self._own_replays = self._counted_replays = 0
         self._device = device
         self._gain_us = gain_us
         self._replaying = replay
@@ -162,11 +171,16 @@ class Launcher:
         launchers_by_address[self.address] = self
         weakref.finalize(self, _release, plan, self._graphs).atexit = False
 
+    @property
+    def replays(self) -> int:
+        return self._own_replays + int(self.description.replayed_calls)
+
     def _describe(self) -> LaunchDescription:
         handle, problem = self.plan.handle, self.plan.problem
         description = LaunchDescription(
             functions=tuple(_address(getattr(handle.library, name)) for name in _FUNCTIONS),
             capture_status=_address(cuda.capture_status_in_c()) if self.plan.compiled else None,
+            launch_graph=_address(driver.library().cuGraphLaunch),
             handle=handle.pointer,
             mutex=handle.lock.address,
             transposed=problem.transposed,
@@ -217,17 +231,32 @@ class Launcher:
         self._misses += graph is None and self._calls_until_check <= _WINDOW_CALLS
         if graph := graph or self._capture(addresses):
             graph.launch(stream)
-            self.replays += 1
+            self._own_replays += 1
         else:
             start = time.perf_counter()
             self._run(addresses, stream)
             self._host_us = min(self._host_us, (time.perf_counter() - start) * 1e6)
             self._replaying &= self._host_us > REPLAY_THRESHOLD_US
-        self._calls_until_check -= 1
-        if not self._calls_until_check:
+        counted, self._counted_replays = self._counted_replays, self.description.replayed_calls
+        self._calls_until_check -= 1 + self._counted_replays - counted
+        if self._calls_until_check <= 0:
             if self._misses > _WINDOW_CALLS / 2:
                 self._stop_replaying("its tensors' addresses keep changing")
             self._calls_until_check, self._misses = _WINDOW_CALLS, 0
+
+    def _set_graphs(self, graphs: dict[Addresses, CudaGraph]) -> None:
+        """Replace the graphs. The old ones are freed only once the extension cannot launch them."""
+        table = (ReplayDescription * len(graphs))(
+            *(ReplayDescription(addresses, graph.pointer) for addresses, graph in graphs.items())
+        )
+        table.graphs = graphs  # type: ignore[attr-defined]
+        description = self.description
+        if graphs:
+            description.capture_status = _address(cuda.capture_status_in_c())
+        with self.plan.handle.lock:
+            description.replays, description.replay_count = table, len(table)
+        self._graphs.clear()
+        self._graphs.update(graphs)
 
     def _capture(self, addresses: Addresses) -> CudaGraph | None:
         """Count a call, and return its new CUDA graph if these addresses have come often enough."""
@@ -236,17 +265,17 @@ class Launcher:
         count = self._call_counts[addresses] = self._call_counts.get(addresses, 0) + 1
         if count < _CALLS_BEFORE_CAPTURE:
             return None
-        if len(self._graphs) >= _MAX_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
         try:
-            graph = self.plan.capture_graph(*addresses)
-            return graph and self._graphs.setdefault(addresses, graph)
+            if graph := self.plan.capture_graph(*addresses):
+                newest = [*self._graphs.items(), (addresses, graph)][-_MAX_GRAPHS:]
+                self._set_graphs(dict(newest))
+            return graph
         except SeerError as error:
             self._stop_replaying(str(error))
             return None
 
     def _stop_replaying(self, cause: str) -> None:
         self._replaying = False
-        self._graphs.clear()
+        self._set_graphs({})
         if self._host_us > self._gain_us:
             self._disabled_reason = f"{self.plan.candidate} costs the host too much, since {cause}"

@@ -223,6 +223,15 @@ def test_replayed_calls_see_new_values(side_stream):
     assert replays(optimized) >= 6
 
 
+def test_the_extension_launches_the_replays(kernels):
+    plain, optimized, x = grouped()
+    with torch.no_grad():
+        for _ in range(20):
+            assert_close([optimized(x.normal_())], [plain(x)])
+    (route,) = optimized._seer.routes.values()
+    assert (route.launchers()[0].description.replayed_calls >= 8) == (kernels == "extension")
+
+
 def test_a_model_may_be_freed_during_a_capture():
     plain, optimized, x = grouped()
     with torch.no_grad():

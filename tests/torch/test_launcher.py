@@ -90,6 +90,32 @@ def test_without_replays_it_goes_on_only_if_the_gain_pays_for_the_host(fake, pla
             check(wasteful, *tensors)
 
 
+def test_the_extensions_replays_outweigh_some_new_addresses(plan):
+    run, sets = Launcher(plan, 0, True, gain_us=1), [operands() for _ in range(20)]
+    for tensors in sets:
+        run.description.replayed_calls += 3
+        check(run, *tensors)
+    assert run.replays == 60
+
+
+def test_the_extension_has_exactly_the_graphs_that_exist(plan, monkeypatch):
+    import fake_driver
+
+    monkeypatch.setattr(launcher, "_MAX_GRAPHS", 2)
+    run, sets = Launcher(plan, 0, True), [operands() for _ in range(23)]
+    for tensors in sets[:3]:
+        for _ in range(24):
+            check(run, *tensors)
+    table = run.description.replays[: run.description.replay_count]
+    assert [item.addresses[:3] for item in table] == [
+        [tensor.data_ptr() for tensor in tensors] for tensors in sets[1:3]
+    ]
+    assert all(item.graph in fake_driver.graphs for item in table)
+    for tensors in sets[3:]:
+        check(run, *tensors)
+    assert run.description.replay_count == 0
+
+
 def test_graphs_are_bounded_and_freed(fake, plan, monkeypatch):
     import fake_driver
 

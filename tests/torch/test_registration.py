@@ -327,3 +327,20 @@ def test_a_compiled_plan_enters_python_only_to_outlive_a_users_capture(fake, mon
         fake.capturing = True
         assert "enqueue" in python_calls(optimized, x)
     assert [plan.compiled for plan in kept] == [True]
+
+
+def test_a_replayed_call_stays_out_of_python_unless_the_user_captures(fake, monkeypatch):
+    monkeypatch.setattr(launcher, "REPLAY_THRESHOLD_US", -1)
+    monkeypatch.setattr(launcher, "_CALLS_BEFORE_CAPTURE", 1)
+    plain, optimized, x = gaining_layers(measure=0)
+    with torch.no_grad():
+        # The CPU's allocator needs some calls before it hands out an address again.
+        calls = [python_calls(optimized, x) for _ in range(60)]
+        (route,) = optimized._seer.routes.values()
+        run = route.launchers()[0]
+        assert run.replays > calls.count([]) > 0 and not run.description.plan
+        for _ in range(5):
+            assert_close([optimized(x.normal_())], [plain(x)])
+        fake.capturing, before = True, run.replays
+        assert all("enqueue" in python_calls(optimized, x) for _ in range(5))
+        assert run.replays == before
