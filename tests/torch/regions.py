@@ -30,7 +30,8 @@ SETTINGS = types.SimpleNamespace(gain=1.0)
 
 
 @pytest.fixture(autouse=True)
-def exact_convolutions(clock):  # noqa: F811
+def exact_convolutions(clock, isolated_settings):  # noqa: F811
+    """It comes after `isolated_settings`, which would otherwise keep this for later tests."""
     torch.backends.cudnn.conv.fp32_precision = "ieee"
 
 
