@@ -1,7 +1,7 @@
 """Find the engines that cuDNN lists for few of the H100's problems. No GPU is needed.
 
 It counts them on a grid of layers and on the set `rare`, beside the shipped model's number of
-times for each. Then it checks the rules of seer/prediction/untimed.py against cuDNN's heuristic.
+times for each. Then it checks seer's picks of the first-layer engine against cuDNN's heuristic.
 Without a device, cuDNN does not list some engines, among them those that it compiles at run time.
 
 example:
@@ -27,10 +27,12 @@ from seer.cuda.backend import Descriptor
 from seer.cuda.deviceless import H100, DevicelessGraph, describe_device
 from seer.generation.sets import generate
 from seer.prediction.lookup import choose_model
-from seer.prediction.untimed import FIRST_CHOICES
 
 RARE_SHARE = 0.02
 """An engine is rare if cuDNN lists it for less than this share of its pass's problems."""
+FIRST_LAYER_ENGINE = 63
+SEED = 2_000_000
+"""No training data has this seed."""
 
 
 def _grid(count: int) -> Iterator[Conv]:
@@ -56,25 +58,23 @@ def _listings(convs: list[Conv], device: Descriptor) -> Counter[tuple[str, str]]
     )
 
 
-def _check_rules(convs: list[Conv], device: Descriptor) -> None:
-    for rule in FIRST_CHOICES:
-        engine, counts = parse_engine(rule.candidate), Counter[str]()
-        for conv in (conv for conv in convs if conv.pass_ == rule.pass_):
-            graph, pick = (
-                DevicelessGraph(conv, device),
-                seer.predict(conv, "H100", level="engine")[0],
-            )
-            is_first = graph.listed()[:1] == [engine.number]
+def _check_first_layers(convs: list[Conv], device: Descriptor) -> None:
+    for pass_ in ("fwd", "wgrad"):
+        counts = Counter[str]()
+        for conv in (conv for conv in convs if conv.pass_ == pass_):
+            graph = DevicelessGraph(conv, device)
+            pick = seer.predict(conv, "H100", level="engine")[0]
+            is_first = graph.listed()[:1] == [FIRST_LAYER_ENGINE]
             counts["cuDNN"] += is_first
-            if pick.candidate == rule.candidate:
+            if (engine := parse_engine(pick.candidate)).number == FIRST_LAYER_ENGINE:
                 counts.update(seer=1, both=is_first)
                 with suppress(cudnn.CudnnError):
                     size = graph.plan(graph.configure(engine)).workspace_bytes
-                    counts["fits"] += size <= (pick.max_workspace_bytes or 0)
+                    counts.update(builds=1, fits=size <= (pick.max_workspace_bytes or 0))
         print(
-            f"{rule.pass_} {rule.candidate}: first in cuDNN's list for {counts['cuDNN']} problems, "
-            f"in seer's for {counts['seer']}, in both for {counts['both']}; {counts['fits']} of "
-            "seer's build within the bound on their workspace"
+            f"{pass_} eng{FIRST_LAYER_ENGINE}: first in cuDNN's list for {counts['cuDNN']} "
+            f"problems, in seer's for {counts['seer']}, in both for {counts['both']}; "
+            f"{counts['builds']} of seer's build, {counts['fits']} within their workspace's bound"
         )
 
 
@@ -82,7 +82,8 @@ def _report(count: int) -> None:
     if not loader.wheel_library(f"libcublasLt.so.{cudnn.library().cuda_major}"):
         raise seer.SeerError("cuDNN needs cuBLASLt: install the nvidia-cublas wheel of its CUDA")
     cudnn.preload_dependencies()
-    device, rare = describe_device(H100), [sample.conv for sample in generate("rare", count // 10)]
+    device = describe_device(H100)
+    rare = [sample.conv for sample in generate("rare", count // 10, SEED)]
     broad = [*_grid(count), *(sample.conv for sample in generate("networks", count // 4))]
     in_broad, in_rare = _listings(broad, device), _listings(rare, device)
     times = Counter[tuple[str, str]]()
@@ -94,7 +95,7 @@ def _report(count: int) -> None:
                 f"{' '.join(key)}: listed for {in_broad[key]} of {len(broad)} layers and for "
                 f"{in_rare[key]} of {len(rare)} of the set rare; the model has {times[key]} times"
             )
-    _check_rules(rare, device)
+    _check_first_layers(rare, device)
 
 
 def main() -> None:

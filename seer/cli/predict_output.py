@@ -112,10 +112,7 @@ def _print_explanation(name: str, explanation: Explanation) -> None:
         share = f"{explanation.roofline_share:.0%} of the roofline"
         _print_wrapped(f"bound by {explanation.bound}, at {share}", "  ")
     else:
-        _print_wrapped(
-            "cuDNN's likely first choice, which was never measured: its time is the next one's",
-            "  ",
-        )
+        _print_wrapped("never measured on this architecture, so its kernel is unknown", "  ")
 
 
 def _print_ranking(predictions: Sequence[Prediction]) -> None:

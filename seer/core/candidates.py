@@ -59,6 +59,8 @@ FFT_ENGINES = {"fwd": "eng3", "dgrad": "eng50", "wgrad": "eng18"}
 _ENUM_PREFIX = re.compile(r"^CUDNN_CONVOLUTION_(FWD|BWD_DATA|BWD_FILTER)_(ALGO_(?=[A-Z]))?")
 _SPLIT_K_KNOBS, _BUFFER_KNOB = (0, 17), 12
 """`CUDNN_KNOB_TYPE_SPLIT_K` and `SPLIT_K_SLC`, and `SPLIT_K_BUF`."""
+BUFFERS_FOR_SAMPLES = 16
+"""cuDNN gives an engine that splits by samples 4 to 32 buffers, and this at usual batches."""
 _ENGINE = re.compile(r"eng([0-9]{1,9})((?:_k[0-9]{1,4}=-?[0-9]{1,18})*)")
 _REWRITE = re.compile(r"(?!eng|pytorch$)([a-z][a-z0-9_]{0,39}(?:=[a-z0-9]{1,20})?)(?:\+(.+))?")
 
@@ -99,13 +101,19 @@ def with_split_k(variant: str, split_k: int, buffers: int) -> str:
     )
 
 
+def splits_by_samples(buffer_share: float) -> bool:
+    """Return whether an engine has more buffers than slices, as it sums each sample apart too."""
+    return buffer_share > 1
+
+
 def with_usual_buffers(variant: str, split_k: int, buffer_share: float) -> str:
     """Return the name of a variant's engine with as many split-K buffers as cuDNN would give it.
 
     `buffer_share` is the ratio of buffers to split-K factor in the engines that cuDNN lists.
     """
     buffers = split_k - 1 if buffer_share > 0.6 else int(split_k * buffer_share)
-    return with_split_k(variant, split_k, max(1, buffers))
+    least = BUFFERS_FOR_SAMPLES if splits_by_samples(buffer_share) else 1
+    return with_split_k(variant, split_k, max(least, buffers))
 
 
 def parse_engine(name: str) -> Engine:

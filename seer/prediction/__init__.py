@@ -10,7 +10,7 @@ Start at `ranking.py`, which holds `seer.predict`. A prediction takes these step
    of the GPU's `catalog` support the problem, and which are likely fastest. The *latency net*
    predicts a variant's time from its launch `geometry`. Decision trees (`forest`) predict the
    support and workspace of the legacy algorithms, and `workspace` has the engines'.
-   `untimed` adds cuDNN's likely first choice where the model has never measured it.
+   `first_layers` tells the classifier where cuDNN's engine for stems runs.
 4. `transfer` rescales the times, if the model was trained on another GPU.
 5. `screening` sets aside what the `errata` bar, and raises times that are under the `roofline`.
 6. `ranking` applies the user's constraints, with exact workspaces from `local_cudnn` where the

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.core.candidates import engine_of, level_of
+from seer.core.candidates import engine_of, level_of, splits_by_samples
 from seer.core.problem import DTYPES, PASSES
 
 WHOLE = 1 << 40
@@ -83,6 +83,7 @@ class Catalog:
         self.engine_ids = np.array(list(map(engines.index, engines)))
         """A number that the variants of one engine share."""
         self.can_split = np.array(["*" in variant.name for variant in variants])
+        self.splits_by_samples = np.array([splits_by_samples(v.buffer_share) for v in variants])
         self.passes = np.array([PASSES.index(variant.pass_) for variant in variants])
         numbers = np.column_stack([self.tiles, self.split_k_ranges, self.slots])
         if numbers.shape[1] != 9 or not (numbers >= 1).all() or (np.diff(self.passes) < 0).any():

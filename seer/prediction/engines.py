@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.core.candidates import Engine, engine_of, parse_engine, with_split_k, with_usual_buffers
+from seer.core.candidates import (
+    BUFFERS_FOR_SAMPLES,
+    Engine,
+    engine_of,
+    parse_engine,
+    with_split_k,
+    with_usual_buffers,
+)
 from seer.core.problem import PASSES
 from seer.prediction import nets
 from seer.prediction.catalog import Variant
@@ -17,7 +24,6 @@ from seer.prediction.estimates import Estimate, TimeTransfer, no_transfer
 from seer.prediction.features import COLUMN
 from seer.prediction.geometry import FloatArray, tile_grid
 from seer.prediction.kernel_model import EncodedProblems, KernelModel
-from seer.prediction.untimed import UntimedEngines, stand_in
 
 SHORTLIST_SIZE = 24
 """The number of variants per problem that the latency net evaluates, unless more are asked for."""
@@ -35,6 +41,8 @@ _MAX_LOG_LAUNCHES = 30
 _WAVES = np.array([[1], [2]])
 """Besides cuDNN's own split-K factor, the factors that just fill this many waves are tried."""
 _MIN_STEPS_PER_SLICE = 2
+_FULL_BATCH = 0.9
+"""With fewer samples for each SM, an engine that splits by samples gets two slices or more."""
 
 
 class _CatalogMatch(NamedTuple):
@@ -125,9 +133,14 @@ def expand_split_k(
     blocks = tiling.blocks_per_group * tiling.tiles_g
     wave_filling = _WAVES * (catalog.slots[split_variants] / blocks) // 1
     cudnns = classifier.split_k(problems.classifier_outputs, split_rows, split_variants)
+    by_samples = catalog.splits_by_samples[split_variants]
+    if by_samples.any():  # Their grids do not follow from their tiles.
+        is_few = problems.features[split_rows, COLUMN["n"]] < _FULL_BATCH * catalog.sm_count
+        cudnns = np.maximum(cudnns, 1 + (by_samples & is_few))
+        wave_filling = np.where(by_samples, cudnns, wave_filling)
     low, high = catalog.split_k_ranges[split_variants].T
     high = np.where(
-        catalog.tensor_core[split_variants],
+        catalog.tensor_core[split_variants] & ~by_samples,
         np.minimum(high, tiling.steps // _MIN_STEPS_PER_SLICE),
         high,
     )
@@ -151,14 +164,12 @@ class EngineModel:
         self,
         kernel_model: KernelModel,
         errata: Callable[[], Errata],
-        untimed: UntimedEngines,
         memory_bytes: int,
         transfer: TimeTransfer = no_transfer,
     ) -> None:
         self._kernel_model = kernel_model
         self._classifier = kernel_model.classifier
         self._errata = errata
-        self._untimed = untimed
         self._memory_bytes = memory_bytes
         self._transfer = transfer
         self._catalog = catalog = kernel_model.catalog
@@ -188,10 +199,7 @@ class EngineModel:
         top_k: int = SHORTLIST_SIZE,
         deterministic: bool = False,
     ) -> list[list[Estimate]]:
-        """Estimate each problem's most promising variants, each with its best split-K factor.
-
-        cuDNN's likely first choice is added if it was never measured.
-        """
+        """Estimate each problem's most promising variants, each with its best split-K factor."""
         problems = self._kernel_model.encode(features)
         columns, outputs = self._classifier.columns, problems.classifier_outputs
         feature_rows, errata = features.tolist(), self._errata()
@@ -224,12 +232,7 @@ class EngineModel:
         by_row = self._estimates(kept, names)
         counts = np.bincount(kept.rows, minlength=len(features)).tolist()
         proposals = [list(islice(by_row, count)) for count in counts]
-        proposals = self._transfer(features, proposals)
-        for values, estimates in zip(feature_rows, proposals, strict=True):
-            if estimates and (rule := self._untimed.first_choice(values)):
-                others = [e for e in estimates if not rule.covers(e.candidate)]
-                estimates[:] = [*others, stand_in(rule, values, min(estimates))]
-        return proposals
+        return self._transfer(features, proposals)
 
     def named(
         self, features: NDArray[np.float32], names: Sequence[Sequence[str]]
@@ -253,14 +256,7 @@ class EngineModel:
             for row, estimate in zip(rows, self._estimates(predicted, engine_names), strict=True):
                 if estimate.workspace_bytes < self._memory_bytes:
                     estimates[row].append(estimate)
-        estimates = self._transfer(features, estimates)
-        for row, values in enumerate(features.tolist()):
-            rule = self._untimed.first_choice(values)
-            if rule and (wanted := dict.fromkeys(filter(rule.covers, names[row]))):
-                untimed = [e for e in self.propose(features[[row]])[0] if e.untimed]
-                estimates[row] = [e for e in estimates[row] if e.candidate not in wanted]
-                estimates[row] += [e._replace(candidate=name) for e in untimed for name in wanted]
-        return estimates
+        return self._transfer(features, estimates)
 
     def _match(self, pass_: str, name: str) -> _CatalogMatch | None:
         """Find a named engine's variant, or return None if it or a knob value was never measured.
@@ -300,6 +296,10 @@ class EngineModel:
         sizes, bounds = kernels.workspace_rules.sizes(
             features, rows, variants, *latency.workspaces()
         )
+        # The net has seen such an engine with cuDNN's number of buffers, which can be smaller.
+        if (by_samples := self._catalog.splits_by_samples[variants]).any():
+            filters = features[rows, COLUMN["w_bytes"]].astype(np.int64)
+            bounds = bounds + by_samples * BUFFERS_FOR_SAMPLES * filters
         launches = np.exp(np.minimum(latency.outputs[0, :, nets.LAUNCHES], _MAX_LOG_LAUNCHES))
         return _Predicted(
             *(rows, variants, split_k.astype(np.int64), unfamiliar, time_us, low_us, high_us),

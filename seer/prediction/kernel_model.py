@@ -16,6 +16,7 @@ from seer.prediction import nets
 from seer.prediction.catalog import Catalog
 from seer.prediction.encoding import Arrays, Encoding
 from seer.prediction.features import COLUMN
+from seer.prediction.first_layers import FirstLayerEngines
 from seer.prediction.geometry import FloatArray, LaunchGeometry, launch_geometry, normalized
 from seer.prediction.variant_classifier import VariantClassifier
 from seer.prediction.weights import Float32Array, PairLayers, Trunk, weights_of
@@ -122,6 +123,7 @@ class KernelModel:
         self.classifier = VariantClassifier(
             weights_of("chooser", arrays), self.catalog, metadata["routes"]
         )
+        self._first_layers = FirstLayerEngines(self.catalog, self.classifier.columns)
         self.intervals = {
             level: (float(low), float(high)) for level, (low, high) in metadata["intervals"].items()
         }
@@ -165,6 +167,7 @@ class KernelModel:
         inputs = self._encoding.inputs(features)
         passes = features[:, COLUMN["pass"]].astype(np.intp)
         outputs = self.classifier.forward(inputs, passes)
+        self._first_layers.shortlist(features, outputs)
         return EncodedProblems(features, passes, outputs, self._trunk(inputs))
 
     def latency(

@@ -34,7 +34,6 @@ from seer.prediction.registry import METADATA_FILE, find_spec, is_model_of, read
 from seer.prediction.roofline import Roofline, uses_transform
 from seer.prediction.specs import shipped_specs
 from seer.prediction.transfer import Transfer
-from seer.prediction.untimed import UntimedEngines
 
 _ARRAYS_FILE = "arrays-{}.npz"
 _PROBE = Conv(n=8, c=64, h=28, w=28, k=64, r=3, s=3, dtype="fp32")
@@ -99,10 +98,9 @@ class Model:
         # Arrays of the wrong shape show only when they are used.
         kernels.algorithm_times(feature_matrix([_PROBE], peaks), [0], [len(algorithms) - 1], [0])
 
-        untimed = UntimedEngines(self.capability, self.cudnn_version, kernels.catalog)
         self.engines: EngineModel | None = None
         if "engine" in kernels.intervals:
-            self.engines = EngineModel(kernels, self.errata, untimed, memory_bytes)
+            self.engines = EngineModel(kernels, self.errata, memory_bytes)
         self.transfer: Transfer | None = None
         transfer_algorithms: TimeTransfer = no_transfer
         if "transfer" in metadata:
@@ -111,9 +109,7 @@ class Model:
             )
             transfer_algorithms, self.engines = transfer.apply_to_algorithms, None
             if transfer.has_engines:
-                self.engines = EngineModel(
-                    kernels, self.errata, untimed, memory_bytes, transfer.apply
-                )
+                self.engines = EngineModel(kernels, self.errata, memory_bytes, transfer.apply)
         self.algorithms = AlgorithmModel(
             algorithms, memory_bytes, forest, kernels, transfer_algorithms
         )

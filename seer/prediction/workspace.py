@@ -52,7 +52,7 @@ def rule_key(variant: Variant) -> str:
     return "" if "*" in variant.name else margin_key(variant)
 
 
-def tensor_sizes(features: Sequence[float], group_c: int, group_k: int) -> list[int]:
+def _tensor_sizes(features: Sequence[float], group_c: int, group_k: int) -> list[int]:
     """Return the aligned bytes of x, w and y, if a group had these channels."""
     n, groups, inputs, taps, outputs, precision = map(int, _SIZES(features))
     unit = groups * (2 if precision > 1 else 4)
@@ -74,9 +74,9 @@ def case_and_copies(features: Sequence[float]) -> list[int]:
         *(precision > 1, c == 1, k == 1, min(inputs, outputs) == 1),
     ):
         case = 2 * case + bit
-    padded = tensor_sizes(features, c + -c % lanes, k + -k % lanes)
+    padded = _tensor_sizes(features, c + -c % lanes, k + -k % lanes)
     is_exact = max(inputs, outputs) < _LARGEST_EXACT
-    return [case if is_exact else -1, 0, 0, 0, *tensor_sizes(features, c, k), *padded]
+    return [case if is_exact else -1, 0, 0, 0, *_tensor_sizes(features, c, k), *padded]
 
 
 class WorkspaceRules:

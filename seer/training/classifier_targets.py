@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from seer.core.candidates import ALGORITHMS, engine_of, parse_engine
 from seer.core.records import Status
 from seer.measurement.tables.schema import WORKSPACES
-from seer.prediction.catalog import Catalog
+from seer.prediction.catalog import Catalog, Variant
 from seer.training.algorithm_variants import AlgorithmCase, EngineFamily
 from seer.training.dataset import Survey
 
@@ -28,6 +28,7 @@ _REFUSED = (Status.UNSUPPORTED, Status.FAILED, Status.FAULT)
 
 PassAlgorithm = tuple[str, str]
 """A pass and an algorithm's name."""
+Mask = NDArray[np.bool_]
 
 
 class ClassifierTargets(NamedTuple):
@@ -97,28 +98,45 @@ def _top_rows(rows: pd.DataFrame, order: str) -> tuple[pd.DataFrame, tuple[NDArr
     return kept, (kept["problem"].to_numpy(), kept.groupby("problem").cumcount().to_numpy())
 
 
+def unprobed_variants(catalog: Catalog, survey: Survey, inherited: Sequence[Variant]) -> Mask:
+    """Mark the variants of engines whose support neither a survey nor a base model has shown."""
+    probes = survey.rows.assign(pass_=[conv.pass_ for conv in survey.convs])
+    probes = probes.loc[probes["runs"].notna(), ["pass_", "probed"]].drop_duplicates()
+    known = {(variant.pass_, engine_of(variant.name)) for variant in inherited}
+    known |= {(pass_, engine_of(name)) for pass_, names in probes.values for name in names.split()}
+    is_known = [(item.pass_, engine_of(item.name)) in known for item in catalog.variants]
+    return catalog.is_engine & ~np.array(is_known)
+
+
+def _refuse_unlisted(
+    supported: NDArray[np.int8], listed: pd.DataFrame, catalog: Catalog, unprobed: Mask
+) -> None:
+    """Count an unprobed engine as refused wherever cuDNN did not list it.
+
+    The classifier would otherwise see only problems that it runs, and take it to run all.
+    """
+    for pass_, rows in listed.groupby(catalog.passes[listed["variant_index"]]):
+        variants = np.flatnonzero(unprobed & (catalog.passes == pass_))
+        engines = catalog.engine_ids[rows["variant_index"]]
+        for engine in np.unique(catalog.engine_ids[variants]):
+            problems = np.setdiff1d(rows["problem"], rows["problem"][engines == engine])
+            positions = catalog.positions[variants[catalog.engine_ids[variants] == engine]]
+            supported[np.ix_(problems, positions)] = 0
+
+
 def measured_targets(
     rows: pd.DataFrame,
     dispatched: pd.DataFrame,
     count: int,
     catalog: Catalog,
     algo_variants: Mapping[PassAlgorithm, Sequence[int]],
-    probed: bool,
+    unprobed: Mask,
 ) -> ClassifierTargets:
-    """Build the targets of `count` measured problems.
-
-    Unless a survey has `probed` for support, an engine that cuDNN did not list counts as refused.
-    """
+    """Build the targets of `count` measured problems."""
     targets = _unknown_targets(count, catalog, len(algo_variants))
     engines = rows[(rows["level"] == "engine") & (rows["variant_index"] >= 0)]
     listed = engines[engines["cudnn_rank"].notna()]
-    if not probed:
-        engine_names = np.array([engine_of(variant.name) for variant in catalog.variants])
-        same_engine = engine_names[:, None] == engine_names
-        same_engine &= catalog.passes[:, None] == catalog.passes
-        targets.supported[listed["problem"].unique()] = 0
-        for variant, problems in listed.groupby("variant_index")["problem"].unique().items():
-            targets.supported[np.ix_(problems, catalog.positions[same_engine[variant]])] = UNKNOWN
+    _refuse_unlisted(targets.supported, listed, catalog, unprobed)
     refused = engines["status"].isin(_REFUSED).to_numpy()
     # A variant with split-K may have been refused only for that one factor.
     conclusive = ~(refused & catalog.can_split[engines["variant_index"]])
@@ -148,6 +166,7 @@ def surveyed_targets(
     algo_variants: Mapping[PassAlgorithm, Sequence[int]],
     families: Mapping[AlgorithmCase, EngineFamily],
     fallbacks: Mapping[PassAlgorithm, NDArray[np.intp]],
+    unprobed: Mask,
 ) -> ClassifierTargets:
     """Build the targets of the surveyed problems, for which there are no timings.
 
@@ -172,12 +191,14 @@ def surveyed_targets(
 
     texts = survey.rows[["listed", "runs", "probed"]].itertuples(index=False)
     algo_supported = survey.rows[WORKSPACES].notna().to_numpy()
+    all_listed: list[tuple[int, int]] = []
     for row, (conv, (listed, runs, probed)) in enumerate(zip(survey.convs, texts, strict=True)):
         entries = [entry(conv.pass_, name) for name in listed.split()]
         if isinstance(runs, str):
             targets.supported[row, positions_of(conv.pass_, probed)] = 0
             targets.supported[row, positions_of(conv.pass_, runs)] = 1
         known = [(index, split_k) for _, index, split_k in entries if index != UNKNOWN]
+        all_listed += [(row, index) for index, _ in known]
         for i, ((index, _), weight) in enumerate(zip(known, _LISTED_WEIGHTS, strict=False)):
             targets.fastest[row, i], targets.fastest_weights[row, i] = index, weight
         for i, (index, split_k) in enumerate(known[:_TOP_K]):
@@ -194,4 +215,6 @@ def surveyed_targets(
                 else:
                     index = int(fallbacks[algorithms[column]][row])
                 targets.dispatch[row, column] = classes.get(index, UNKNOWN)
+    pairs = pd.DataFrame(all_listed, columns=["problem", "variant_index"], dtype=np.intp)
+    _refuse_unlisted(targets.supported, pairs, catalog, unprobed)
     return targets

@@ -35,6 +35,7 @@ from seer.training.classifier_targets import (
     fit_algo_variants,
     measured_targets,
     surveyed_targets,
+    unprobed_variants,
 )
 from seer.training.dataset import Dataset, Survey
 from seer.training.distillation import MIN_SURVEYED, distil
@@ -144,11 +145,11 @@ def _train_nets(
         dispatched, families, algorithms, catalog, base.algo_variants(catalog) if base else {}
     )
     by_algorithm = dict(zip(algorithms, algo_variants, strict=True))
-    probed = bool(survey.rows["runs"].notna().any() or (base and base.same_kernels))
+    unprobed = unprobed_variants(catalog, survey, base.inherited_variants if base else ())
     fallbacks = draw_fallbacks(rows, dispatched, families, features, features[count:])
     targets = (
-        measured_targets(rows, dispatched, count, catalog, by_algorithm, probed),
-        surveyed_targets(survey, catalog, by_algorithm, families, fallbacks),
+        measured_targets(rows, dispatched, count, catalog, by_algorithm, unprobed),
+        surveyed_targets(survey, catalog, by_algorithm, families, fallbacks, unprobed),
     )
     arrays |= train_variant_classifier(
         inputs,

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 
 import seer
-from seer.core.candidates import ALGORITHMS, parse_engine, with_split_k
+from seer.core.candidates import ALGORITHMS, parse_engine, with_split_k, with_usual_buffers
 from seer.core.problem import COLUMNS, from_row, to_row
 from seer.generation.sets import generate
 from seer.training.active_learning import PICKS, POOL_SIZE
@@ -61,6 +61,15 @@ def test_a_name_survives_being_split_into_variant_and_split_k():
         6,
     )
     assert with_split_k(engine.variant, 7, 6) == str(engine)
+
+
+@pytest.mark.parametrize(
+    ("share", "split_k", "buffers"), [(0.9, 7, 6), (0.5, 8, 4), (1, 1, 1), (4, 2, 16), (4, 19, 18)]
+)
+def test_an_engine_gets_the_buffers_that_cudnn_gives_it(share, split_k, buffers):
+    assert with_usual_buffers("eng1_k12=*_k17=*", split_k, share) == (
+        f"eng1_k12={buffers}_k17={split_k}"
+    )
 
 
 @pytest.mark.parametrize("name", ["eng999", "eng62_k2=77"])

@@ -201,3 +201,10 @@ def test_a_survey_without_the_gpu_finds_what_the_shipped_lists_name(cli, tmp_pat
     device = deviceless.describe_device(deviceless.ARCHITECTURES[8, 0])
     listed = deviceless.DevicelessGraph(CONV, device).heuristic_configs()
     assert pick in [str(config.engine) for config in listed]
+
+
+def test_an_explanation_names_no_kernel_of_the_measured_gpu(cli):
+    problem = ("--input", "32x64x56x56", "--filter", "128x3x3", "--dtype", "fp16")
+    done = cli("predict", "--gpu", "A100", *problem, "--level", "engine", "--top", 2, "--explain")
+    assert done.stdout.count("its kernel is unknown") == 2
+    assert "blocks" not in done.stdout

@@ -3,7 +3,7 @@
 from seer.core.resources import project_file
 
 SHIPPED = f"{RESULTS}/shipped"
-SHIPPED_EPOCHS = 50
+SHIPPED_EPOCHS = 140
 
 
 def tables_in(folder):
