@@ -34,7 +34,7 @@ _SURELY_SUPPORTED, _POSSIBLY_SUPPORTED = 2.5, -3.0
 
 A proposal that fails costs the user, and so does an engine that cuDNN lists and seer cannot time.
 """
-_LIKELY_SUPPORTED, _MIN_RISKY_SPEEDUP = 1.5, 3
+_LIKELY_SUPPORTED, _MIN_RISKY_SPEEDUP = 0, 3
 """A variant that is only likely supported is proposed if it has this speedup over the rest."""
 _MASKED = -1e3
 _MAX_LOG_LAUNCHES = 30

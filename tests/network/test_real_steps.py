@@ -182,9 +182,10 @@ def test_a_compiled_model_gets_the_compiled_time():
 def test_a_chain_of_elementwise_operators_is_one_kernel():
     module = networks.Calling(lambda x: (x.sin() * x + 1).relu().tanh())
     (row,) = predict(module, compile=True).layers
-    assert row.calls == 1 and 1 < row.time_us / (2 * 4 * 64**2 * 56**2 / 3.35e6) < 2
+    moved_bytes = 2 * 4 * 64**2 * 56**2
+    assert row.calls == 1 and 1 < row.time_us / (moved_bytes / 3.35e6) < 2
     slower = network.predict(module, LARGE, "L4", compile=True)
-    assert slower.device_us == pytest.approx(row.time_us * 3350 / 300, rel=0.2)
+    assert moved_bytes / 0.3e6 < slower.device_us < row.time_us * 3350 / 300
     decorated = networks.Calling(torch.compile(module.function, backend="eager"))
     assert predict(decorated).layers == [row]
 
