@@ -104,8 +104,9 @@ def unprobed_variants(catalog: Catalog, survey: Survey, inherited: Sequence[Vari
     probes = probes.loc[probes["runs"].notna(), ["pass_", "probed"]].drop_duplicates()
     known = {(variant.pass_, engine_of(variant.name)) for variant in inherited}
     known |= {(pass_, engine_of(name)) for pass_, names in probes.values for name in names.split()}
-    is_known = [(item.pass_, engine_of(item.name)) in known for item in catalog.variants]
-    return catalog.is_engine & ~np.array(is_known)
+    unknown = np.array([(v.pass_, engine_of(v.name)) not in known for v in catalog.variants])
+    unknown &= catalog.is_engine
+    return unknown
 
 
 def _refuse_unlisted(
