@@ -40,4 +40,5 @@ def test_it_is_not_offered_where_it_does_not_run(pass_, change):
 
 def test_its_padded_input_counts_against_a_limit():
     padded = 96 * 4 * 224 * 224 * 2
+    assert engines(STEM, workspace=3 * padded)[0].candidate == "eng63"
     assert "eng63" not in {pick.candidate for pick in engines(STEM, workspace=padded)}
