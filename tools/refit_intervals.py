@@ -1,7 +1,7 @@
 """Repeat the last step of training for the shipped models, and keep their weights.
 
-That step fits the intervals and the workspace margins to the validation split. Run it in a checkout
-after changing how either is computed.
+That step fits the intervals, and the rules and margins of the engines' workspaces. Run it in a
+checkout after changing how one of them is computed.
 """
 
 from pathlib import Path
@@ -16,27 +16,33 @@ from seer.training.dataset import load_dataset
 from seer.training.fit import SPREADS
 from seer.training.intervals import fit_intervals
 from seer.training.launches import with_variant_indices, with_variants
-from seer.training.workspace_rules import fit_workspace_margins
+from seer.training.workspace_rules import fit_workspace_margins, fit_workspace_rules
 
 DATA = Path(__file__).parent.parent / "data"
 
 
-def refit(gpu: str, tables: Path, inherited_margins: dict[str, Any]) -> dict[str, Any]:
-    """Rewrite a shipped model's `model.json`, and return its margins."""
+def refit(gpu: str, tables: Path, base: dict[str, Any]) -> dict[str, Any]:
+    """Rewrite a shipped model's `model.json`, and return its entry `kernels`.
+
+    `base` is that entry of the model that it was fine-tuned from, whose workspaces prevail.
+    """
     metadata, arrays = read_model(folder := find_model(gpu))
-    stored = metadata["kernels"]
-    stored["spreads"] = SPREADS._asdict()
+    stored: dict[str, Any] = metadata["kernels"]
     model, dataset = Model(metadata, arrays), load_dataset([tables])
-    kernels, features = model.kernel_model, feature_matrix(dataset.convs, model.peak_rates)
-    rows = dataset.rows.query("timed and split == 'validation'")
-    rows = with_variant_indices(with_variants(rows), kernels.catalog)
+    catalog, features = model.kernel_model.catalog, feature_matrix(dataset.convs, model.peak_rates)
+    rows = with_variant_indices(with_variants(dataset.rows.query("split != 'test'")), catalog)
+    rules = fit_workspace_rules(rows.query("split == 'train'"), features, catalog)
+    stored |= {"spreads": SPREADS._asdict(), "workspaces": rules, "workspace_margins": {}}
+    kernels = Model(metadata, arrays).kernel_model
+    rows = rows.query("timed and split == 'validation'")
     algorithms = [AlgorithmTrees(**entry) for entry in metadata["algorithms"]["heads"]]
     forest = Forest(arrays, [COLUMN[name] for name in metadata["features"]])
     stored["intervals"] = fit_intervals(kernels, rows, features, algorithms, forest)
-    margins = {**fit_workspace_margins(kernels, rows, features), **inherited_margins}
-    stored["workspace_margins"] = margins
+    stored["workspace_margins"] = fit_workspace_margins(kernels, rows, features)
+    for key in ("workspaces", "workspace_margins"):
+        stored[key] = {**stored[key], **base.get(key, {})}
     save_model(folder, metadata, arrays)
-    return margins
+    return stored
 
 
 if __name__ == "__main__":

@@ -8,14 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seer.core.candidates import (
-    BUFFERS_FOR_SAMPLES,
-    Engine,
-    engine_of,
-    parse_engine,
-    with_split_k,
-    with_usual_buffers,
-)
+from seer.core.candidates import Engine, engine_of, parse_engine, with_split_k, with_usual_buffers
 from seer.core.problem import PASSES
 from seer.prediction import nets
 from seer.prediction.catalog import Variant
@@ -296,10 +289,6 @@ class EngineModel:
         sizes, bounds = kernels.workspace_rules.sizes(
             features, rows, variants, *latency.workspaces()
         )
-        # The net has seen such an engine with cuDNN's number of buffers, which can be smaller.
-        if (by_samples := self._catalog.splits_by_samples[variants]).any():
-            filters = features[rows, COLUMN["w_bytes"]].astype(np.int64)
-            bounds = bounds + by_samples * BUFFERS_FOR_SAMPLES * filters
         launches = np.exp(np.minimum(latency.outputs[0, :, nets.LAUNCHES], _MAX_LOG_LAUNCHES))
         return _Predicted(
             *(rows, variants, split_k.astype(np.int64), unfamiliar, time_us, low_us, high_us),

@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seer.core.candidates import BUFFERS_FOR_SAMPLES
 from seer.prediction.catalog import Catalog, Variant
 from seer.prediction.features import COLUMN
 
 CASE_BITS = 10
-COPIES = 3
-"""A rule takes each tensor in one of these ways: not at all, as it is, or with padded channels."""
+COPIES = 4
+"""A rule takes each tensor in one of these ways: not at all, as it is, with its channels padded to
+16 bytes, or padded to 8 bytes. The last makes no copy if the tensors are in that form already."""
 MAX_EXTRA_BYTES = 2048
 """The most that a rule adds to the copies."""
 SURELY_NONE = -4.0
@@ -75,8 +77,11 @@ def case_and_copies(features: Sequence[float]) -> list[int]:
     ):
         case = 2 * case + bit
     padded = _tensor_sizes(features, c + -c % lanes, k + -k % lanes)
-    is_exact = max(inputs, outputs) < _LARGEST_EXACT
-    return [case if is_exact else -1, 0, 0, 0, *_tensor_sizes(features, c, k), *padded]
+    c_gap, k_gap = -c % (lanes // 2), -k % (lanes // 2)
+    is_ready = channels_last and not c_gap and not k_gap
+    half_padded = [0, 0, 0] if is_ready else _tensor_sizes(features, c + c_gap, k + k_gap)
+    case = case if max(inputs, outputs) < _LARGEST_EXACT else -1
+    return [case, 0, 0, 0, *_tensor_sizes(features, c, k), *padded, *half_padded]
 
 
 class WorkspaceRules:
@@ -102,6 +107,8 @@ class WorkspaceRules:
             [margins.get(margin_key(variant), DEFAULT_MARGIN) for variant in catalog.variants],
             float,
         ).T
+        # The net has seen such an engine with cuDNN's number of buffers, which can be smaller.
+        self._further_filters = catalog.splits_by_samples * BUFFERS_FOR_SAMPLES
         if not ((self._margins >= [[1], [0]]) & (self._margins < [[1e3], [1e12]])).all():
             raise ValueError("its workspace margins are invalid")
 
@@ -122,6 +129,7 @@ class WorkspaceRules:
         copies = problems[rows[:, None], self._columns[rules]].sum(axis=1)
         least, most = copies + self._extras[:, rules]
         factor, extra = self._margins.take(variants, axis=1)
+        extra = extra + self._further_filters[variants] * features[rows, COLUMN["w_bytes"]]
         by_net = np.ceil([net_bytes, factor * net_bytes + extra]).astype(np.int64)
         sizes = np.where(rules > 0, most, by_net)
         likely, bound = sizes * ((least > 0) & (rules > 0) | (net_logits > _LOGITS))

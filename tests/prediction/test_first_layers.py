@@ -40,5 +40,13 @@ def test_it_is_not_offered_where_it_does_not_run(pass_, change):
 
 def test_its_padded_input_counts_against_a_limit():
     padded = 96 * 4 * 224 * 224 * 2
-    assert engines(STEM, workspace=3 * padded)[0].candidate == "eng63"
+    assert engines(STEM, workspace=padded + 30_000)[0].candidate == "eng63"
     assert "eng63" not in {pick.candidate for pick in engines(STEM, workspace=padded)}
+
+
+def test_the_forward_workspace_is_known_to_the_byte():
+    rows, convs, _ = load_dataset([ROOT / "data/h100-stems"])
+    rows = rows[(rows["candidate"] == "eng63") & (rows["pass"] == "fwd")]
+    picks = [engines(convs[problem], candidate="eng63")[0] for problem in rows["problem"]]
+    assert set(rows["layout"]) == {"nchw", "nhwc"}
+    assert [pick.max_workspace_bytes for pick in picks] == rows["workspace_bytes"].tolist()

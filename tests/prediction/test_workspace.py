@@ -13,7 +13,7 @@ from seer.generation.sets import generate
 from seer.prediction.features import UNIT_RATES, feature_matrix
 from seer.prediction.lookup import choose_model
 from seer.prediction.ranking import Constraints, rank_problems
-from seer.prediction.workspace import DEFAULT_MARGIN, WorkspaceRules
+from seer.prediction.workspace import COPIES, DEFAULT_MARGIN, WorkspaceRules
 from seer.training.workspace_rules import MIN_PROBLEMS, fit_workspace_margins, fit_workspace_rules
 from tests.conftest import fake_machine, run_seer
 from tests.prediction.test_predict import CONV, ONE
@@ -47,13 +47,20 @@ def test_a_rule_is_exact_far_beyond_its_examples():
     assert learnt_sizes(padded_input_and_output, 20) == (padded_input_and_output(999),) * 2
 
 
+def test_a_rule_may_pad_the_channels_to_four():
+    def padded_input(n):
+        return n * 64 * 4 * 2 + 16
+
+    assert learnt_sizes(padded_input, 20) == (padded_input(999),) * 2
+
+
 def test_too_few_examples_or_one_exception_leave_the_nets_bound():
     by_net = (NET_BYTES, NET_BYTES * DEFAULT_MARGIN[0])
     assert learnt_sizes(padded_input_and_output, MIN_PROBLEMS - 1) == by_net
     assert learnt_sizes(lambda n: padded_input_and_output(n) + 4096 * (n == 7), 20) == by_net
 
 
-@pytest.mark.parametrize("rule", [[3, 0, 0, 0, 0], [0, 0, 0, -1, 0], [1, 1], "rule"])
+@pytest.mark.parametrize("rule", [[COPIES, 0, 0, 0, 0], [0, 0, 0, -1, 0], [1, 1], "rule"])
 def test_a_damaged_rule_is_refused(rule):
     with pytest.raises(ValueError):
         WorkspaceRules(
