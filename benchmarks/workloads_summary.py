@@ -7,7 +7,6 @@ example:
 """
 
 import argparse
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ LEAST_GAIN = 0.02
 """A network that gains less than this share of its device time says nothing of a gain kept."""
 
 
-def _mean(ratios: "pd.Series[float]") -> float:
+def mean_ratio(ratios: "pd.Series[float]") -> float:
     return float(np.exp(np.log(ratios.dropna()).mean()))
 
 
@@ -27,18 +26,31 @@ def _extreme(ratios: "pd.Series[float]", is_least: bool = False) -> str:
     return f"{ordered.iloc[0]:.3f} ({ordered.index[0]})"
 
 
-def print_speed(wide: Any) -> None:
-    wall, device = (wide[name].dropna(axis=1, how="all") for name in ("wall_ms", "device_ms"))
-    for times, (last, plain) in product((wall, device), zip(BY_HAND[2:], BY_HAND, strict=False)):
+def by_network(rows: pd.DataFrame) -> Any:
+    """Return a row for each network, with columns by quantity and set-up."""
+    return rows.set_index(["network", "setup"]).unstack()
+
+
+def _times(wide: Any, column: str) -> Any:
+    times = wide[column].dropna(axis=1, how="all").drop("mednext", errors="ignore")
+    for last, plain in zip(BY_HAND[2:], BY_HAND, strict=False):
         if last in times and plain in times:  # A 1D network has no channels-last.
             times[last] = times[last].fillna(times[plain])
+    return times
+
+
+def speed_ups(wide: Any, setup: str, peer: str) -> list[float]:
+    """Return a set-up's mean speed-up over another, in wall time and on the device."""
+    both = (_times(wide, column) for column in ("wall_ms", "device_ms"))
+    return [mean_ratio(times[peer] / times[setup]) for times in both]
+
+
+def print_speed(wide: Any) -> None:
+    wall = _times(wide, "wall_ms")
     pairs = [("default", setup) for setup in wall if setup != "default"]
     for peer, setup in (*pairs, ("compiled", "compiled+seer")):
         if peer in wall and setup in wall:
-            means = [
-                _mean((times[peer] / times[setup]).drop("mednext", errors="ignore"))
-                for times in (wall, device)
-            ]
+            means = speed_ups(wide, setup, peer)
             least, peak = (
                 wide[name, setup] / wide[name, peer] for name in ("least_ms", "peak_mib")
             )
@@ -47,8 +59,8 @@ def print_speed(wide: Any) -> None:
                 f"At worst: quickest turn {_extreme(least)}, peak {_extreme(peak)}"
             )
     if {*BY_HAND, "seer"} <= set(wall):
-        ratios = (wall[BY_HAND].min(axis=1) / wall["seer"]).drop("mednext", errors="ignore")
-        print(f"seer over the best by hand: {_mean(ratios):.2f} in wall time")
+        ratios = wall[BY_HAND].min(axis=1) / wall["seer"]
+        print(f"seer over the best by hand: {mean_ratio(ratios):.2f} in wall time")
 
 
 def print_start_up(wide: Any) -> None:
@@ -56,7 +68,7 @@ def print_start_up(wide: Any) -> None:
     for setup in {"seer", "hidden"} & set(seconds) if "benchmark" in seconds else ():
         ratios = (seconds[setup] / seconds["benchmark"]).dropna()
         print(
-            f"start-up of {setup} over benchmark's: {_mean(ratios):.2f}, "
+            f"start-up of {setup} over benchmark's: {mean_ratio(ratios):.2f}, "
             f"at most a third on {(ratios <= 1 / 3).sum()} of {len(ratios)}"
         )
     for setup in wide.get("timing_s", ()):
@@ -83,7 +95,7 @@ def main() -> None:
     exact_gain = None
     for (gpu, cudnn), own in rows.groupby(["gpu", "cudnn"], sort=False):
         print(f"{gpu}, cuDNN {cudnn}")
-        wide = own.set_index(["network", "setup"]).unstack()
+        wide = by_network(own)
         print_speed(wide)
         print_start_up(wide)
         if "seer" not in (device := wide["device_ms"]):

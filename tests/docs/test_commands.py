@@ -146,6 +146,9 @@ WAYS = {
     r"python benchmarks/parsing\.py --check": needs("a collection of real traces"),
     r"python benchmarks/parsing\.py": runs_briefly("--launches 200 --only nvprof"),
     r"python benchmarks/held_out\.py": runs_briefly("", {"held_out.load_dataset": a_cut_of_tables}),
+    r"python benchmarks/untimed_picks\.py": runs_briefly(
+        "", {"untimed_picks.load_dataset": a_cut_of_tables}
+    ),
     r"python benchmarks/learners\.py": runs_briefly("", {"learners.ROUNDS": 3}),
     r"python benchmarks/predicting\.py": runs_briefly("", FEW_PREDICTIONS),
     r"python benchmarks/shapes\.py": runs_briefly("--calls 100"),
@@ -235,3 +238,21 @@ def test_a_wrong_or_unknown_command_is_noticed(line):
 def test_commands_are_told_from_output_comments_and_mentions():
     page = "```console\n$ a \\\n  b # c\nd\n```\n`seer gpus`, `snakemake\n-n`\n```yaml\ne: f\n```\n"
     assert pages.read_page(page) == (["a b", "snakemake -n"], [], ["seer gpus"])
+
+
+def test_the_tables_of_the_networks_are_those_of_the_stored_rows():
+    lines = run("python benchmarks/workloads_tables.py").stdout.decode().splitlines()
+    assert len(lines) > 50
+    assert not set(lines) - set((ROOT / "docs/pytorch.md").read_text().splitlines())
+
+
+def test_the_untimed_picks_are_the_top_engines_that_the_tables_lack():
+    import untimed_picks
+
+    dataset = load_dataset([ROOT / "data/h100-stems"])
+    conv = dataset.convs[0]
+    first, second, third = (p.candidate for p in seer.predict(conv, "H100", level="engine", top=3))
+    rows = dataset.rows.query("problem == 0 and level == 'engine'")[:1].assign(candidate=second)
+    model, _ = untimed_picks.model_for(dataset, None, None, "engine")
+    picks = untimed_picks.untimed_picks(model, dataset._replace(rows=rows))
+    assert [(rank, cells[-1]) for rank, cells in picks] == [(1, first), (3, third)]

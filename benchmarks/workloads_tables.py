@@ -1,0 +1,94 @@
+"""Print the manual's three tables of the twenty networks, from the rows of `workloads.py`.
+
+example:
+  python benchmarks/workloads_tables.py
+"""
+
+import argparse
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from workloads_summary import BY_HAND, by_network, mean_ratio, speed_ups
+
+DATA = Path(__file__).parent.parent / "data"
+UNSTEADY_SPREAD = 0.1
+"""A step gets an asterisk if the range of its turns is over this share of their median."""
+ENGINES_ALONE = "no-layouts+no-rewrites"
+
+
+def _line(cells: Iterable[object]) -> str:
+    return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
+
+
+def _cell(value: float, form: str) -> str:
+    return "" if pd.isna(value) else format(value, form)
+
+
+def _step(row: Any, setup: str) -> str:
+    if pd.isna(wall_ms := row["wall_ms", setup]):
+        return ""
+    mark = r"\*" if row["wall_spread", setup] > UNSTEADY_SPREAD else ""
+    return f"{wall_ms:.0f}{mark} / {_cell(row['device_ms', setup], '.0f') or '?'}"
+
+
+def _means(wide: Any, setups: Iterable[str]) -> list[str]:
+    means = ("{:.2f} / {:.2f}".format(*speed_ups(wide, setup, "default")) for setup in setups)
+    return ["mean speed-up without mednext", "", *means]
+
+
+def speed(wide: Any) -> Iterator[list[str]]:
+    for network, row in wide.iterrows():
+        yield [
+            *(network, _step(row, "default"), _step(row, "seer")),
+            f"{row['peak_mib', 'seer'] / row['peak_mib', 'default']:.2f}",
+            f"{row['start_up_s', 'default']:.1f} / {row['start_up_s', 'seer']:.1f}",
+            f"{row['conv_ms', 'seer'] / row['roofline_ms', 'seer']:.1f}",
+        ]
+    yield [*_means(wide, ["seer"]), "", "", ""]
+
+
+def by_hand(wide: Any) -> Iterator[list[str]]:
+    setups = [*BY_HAND, "compiled", ENGINES_ALONE]
+    for network, row in wide.iterrows():
+        steps = [_step(row, setup) for setup in setups]
+        yield [network, *steps, f"{row['peak_mib', 'default'] / 1024:.1f}"]
+    yield [*_means(wide, setups[1:]), ""]
+
+
+def start_up(wide: Any, other_cudnn: Any) -> Iterator[list[str]]:
+    device, other = wide["device_ms"], other_cudnn["device_ms"]
+    gains = 1 - device["hidden"] / device["default"], 1 - other["seer"] / other["default"]
+    kept = pd.concat(gains, axis=1).div(1 - device["seer"] / device["default"], axis=0)
+    seconds = wide["start_up_s"][["default", "benchmark", "seer", "hidden"]]
+    seconds = seconds.assign(other=other_cudnn["start_up_s", "seer"]).dropna(subset="hidden")
+    for network, row in seconds.iterrows():
+        shares = [_cell(share, ".0%") for share in kept.loc[network]]
+        yield [network, *shares, *(_cell(value, ".1f") for value in row)]
+    means = {key: f"{mean_ratio(seconds[key] / seconds['benchmark']):.2f}" for key in seconds}
+    yield ["mean share of `cudnn.benchmark`'s", "", "", *(means | {"benchmark": ""}).values()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for option, default in (
+        ("--seer", "h200/workloads-seer.csv"),
+        ("--by-hand", "h200/workloads.csv"),
+        ("--other-cudnn", "h200-cudnn-9.14/workloads-seer.csv"),
+    ):
+        parser.add_argument(option, default=DATA / default, help=f"default: data/{default}")
+    args = parser.parse_args()
+    order = pd.read_csv(args.by_hand)["network"].unique()
+    wide, hand, other = (
+        by_network(pd.read_csv(path)).reindex(order)
+        for path in (args.seer, args.by_hand, args.other_cudnn)
+    )
+    for table in (speed(wide), by_hand(hand), start_up(wide, other)):
+        print(*map(_line, table), sep="\n", end="\n\n")
+
+
+if __name__ == "__main__":
+    main()
