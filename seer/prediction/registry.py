@@ -1,5 +1,6 @@
 """List the shipped and registered models and specifications, and match GPU names to them."""
 
+import functools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from seer.core.errors import InputError, quoted
 from seer.core.format_version import newer_format
-from seer.core.gpu_names import name_key
+from seer.core.gpu_names import chip_of, display_name, name_key
 from seer.prediction import user_models
 from seer.prediction.specs import GpuSpec, shipped_specs
 
@@ -69,9 +70,19 @@ def shipped_models() -> dict[Path, dict[str, Any]]:
     return {folder: read_metadata(folder) for folder in shipped_folders()}
 
 
+@functools.cache
+def _driver_keys() -> dict[str, str]:
+    """Map the key of each shipped GPU's short name to that of the driver's name for it."""
+    return {name_key(spec.gpu): name_key(spec.device_name) for spec in shipped_specs()}
+
+
 def is_model_of(gpu: str, name: str, device_name: str) -> bool:
-    """Return whether `gpu` is a spelling of either of a model's two names for its GPU."""
-    return name_key(gpu) in (name_key(name), name_key(device_name))
+    """Return whether `gpu` is a spelling of either of a model's two names for its GPU.
+
+    A short name such as `A100` also finds a model that has only the driver's name for that GPU.
+    """
+    key = name_key(gpu)
+    return key == name_key(name) or name_key(device_name) in (key, _driver_keys().get(key))
 
 
 def shipped_model(gpu: str) -> Path | None:
@@ -168,10 +179,16 @@ def forget(gpu: str) -> list[user_models.RegistryEntry]:
     return entries
 
 
+def similar_names(gpu: str) -> str:
+    """Return a remark that names the known GPUs with the same model number, if there are any."""
+    names = [display_name(name) for name in gpu_names() if chip_of(name) == chip_of(gpu)]
+    return f" (did you mean {' or '.join(names)}?)" if names else ""
+
+
 def unknown_gpu(gpu: str) -> InputError:
     return InputError(
-        f"there is no model for the GPU {quoted(gpu)}: `seer calibrate` makes one, and `seer gpus "
-        f"--add` takes its specifications; known GPUs: {known_gpus()}"
+        f"there is no model for the GPU {quoted(gpu)}{similar_names(gpu)}: `seer calibrate` makes "
+        f"one, and `seer gpus --add` takes its specifications; known GPUs: {known_gpus()}"
     )
 
 

@@ -9,18 +9,18 @@ from hypothesis import strategies as st
 
 import seer
 from seer.core.candidates import engine_of
-from seer.core.gpu_names import display_name, name_key
+from seer.core.gpu_names import display_name, name_key, short_name
 from seer.core.heuristic_result import HeuristicResult
 from seer.core.problem import as_cudnn_runs_it, tensor_bytes
 from seer.cuda import cudnn, deviceless
 from seer.generation.sets import generate
 from seer.measurement.tables.heuristic_results import write_heuristic_results
-from seer.prediction import registry
+from seer.prediction import registry, user_models
 from seer.prediction.engine_lists import load_lists, nearest_lists
 from seer.prediction.features import UNIT_RATES, feature_matrix
 from seer.prediction.from_specs import from_spec
 from seer.prediction.lookup import nearest_model
-from seer.prediction.model import Model, Target, read_model
+from seer.prediction.model import Model, Target, read_model, save_model
 from seer.prediction.nearest import with_listed_engines
 from seer.prediction.ranking import Constraints, rank_problems
 from seer.prediction.specs import shipped_specs
@@ -208,3 +208,27 @@ def test_an_explanation_names_no_kernel_of_the_measured_gpu(cli):
     done = cli("predict", "--gpu", "A100", *problem, "--level", "engine", "--top", 2, "--explain")
     assert done.stdout.count("its kernel is unknown") == 2
     assert "blocks" not in done.stdout
+
+
+@pytest.mark.parametrize("gpu", ["A100", "V100", "P100"])
+def test_a_short_name_finds_a_calibration_under_the_drivers_name(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEER_MODELS", str(tmp_path / "own"))
+    spec = registry.find_spec(gpu)
+    metadata, arrays = from_spec(reference(), spec._replace(gpu=short_name(spec.device_name)))
+    save_model(tmp_path / "model", metadata | {"basis": "calibrated"}, arrays)
+    user_models.add_model(tmp_path / "model", metadata)
+    assert seer.predict(CONV, gpu)[0].basis == "calibrated"
+    assert seer.predict(CONV, gpu, model=tmp_path / "model")[0].basis == "calibrated"
+    assert {seer.predict(CONV, x)[0].basis for x in ("A100-PCIE-40GB", "V100-SXM2-32GB")} == {
+        "spec"
+    }
+    assert len(registry.forget(gpu)) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [("4090", "RTX-4090"), ("A6000", "RTX-A6000"), ("A100 80GB", "A100 or A100-SXM4-40GB or")],
+)
+def test_an_unknown_name_is_answered_with_similar_ones(name, meant):
+    with pytest.raises(seer.InputError, match=f"did you mean {meant}"):
+        seer.predict(CONV, name)
