@@ -2,9 +2,12 @@
 
 The names are those of `engine_lists`, in cuDNN's order. The first gets the time of the measured
 GPU's fastest engine. One that this GPU runs too, and runs clearly slower, is moved back by that.
+
+Without a device cuDNN hides some engines on every architecture, the depthwise ones among them.
+Those that the measured GPU picks join the list.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,14 +40,25 @@ class ListedEngines(EngineModel):
         measured: EngineModel,
         tensor_core: NDArray[np.bool_],
         transfer: TimeTransfer,
-        may_exist: Callable[[str, str], bool] | None = None,
+        measured_lists: EngineLists | None,
+        will_be_timed: bool = False,
     ) -> None:
-        """`may_exist` is for a GPU that will time the engines, beside the head of its own list.
+        """`measured_lists` are those of the measured GPU, and show which engines a survey hides.
 
-        It admits further picks of the measured GPU by their pass and name, and the picks then lead.
+        For a GPU that will time the engines beside the head of its own list, the picks lead.
         """
         self._lists, self._measured, self._tensor_core = lists, measured, tensor_core
-        self._transfer, self._may_exist = transfer, may_exist
+        self._transfer, self._measured_lists = transfer, measured_lists
+        self._will_be_timed = will_be_timed
+
+    def _may_be_hidden(self, pass_: str, pick: Estimate) -> bool:
+        """Return whether a pick may exist here, since a survey hides it even on the measured GPU.
+
+        Kernels for tensor cores are made for one architecture, so such a pick has to be timed.
+        """
+        if not self._measured_lists or self._measured_lists.has_engine(pass_, pick.candidate):
+            return False
+        return self._will_be_timed or not self._tensor_core[pick.variant_index]
 
     def propose(
         self,
@@ -59,13 +73,13 @@ class ListedEngines(EngineModel):
         for row, listed, picked in zip(features, lists, picks, strict=True):
             pass_ = PASSES[int(row[COLUMN["pass"]])]
             further = [
-                name
-                for name in (estimate.candidate for estimate in sorted(picked))
-                if self._lists.is_likely_supported(row, name)
-                or (self._may_exist and self._may_exist(pass_, name))
+                pick.candidate
+                for pick in sorted(picked)
+                if self._lists.is_likely_supported(row, pick.candidate)
+                or self._may_be_hidden(pass_, pick)
             ]
             names, further = [engine.name for engine in listed], further[:count]
-            order = dict.fromkeys([*further, *names] if self._may_exist else [*names, *further])
+            order = dict.fromkeys(further + names if self._will_be_timed else names + further)
             places.append({name: place for place, name in enumerate(order, 1)})
         return self._estimate(features, lists, places)
 

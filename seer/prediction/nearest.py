@@ -15,6 +15,7 @@ from seer.core.gpu_names import chip_of
 from seer.prediction import registry
 from seer.prediction.errata import version_number
 from seer.prediction.estimates import no_transfer
+from seer.prediction.from_specs import reference_spec
 from seer.prediction.model import Model, Target, reporting_model_damage
 
 
@@ -57,14 +58,9 @@ def proposing_for(model: Model, target: Target) -> Model:
     own = nearest_lists(model.capability, model.cudnn_version)
     if not lists or not own:
         return model
-
-    def is_omitted(pass_: str, name: str) -> bool:
-        """Return whether a survey hides an engine even on the measured GPU, as it does FFTs."""
-        return not own.has_engine(pass_, name)
-
     model, tensor_core = copy.copy(model), model.kernel_model.catalog.tensor_core
     model.engines = ListedEngines(
-        lists, model.require_engines(), tensor_core, no_transfer, is_omitted
+        lists, model.require_engines(), tensor_core, no_transfer, own, will_be_timed=True
     )
     return model
 
@@ -82,8 +78,10 @@ def with_listed_engines(model: Model, cudnn_version: str | None) -> Model:
     base = model.trained_on.get("base", {})
     if not (lists := nearest_lists(model.capability, cudnn_version or base.get("cudnn_version"))):
         return model
+    measured = reference_spec(str(base.get("gpu")))
+    own = nearest_lists(measured.capability, base.get("cudnn_version")) if measured else None
     model, tensor_core = copy.copy(model), model.kernel_model.catalog.tensor_core
-    model.engines = ListedEngines(lists, transfer.source_engines, tensor_core, transfer.apply)
+    model.engines = ListedEngines(lists, transfer.source_engines, tensor_core, transfer.apply, own)
     model.cudnn_version, model.basis = lists.cudnn_version, "spec"
     return model
 

@@ -113,6 +113,18 @@ def test_a_gpu_gets_its_own_architectures_engines(gpu, engines):
     assert seer.predict(CONV, gpu, candidate=rows[1].candidate)[0].time_us == rows[1].time_us
 
 
+@pytest.mark.parametrize("pass_", ["fwd", "dgrad", "wgrad"])
+def test_a_depthwise_layer_gets_the_engine_that_a_survey_hides(pass_):
+    sizes = {"n": 64, "c": 384, "k": 384, "groups": 384, "h": 28, "w": 28, "r": 7, "s": 7, "pad": 3}
+    conv = dataclasses.replace(CONV, **sizes, pass_=pass_)
+    measured = seer.predict(conv, "H100", level="engine")[0]
+    for gpu, slowdown in ("B200", 1.3), ("A100", 3), ("RTX-4090", 3):
+        first = seer.predict(conv, gpu, level="engine")[0]
+        assert first.time_us < slowdown * measured.time_us
+        assert measured.candidate in [x.candidate for x in seer.predict(conv, gpu, level="engine")]
+        assert seer.predict(conv, gpu, candidate=first.candidate)[0].time_us == first.time_us
+
+
 def test_the_version_of_cudnn_chooses_the_lists():
     def origin(version):
         row = seer.predict(CONV, "L4", level="engine", cudnn=version)[0]
