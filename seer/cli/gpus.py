@@ -2,6 +2,7 @@
 
 The basis is `measured` or `calibrated` for a GPU whose timings seer has, and `spec` for one that
 it estimates from published rates. Give those as the data sheet does: dense, without sparsity.
+For a GPU of this list, --add replaces only the figures that you give.
 `evidence` says whose timings its times rest on: its `own`, `public` ones of it or of `similar`
 GPUs, or only the H100's, of the same architecture (`hopper`) or of another (`none`).
 
@@ -9,6 +10,7 @@ examples:
   seer gpus
   seer gpus --add "RTX A5000" --capability 8.6 --memory 24GiB --bandwidth 768 \\
       --fp32 27.8 --tf32 55.5 --fp16 111.1 --power 230
+  seer gpus --add RTX-3080 --memory 12GiB --bandwidth 912
   seer gpus --install rtx4090-cudnn-9.19.0.seer.zip
   seer gpus --forget "RTX A5000"
 """
@@ -19,19 +21,33 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from seer.cli import options
-from seer.core.errors import InputError
+from seer.core.errors import InputError, quoted
 from seer.core.gpu_names import checked_name, display_name, short_name
 from seer.core.io.output import write_summary
 from seer.prediction import registry, sharing, user_models
 from seer.prediction.from_specs import evidence_for
-from seer.prediction.specs import GpuSpec
+from seer.prediction.specs import GpuSpec, shipped_specs
 
 _KEYS = ("gpu", "device_name", "cudnn_version", "basis")
 _NEEDED = ("capability", "memory", "bandwidth", "fp32")
-_RATES = ("fp32", "tf32", "fp16")
-_FURTHER = {"sms": "sm_count", "l2": "l2_mib", "power": "power_w"}
+_FIGURES = {
+    "capability": "capability",
+    "memory": "memory_gib",
+    "bandwidth": "bandwidth_gb_s",
+    **{rate: f"{rate}_tflops" for rate in ("fp32", "tf32", "fp16")},
+    **{"sms": "sm_count", "l2": "l2_mib", "power": "power_w"},
+}
+"""The field of `GpuSpec` that each option fills."""
+_UNITS = {
+    "bandwidth": "GB/s",
+    **dict.fromkeys(("fp32", "tf32", "fp16"), "TFLOPS"),
+    **{"sms": "the number of SMs", "l2": "MiB", "power": "watts"},
+}
 _MIN_GB_S = 10
 """Data sheets give the bandwidth of the fastest GPUs in TB/s, as 3.35."""
+_MIN_MEMORY_BYTES, _MIN_WATTS = 16 << 20, 2
+_MAX_GROWTH = 8
+"""A figure of more than this many times any shipped GPU's is taken to be in another unit."""
 
 
 def _rows() -> Iterator[tuple[object, ...]]:
@@ -42,26 +58,56 @@ def _rows() -> Iterator[tuple[object, ...]]:
         yield spec.gpu, spec.device_name, None, "spec", 0, evidence_for(spec)
 
 
-def _add(args: argparse.Namespace) -> None:
-    if missing := [f"--{name}" for name in _NEEDED if getattr(args, name) is None]:
-        raise InputError(f"--add needs {', '.join(missing)}")
-    name = checked_name(args.add)
-    cells = {
-        **{"gpu": short_name(name), "device_name": name, "capability": args.capability},
-        **{"memory_gib": args.memory / 2**30, "bandwidth_gb_s": args.bandwidth},
-        **{f"{rate}_tflops": getattr(args, rate) for rate in _RATES},
-        **{column: getattr(args, name) for name, column in _FURTHER.items()},
-    }
-    spec = GpuSpec.of(cells)
+def _check_units(spec: GpuSpec) -> None:
+    """Refuse the figures that a data sheet gives in another unit, or for something else."""
     if spec.bandwidth_gb_s < _MIN_GB_S:
         raise InputError(
             f"--bandwidth takes GB/s, and {spec.bandwidth_gb_s:g} looks like TB/s: "
             f"write {spec.bandwidth_gb_s * 1000:g}"
         )
+    if spec.power_w and spec.power_w < _MIN_WATTS:
+        raise InputError(f"--power takes watts, and {spec.power_w:g} looks like kW")
+    for option, unit in _UNITS.items():
+        most = max(getattr(other, _FIGURES[option]) or 0 for other in shipped_specs())
+        if (figure := getattr(spec, _FIGURES[option]) or 0) > _MAX_GROWTH * most:
+            raise InputError(
+                f"--{option} takes {unit}, and {figure:g} is far beyond any known GPU's {most:g}"
+            )
+    if spec.fp16_tflops and spec.fp16_tflops < (spec.fp32_tflops or 0):
+        raise InputError(
+            f"--fp16 takes the rate of tensor cores, and {spec.fp16_tflops:g} is under that of "
+            "fp32: leave it out if the GPU has none"
+        )
+
+
+def _given_spec(args: argparse.Namespace) -> GpuSpec:
+    """Return a new GPU's specifications, or a shipped one's with the given figures replaced."""
+    name = checked_name(args.add)
+    if "," in name or name.lower() == "all":
+        raise InputError(f"--gpu would read {quoted(name)} as several GPUs: choose another name")
+    given = {option: x for option in _FIGURES if (x := getattr(args, option)) is not None}
+    if "memory" in given:
+        if given["memory"] < _MIN_MEMORY_BYTES:
+            raise InputError(f"--memory needs a unit, as in 24GiB: {args.memory} bytes are too few")
+        given["memory"] /= 2**30
+    shipped = registry.find_spec(name, shipped_specs())
+    missing = [f"--{option}" for option in _NEEDED if option not in given]
+    if missing and not (shipped and given):
+        raise InputError(f"--add needs {', '.join(missing)}")
+    cells = shipped.cells() if shipped else {"gpu": short_name(name), "device_name": name}
+    return GpuSpec.of(cells | {_FIGURES[option]: figure for option, figure in given.items()})
+
+
+def _add(args: argparse.Namespace) -> None:
+    _check_units(spec := _given_spec(args))
     user_models.add_spec(spec)
-    options.say(f"added the {short_name(name)} to {user_models.home()}")
-    if registry.models_of(name):
+    options.say(f"added the {spec.gpu} to {user_models.home()}")
+    if registry.models_of(spec.device_name):
         options.warn("that GPU has a model, which predictions go on using")
+    elif rates := spec.assumed_rates:
+        options.warn(f"without --{' and --'.join(rates)}, the rates of similar GPUs are assumed")
+    elif spec.capability >= (7, 0) and not spec.tensor_core_dtypes:
+        options.warn("without --fp16, it is taken to have no tensor cores")
 
 
 def _install(path: Path) -> None:
@@ -101,9 +147,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if args.add is not None:
         _add(args)
-    elif given := [
-        name for name in (*_NEEDED, *_RATES, *_FURTHER) if getattr(args, name) is not None
-    ]:
+    elif given := [name for name in _FIGURES if getattr(args, name) is not None]:
         raise InputError(f"--{given[0]} goes with --add")
     elif args.install is not None:
         _install(args.install)

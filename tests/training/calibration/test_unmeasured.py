@@ -85,6 +85,20 @@ def test_figures_are_taken_as_data_sheets_print_them(cli, option, text, field, v
     assert getattr(spec, field) == value
 
 
+@pytest.mark.parametrize("name", ["A100", "NVIDIA A100-SXM4-80GB"])
+def test_a_correction_keeps_the_gpus_names_and_its_other_figures(cli, name):
+    corrected = registry.find_spec("A100")._replace(power_w=275)
+    assert cli("gpus", "--add", name, "--power", 275).returncode == 0
+    assert registry.find_spec("A100") == registry.find_spec(corrected.device_name) == corrected
+
+
+@pytest.mark.parametrize(
+    ("capability", "words"), [("7.5", "no tensor cores"), ("8.6", "without --tf32 and --fp16")]
+)
+def test_a_missing_rate_is_warned_of(cli, capability, words):
+    assert words in cli("gpus", "--add", "X1", *RATES, "--capability", capability).stderr
+
+
 def test_a_user_adds_a_gpu_and_forgets_it(cli):
     assert cli("gpus", "--add", "NVIDIA My Card", *RATES, "--sms=72", "--power=150").returncode == 0
     assert fastest(WIDE, "my card") == fastest(WIDE, "A10")
@@ -104,6 +118,14 @@ def test_a_user_adds_a_gpu_and_forgets_it(cli):
         (("--add", "X1", *RATES, "--bandwidth", "3.35"), "looks like TB/s: write 3350"),
         (("--add", "X1", *RATES, "--bandwidth", "fast"), "bandwidth_gb_s must be"),
         (("--add", "X1", *RATES, "--capability", "86"), "such as 8.6"),
+        (("--add", "X1", *RATES, "--memory", "24"), "needs a unit"),
+        (("--add", "X1", *RATES, "--fp32", "27770"), "takes TFLOPS"),
+        (("--add", "X1", *RATES, "--sms", "8192"), "takes the number of SMs"),
+        (("--add", "X1", *RATES, "--l2", "6144"), "takes MiB"),
+        (("--add", "X1", *RATES, "--power", "0.23"), "looks like kW"),
+        (("--add", "X1", *RATES, "--fp16", "0.18"), "under that of fp32"),
+        (("--add", "All", *RATES), "as several GPUs"),
+        (("--add", "L4"), "needs --capability"),
         (("--add", "../..", *RATES), "a GPU's name"),
         (("--fp32", "3"), "goes with --add"),
         (("--forget", "H100"), "you have no model"),
