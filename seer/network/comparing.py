@@ -1,7 +1,6 @@
 """Predict a step on several GPUs and at several batch sizes, and rank them by speed or by cost."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
@@ -18,6 +17,15 @@ from seer.prediction import registry
 ALL = "all"
 
 _US_PER_HOUR = 3600e6
+_ESTIMATED = (
+    "the times on {} are estimates from specifications, so mind the likely ranges; `seer gpus` "
+    "says what they rest on"
+)
+_FASTEST_ENGINES = (
+    "on {} convolutions have their fastest engines, as with cudnn.benchmark; any other GPU has "
+    "PyTorch's default engines"
+)
+_ASSUMED_RATES = "on {} some rates are unknown, and are taken from similar GPUs"
 
 
 class Comparison(NamedTuple):
@@ -62,7 +70,10 @@ class Contenders:
         for name, price in prices.items():
             priced = [gpu for gpu, predictor in found.items() if predictor.model.is_of(name)]
             if not priced and name not in names and not registry.is_known(name):
-                self.warnings.append(f"the price of {quoted(name)} is of no GPU that seer knows")
+                self.warnings.append(
+                    f"the price of {quoted(name)} is of no GPU that seer knows"
+                    + registry.similar_names(name)
+                )
             if any(self._prices.setdefault(gpu, price) != price for gpu in priced):
                 raise InputError(f"the {priced[0]} has two prices: keep one")
 
@@ -99,24 +110,23 @@ class Contenders:
         for rank, report in enumerate(reports, 1):
             report.rank = None if report.fits is False else rank
         best = [f"{reports[0].gpu}: {text}" for text in reports[0].warnings if text not in common]
-        return Comparison(reports, [*trace.warnings, *self._caveats(), *best, *left_out], left_out)
+        ranked = {report.gpu for report in reports}
+        caveats = _caveats([item for item in self.predictors if item.gpu in ranked])
+        return Comparison(reports, [*trace.warnings, *caveats, *best, *left_out], left_out)
 
-    def _caveats(self) -> list[str]:
-        """Return the caveats of all the GPUs together, as a ranking is too long for each one's."""
-        by_topic: dict[str, list[str]] = defaultdict(list)
-        for predictor in self.predictors:
-            by_topic["spec"] += [predictor.gpu] * (predictor.model.basis == "spec")
-            by_topic["engines"] += [predictor.gpu] * (not predictor.knows_defaults)
-            is_assumed = predictor.spec is not None and bool(predictor.spec.assumed_rates)
-            by_topic["rates"] += [predictor.gpu] * is_assumed
-        texts = {
-            "spec": "{} of these GPUs have no model of their own, so mind the likely ranges; "
-            "`seer gpus` says what each rests on",
-            "engines": "on {} of them convolutions have their fastest engines, as with "
-            "cudnn.benchmark; any others have PyTorch's default engines",
-            "rates": "on {} of them some rates are unknown, and are taken from similar GPUs",
-        }
-        return [texts[topic].format(len(gpus)) for topic, gpus in by_topic.items() if gpus]
+
+def _caveats(predictors: Sequence[StepPredictor]) -> list[str]:
+    """Return the caveats of all the GPUs together, as a ranking is too long for each one's."""
+    affected = {
+        _ESTIMATED: [item.gpu for item in predictors if item.model.basis == "spec"],
+        _FASTEST_ENGINES: [item.gpu for item in predictors if not item.knows_defaults],
+        _ASSUMED_RATES: [item.gpu for item in predictors if item.spec and item.spec.assumed_rates],
+    }
+    return [
+        text.format(f"{len(gpus)} of these GPUs" if len(gpus) > 1 else f"the {gpus[0]}")
+        for text, gpus in affected.items()
+        if gpus
+    ]
 
 
 def _without_list(error: InputError) -> str:

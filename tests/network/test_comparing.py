@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import seer.network
+from seer.analysis.report.network import ranking_section
 from seer.network.operators import tables
 from seer.network.operators.features import COLUMN, feature_matrix
+from seer.network.prices import checked_prices, table_prices
 from seer.network.step_predictor import StepPredictor
 from seer.prediction import registry
 from seer.prediction.from_specs import from_spec
@@ -102,7 +104,7 @@ def test_all_gpus_are_ranked_with_those_that_do_not_fit_last(cli):
 
 def test_prices_rank_by_cost_and_the_report_draws_that(cli, tmp_path):
     (tmp_path / "prices.csv").write_text("GPU;Price per hour\nH100;30,00 €\nNVIDIA L4;0,8\nA10;\n")
-    arguments = *NETWORK, "--prices", tmp_path / "prices.csv", "--price", "RTX 4090=$9/h,Z9=1"
+    arguments = *NETWORK, "--prices", tmp_path / "prices.csv", "--price", "RTX 4090=€9/h,Z9=1"
     done = cli("network", *arguments, "--gpu", "B200,H100,L4,RTX-4090", "--format", "json")
     rows = json.loads(done.stdout)
     assert [row["gpu"] for row in rows] == ["L4", "RTX-4090", "H100", "B200"]
@@ -114,6 +116,49 @@ def test_prices_rank_by_cost_and_the_report_draws_that(cli, tmp_path):
     for source in [tmp_path / "ranking.json"], [*arguments, "--no-advice"]:
         assert cli("report", *source, "--out", tmp_path / "page.html").returncode == 0
         assert "The cheapest first" in (tmp_path / "page.html").read_text()
+
+
+def prices_of(text, folder):
+    (folder / "prices.csv").write_text(text, encoding="utf-8")
+    return checked_prices(table_prices(str(folder / "prices.csv")))
+
+
+@pytest.mark.parametrize(
+    "cell", ["$2.99/h", "US$ 2.99", "2.99 CHF", "₹2.99", "2,99 € / hr", "2.99 per hour"]
+)
+def test_a_price_may_name_any_currency(cell, tmp_path):
+    assert prices_of(f"name;GPUs;price\nH100;1;{cell}\nL4;1;2\n", tmp_path) == {
+        "H100": 2.99,
+        "L4": 2,
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("gpu,price\nH100,$2\nL4,1 EUR\n", "one currency"),
+        ("gpu,Price per month\nH100,2000\n", "for an hour"),
+        ("name,GPUs,price\nL4,1,1\nH100,8,98\n", "line 3: give the price of one GPU"),
+        ("gpu;price\nH100;1.200\nL4;80,5\n", "1.200 is ambiguous"),
+        ("gpu,price\nH100,2\n,3\n", "line 3: the price '3' has no GPU"),
+        ("gpu,price\nH100,about 2\n", "written like 2.99"),
+    ],
+)
+def test_prices_that_would_be_misread_are_refused(text, words, tmp_path):
+    with pytest.raises(seer.InputError, match=words):
+        prices_of(text, tmp_path)
+
+
+def test_a_rankings_warnings_count_only_the_gpus_in_it(cli):
+    arguments = "--dtype", "bf16", "--gpu", "H100,L4,T4", "--price", "L4=1,4090=1"
+    warnings = cli("network", *NETWORK, *arguments).stderr
+    assert "the times on the L4 are estimates" in warnings
+    assert "did you mean RTX-4090?" in warnings
+
+
+def test_the_report_shortens_long_names_as_the_table_does():
+    section = ranking_section(seer.network.rank(step(), "RTX PRO 6000 Max-Q"))
+    assert list(section.parts[0].rows["GPU"]) == ["RTX-PRO-6000-Max-Q"]
 
 
 def test_ranking_in_python_leaves_out_what_cannot_run():

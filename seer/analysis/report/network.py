@@ -16,6 +16,7 @@ from seer.analysis.report.components import (
     PageTable,
     Section,
 )
+from seer.core.gpu_names import display_name
 from seer.core.problem import describe
 from seer.core.units import format_bytes
 from seer.network.advice import Advice, nothing_to_suggest
@@ -209,7 +210,7 @@ def ranking_section(reports: Sequence[Report]) -> Section:
     rows = pd.DataFrame(
         {
             "rank": report.rank,
-            name: report.gpu + f", batch {report.batch}" * has_batches,
+            name: display_name(report.gpu) + f", batch {report.batch}" * has_batches,
             rate: report.per_second(report.step_us),
             "likely from": report.per_second(report.high_us),
             "likely up to": report.per_second(report.low_us),
