@@ -21,7 +21,9 @@ _BINARY = ("add", "sub", "rsub", "mul", "div")
 
 def _restride(tensor: Tensor | None, channels_last: bool) -> None:
     if tensor is not None:
-        tensor.as_strided_(tensor.shape, contiguous_meta("", tensor.shape, channels_last).strides)
+        strides = contiguous_meta("", tensor.shape, channels_last).strides
+        if tensor.stride() != strides:  # Any operator on a fake tensor is slow.
+            tensor.as_strided_(tensor.shape, strides)
 
 
 def _is_one_sample_in_channels_last(value: object) -> bool:

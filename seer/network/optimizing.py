@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from seer.network import layout_planning, picking, rewriting, wall_time
 from seer.network.step_ops import StepOp
@@ -43,6 +44,9 @@ class OptimizedStep(NamedTuple):
         return {self.origins[i]: pick for i, pick in {**self.engines, **self.rewrites}.items()}
 
 
+_PLANNED: WeakKeyDictionary[StepPredictor, dict[Trace, OptimizedStep]] = WeakKeyDictionary()
+
+
 def on_engines(
     predictor: StepPredictor, ops: Sequence[StepOp], engines: Mapping[int, Estimate]
 ) -> OptimizedStep:
@@ -53,7 +57,17 @@ def on_engines(
 
 
 def optimized(predictor: StepPredictor, step: Trace) -> OptimizedStep:
-    """Return a step as `optimize` is expected to run it with its default options."""
+    """Return a step as `optimize` is expected to run it with its default options.
+
+    A report and its advice both need it, so it is kept for as long as the predictor lives.
+    """
+    planned = _PLANNED.setdefault(predictor, {})
+    if step not in planned:
+        planned[step] = _plan(predictor, step)
+    return planned[step]
+
+
+def _plan(predictor: StepPredictor, step: Trace) -> OptimizedStep:
     layouts = layout_planning.plan_step(predictor, step)
     ops, origins, host_us = list[StepOp](), list[int](), list[float]()
     for i, op_host_us in enumerate(wall_time.host_times_us(step.ops, predictor)):

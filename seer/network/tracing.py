@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -81,6 +82,8 @@ class _StepTracer:
         self._lowering = OpLowering(step.dtype if step.dtype in ("fp32", "tf32") else "float32")
         self._live_bytes = 0
         self._is_paused = False
+        can_leave = torch_private.has(torch_private.LAYOUTS)
+        self._without_modes = torch_private.without_function_modes if can_leave else nullcontext
         self._layer_of_node: dict[int, tuple[str, bool]] = {}
         self._allocated: set[int] = set()
         self._alive: dict[int, tuple[int, int]] = {}
@@ -113,8 +116,12 @@ class _StepTracer:
                 self._resident[storage] = _allocated_bytes(tensor)
 
     def observe(self, op: ObservedOp) -> None:
-        if self._is_paused:
-            return
+        # In the backward pass, the modes would otherwise see each query of a tensor's sizes.
+        with self._without_modes():
+            if not self._is_paused:
+                self._lower(op)
+
+    def _lower(self, op: ObservedOp) -> None:
         set_gpu_strides(op)
         for tensor in self._recorder.add(*op[:4]):
             self._allocated.add(storage := self._recorder.storage_id(tensor))

@@ -5,8 +5,11 @@ import random
 import pytest
 
 from seer import network
-from seer.network import optimizing
+from seer.network import layout_planning, optimizing
+from seer.network.advice import advise
 from seer.network.operators.lowering import FUSED
+from seer.network.picking import WorkspaceLimits
+from seer.network.report import predict_step
 from seer.network.step_predictor import StepPredictor
 from tests.parsing.shapes.helpers import SHARED, needs_shared
 
@@ -193,3 +196,11 @@ def test_a_recorded_step_counts_layouts_and_says_what_it_assumes():
     report = network.predict(SHARED / "kineto/mi300-resnet18-ddp.json.gz", gpu="H100")
     assert report.channels_last == 20 and report.device_us_with_seer < 0.7 * report.device_us
     assert "does not show whether a hook" in report.warnings[-1]
+
+
+def test_a_report_and_its_advice_share_one_plan(monkeypatch):
+    plan, planned = layout_planning.plan_step, []
+    monkeypatch.setattr(layout_planning, "plan_step", lambda *a: planned.append(a) or plan(*a))
+    trace, predictor = network.trace(stages(1), LARGE, **BF16), StepPredictor("H100")
+    assert predict_step(trace, predictor, WorkspaceLimits()).channels_last == 2
+    assert "optimize" in advise(trace, predictor).tried and len(planned) == 1
