@@ -26,6 +26,7 @@ import csv
 import gc
 import json
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -274,6 +275,8 @@ def check_advice(case: Case) -> Row:
 
 
 def check_speed(case: Case) -> Row:
+    # workloads.py sets this for its workers. It makes each fake operator load NVML again.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     module, start = case.workload.build(), time.process_time()
     options: Any = {"train": True, "autocast": "bf16", "optimizer": "adamw"}
     network.predict(module, case.workload.input_sizes[0], case.gpu or "H100", **options)

@@ -8,9 +8,9 @@ lowered to. A *workload* is a trace, or just a list of convolutions. A *what-if*
 workload that advice is based on.
 
 - `workloads` opens a network. `tracing` runs it on fake tensors, after `onnx_modules` has turned
-  an ONNX graph into a module. `attention` picks its kernels, `fusion` does what `torch.compile`
-  would, and `optimizers` adds the update. `replaying` takes a whole step from a profile, and
-  `recorded` only the convolutions from tables, logs and profiles.
+  an ONNX graph into a module. `attention` and `recurrent` pick their kernels, `fusion` does what
+  `torch.compile` would, and `optimizers` adds the update. `replaying` takes a whole step from a
+  profile, and `recorded` only the convolutions from tables, logs and profiles.
 - `step_predictor` predicts each operation with the models in `operators`, and `report` adds it all
   up, with `wall_time` and `memory`.
 - `optimizing` predicts the step under `seer.torch`: `picking` chooses engines, `rewriting` rewrites

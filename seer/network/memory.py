@@ -1,6 +1,7 @@
 """Split a step's peak memory, say whether it fits a GPU, and find the largest batch that does."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import astuple, dataclass
 from typing import Literal
 
@@ -76,13 +77,15 @@ def _with_largest_batch(trace: Trace, predictor: StepPredictor) -> Trace:
         raise InputError(f"--batch max needs the whole step, but {trace.traced.warnings[0]}")
     peaks: list[tuple[int, int]] = []
     fitting, too_large, batch = 0, MAX_BATCH + 1, trace.batch
+    other_limits = {too_large: f"seer tries no batch above {MAX_BATCH:,}"}
     while too_large - fitting > max(1, _BATCH_TOLERANCE * fitting):
         try:
             changed = trace.changed(StepChange(batch=batch))
             peak = memory_of(changed, predictor.estimate(changed.ops)).peak
-        except InputError:
-            if not fitting:
+        except InputError as error:
+            if not peaks:
                 raise
+            other_limits[batch] = str(error)
             too_large, batch = batch, (fitting + batch) // 2
             continue
         fitting, too_large = (batch, too_large) if peak <= limit else (fitting, batch)
@@ -95,10 +98,14 @@ def _with_largest_batch(trace: Trace, predictor: StepPredictor) -> Trace:
         batch = min(max(batch, fitting + margin), too_large - margin)
     if not fitting:
         raise InputError(
-            f"no batch fits the {predictor.gpu}: one sample needs {format_bytes(peaks[-1][1])}, "
-            f"and {format_bytes(limit)} are usable"
+            f"no batch fits the {predictor.gpu}: a batch of {peaks[-1][0]} needs "
+            f"{format_bytes(peaks[-1][1])}, and {format_bytes(limit)} are usable"
         )
-    return trace.changed(StepChange(batch=fitting))
+    largest = copy(trace.changed(StepChange(batch=fitting)))
+    if reason := other_limits.get(too_large):
+        warning = f"the batch of {fitting:,} is not limited by memory: {reason}"
+        largest.warnings = [*largest.warnings, warning]
+    return largest
 
 
 def first_batch(batch: Batch) -> int | None:

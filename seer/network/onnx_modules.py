@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from seer.core.errors import InputError, quoted
 from seer.network import tracing
 from seer.network.onnx_operators import FLOATS, OPERATORS
-from seer.network.placeholder_ops import placeholder, recurrent_work
+from seer.network.placeholder_ops import placeholder
+from seer.network.recurrent import recurrent_work
 from seer.network.step_ops import StepOp, TracedStep
 from seer.parsing.shapes.modules import NamedModule
 from seer.parsing.shapes.onnx_graphs import OnnxGraph, OnnxNode, TensorInfo, subgraphs

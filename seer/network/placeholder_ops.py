@@ -1,15 +1,14 @@
 """A placeholder operator for work that cannot be traced, which carries the sizes for a roofline."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from seer.core import torch_private
 from seer.network.operators.calls import OpCall
 from seer.network.operators.lowering import DeviceOp
 
-RECURRENT_FUNCTIONS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _NAME = "seer::placeholder"
 
 
@@ -52,37 +51,31 @@ def resolve_placeholder(op: DeviceOp) -> DeviceOp:
     return op._replace(call=call, flops=flops, launches=launches)
 
 
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, torch_private.FakeTensor))
+
+
+def keep_for_backward(result: Tensor, kept: list[Tensor]) -> Tensor:
+    """Hold tensors until a placeholder's backward pass has run, and return its result."""
+    if result.grad_fn:
+        result.grad_fn.register_hook(lambda *_: kept.clear())
+    return result
+
+
+def ctc_loss(log_probs: Tensor, targets: Tensor, _: Any, lengths: Any, **options: Any) -> Tensor:
+    """Replace the CTC loss, which keeps a table of the alignments with the longest target."""
+    lengths = torch.as_tensor(lengths).reshape(-1)
+    longest = max(lengths.tolist()) if has_values(lengths) else targets.shape[-1]
+    sizes = list(log_probs.shape[1:-1])
+    y = placeholder([log_probs], "ctc_loss", sizes, torch.float32, 0, 1)
+    alignments = y.new_empty(*log_probs.shape[:-1], 2 * min(longest, len(log_probs)) + 1)
+    y = keep_for_backward(y, [log_probs, alignments])
+    return y if options.get("reduction") == "none" else y.sum()
+
+
 def grouped_matmul(x: Tensor, weights: Tensor) -> Tensor:
     """Replace the product of each row with its own expert's matrix, whichever that is."""
     sizes = [*x.shape[:-1], weights.shape[-1]]
     flops = 2 * x.numel() * weights.shape[-1]
-    y: Tensor = placeholder([x, weights], "grouped_mm", sizes, x.dtype, flops, 1)
-    if y.grad_fn:
-        kept = [x, weights]
-        y.grad_fn.register_hook(lambda *_: kept.clear())
-    return y
-
-
-def recurrent_work(x: Tensor, weights: Sequence[Tensor], steps: int) -> tuple[int, int]:
-    """Return a recurrent layer's FLOPs and launches. Each step runs a matmul and then its gates."""
-    return 2 * x.shape[:-1].numel() * sum(item.numel() for item in weights), 2 * steps
-
-
-def recurrent_placeholder(function: Any, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """Replace a recurrent layer by one placeholder, since a GPU runs it as one call of cuDNN."""
-    if isinstance(args[3], bool):  # A packed sequence has the batch size of each step first.
-        steps, (states, weights, _, layers, _, _, bidirectional) = len(args[0]), args[1:]
-    else:
-        states, weights, _, layers, _, _, bidirectional, batch_first = args
-        steps = x.shape[batch_first]
-    states = [states] if isinstance(states, Tensor) else list(states)
-    matrices, directions = [item for item in weights if item.dim() == 2], 1 + bidirectional
-    work = recurrent_work(x, matrices, steps * layers * directions)
-    name, sizes = function.__name__, [*x.shape[:-1], directions * states[0].shape[-1]]
-    y = placeholder([x, *states, *weights], name, sizes, x.dtype, *work)
-    if y.grad_fn:
-        # cuDNN keeps each layer's gates and states for the backward pass.
-        width = len(matrices[0]) + sum(item.shape[-1] for item in states)
-        kept = [x, *weights, x.new_empty(layers * directions, *x.shape[:-1], width)]
-        y.grad_fn.register_hook(lambda *_: kept.clear())
-    return y, *(placeholder([y], name, item.shape, x.dtype, 0, 1) for item in states)
+    y = placeholder([x, weights], "grouped_mm", sizes, x.dtype, flops, 1)
+    return keep_for_backward(y, [x, weights])

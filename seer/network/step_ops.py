@@ -76,10 +76,12 @@ class TracedStep(NamedTuple):
     """What the step is made of, in words."""
     autocast: bool = False
     compiled: bool = False
-    feature_widths: frozenset[int] = frozenset()
-    """The sizes of the weights that are matrices."""
+    matrices: frozenset[int] = frozenset()
+    """The storages of the weights that are matrices, as `forward_calls` number them."""
     sequence_first: frozenset[tuple[int, ...]] = frozenset()
     """The length and the batch size of each call of a layer that has `batch_first=False`."""
+    state_sizes: frozenset[tuple[int, ...]] = frozenset()
+    """The sizes of the states that recurrent layers were given, whose second axis is the batch."""
     missing: Missing | None = None
     recording: Recording | None = None
     warnings: Sequence[str] = ()

@@ -14,7 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from seer.core import torch_private
 from seer.core.errors import InputError
 from seer.core.torch_tensors import tensors_in
-from seer.network import attention, fusion, placeholder_ops
+from seer.network import attention, fusion, placeholder_ops, recurrent
 from seer.network.dataflow import Dataflow
 from seer.network.gpu_strides import set_gpu_strides
 from seer.network.module_regions import RegionFinder, assign_regions
@@ -28,6 +28,9 @@ from seer.parsing.shapes.step_options import StepOptions
 
 _ALLOCATOR_BLOCK = 512
 """PyTorch's CUDA allocator rounds sizes up to a multiple of this many bytes."""
+_SPARSE_AS_DENSE = (
+    "an embedding's sparse gradient is counted as a dense one, which takes more time and memory"
+)
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
@@ -37,14 +40,22 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any
     return F.rms_norm(input, normalized_shape, weight, eps)
 
 
+def _is_packing(name: str) -> bool:
+    return name.lstrip("_") == "pack_padded_sequence"
+
+
 def _call_as_on_gpu(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a function of PyTorch so that it decomposes as it does on a GPU.
 
     There, dropout is one kernel, group norm runs only in NCHW, and a recurrent layer is one call.
     """
-    if func in placeholder_ops.RECURRENT_FUNCTIONS and not kwargs:
-        return placeholder_ops.recurrent_placeholder(func, *args)
+    if func in recurrent.LAYERS and not kwargs:
+        return recurrent.layer(func, *args)
+    if func in recurrent.CELLS and not kwargs:
+        return recurrent.cell(func, *args)
     name = getattr(func, "__name__", "").partition(".")[0]
+    if _is_packing(name) and placeholder_ops.has_values(args[1]):
+        return recurrent.packed(*args)
     if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
         if not kwargs["inplace"]:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
@@ -56,6 +67,8 @@ def _call_as_on_gpu(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
         return placeholder_ops.grouped_matmul(*args[:2])
     elif func in (F.rms_norm, torch.rms_norm):
         func = _rms_norm
+    elif func is F.ctc_loss:
+        func = placeholder_ops.ctc_loss
     elif func is F.group_norm:
         args = (args[0].contiguous(), *args[1:])
     return func(*args, **kwargs)
@@ -72,6 +85,8 @@ class _StepTracer:
         self.returned: set[int] | None = None
         """The storages that exist when the forward pass ends, if all of it is compiled."""
         self.warnings: set[str] = set()
+        self.sequence_first: set[tuple[int, ...]] = set()
+        self.state_sizes: set[tuple[int, ...]] = set()
         self._is_compiled = False
         """Whether the latest operator was called in compiled code."""
         self._host_calls = 0
@@ -163,10 +178,28 @@ class _StepTracer:
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call a function of PyTorch as a GPU would run it."""
         self.regions.note_function(func, args, kwargs)
-        if getattr(func, "__name__", "") != "flex_attention":
+        name = getattr(func, "__name__", "")
+        if func in (F.embedding, F.embedding_bag):
+            if args[0].is_floating_point():
+                raise TypeError("an embedding takes integers: write that input like 8x512:int64")
+            if kwargs.get("sparse") and args[1].requires_grad and torch.is_grad_enabled():
+                kwargs["sparse"] = False
+                self.warnings.add(_SPARSE_AS_DENSE)
+        elif _is_packing(name) and not args[2]:
+            self.sequence_first.add(tuple(args[0].shape[:2]))
+        if name != "flex_attention":
             return _call_as_on_gpu(func, args, kwargs)
         args[0].detach()  # Observing an operator tells whether this code is compiled.
         return attention.flex(args, self._is_compiled, self.warnings)
+
+    def note_sequence(self, layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Note the arguments of one of the `sequence_layers` whose second axis is the batch."""
+        x = args[0] if args else kwargs.get("query", kwargs.get("input"))
+        if isinstance(x, Tensor) and x.dim() == 3 and not layer.batch_first:
+            self.sequence_first.add(tuple(x.shape[:2]))
+        if isinstance(layer, nn.RNNBase):
+            states = tensors_in([args[1:], kwargs.get("hx")])
+            self.state_sizes.update(tuple(item.shape) for item in states if item.dim() == 3)
 
     def note_return(self, *_: object) -> None:
         self.returned = {*(self.returned or ()), *self._alive, *self._resident}
@@ -208,6 +241,10 @@ class _StepTracer:
         for i, op in enumerate(self.ops):
             self.ops[i] = op._replace(live_bytes=op.live_bytes + left)
             left -= ending[i]
+
+    def matrix_storages(self, module: nn.Module) -> frozenset[int]:
+        weights = [x for x in module.parameters() if not nn.parameter.is_lazy(x)]
+        return frozenset(self._recorder.storage_id(x) for x in weights if x.dim() == 2)
 
     def gradient_storages(self, weights: Sequence[Tensor]) -> set[int]:
         return {self._recorder.storage_id(item.grad) for item in weights if item.grad is not None}
@@ -272,9 +309,14 @@ def _includes(
     return [*filter(None, parts), compiled]
 
 
-def sequence_first_layers(module: nn.Module) -> list[nn.Module]:
-    kinds = nn.RNNBase, nn.MultiheadAttention
-    return [item for item in module.modules() if isinstance(item, kinds) and not item.batch_first]
+def sequence_layers(module: nn.Module) -> list[nn.Module]:
+    """Return the layers that take the second axis of an input or a state for the batch."""
+    return [
+        item
+        for item in module.modules()
+        if isinstance(item, nn.RNNBase)
+        or (isinstance(item, nn.MultiheadAttention) and not item.batch_first)
+    ]
 
 
 def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
@@ -286,15 +328,8 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         if step.dtype:
             layer.to(DTYPES.get(step.dtype, torch.float32))
         layer.initialize_parameters = partial(tracer.run_untraced, layer.initialize_parameters)
-    sequence_first: set[tuple[int, ...]] = set()
-
-    def note_sequence(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        x = args[0] if args else kwargs.get("query", kwargs.get("input"))
-        if isinstance(x, Tensor) and x.dim() == 3:
-            sequence_first.add(tuple(x.shape[:2]))
-
-    for layer in sequence_first_layers(module):
-        layer.register_forward_pre_hook(note_sequence, with_kwargs=True)
+    for layer in sequence_layers(module):
+        layer.register_forward_pre_hook(tracer.note_sequence, with_kwargs=True)
     if step.compile and step.function:
         function = load_function(step.function) if isinstance(step.function, str) else step.function
 
@@ -310,6 +345,8 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         run = run_step(network, step, tracer.observe, tracer.call, tracer.end_batch)
     if run.stopped_by and not tracer.ops:
         raise InputError(f"{network.name}: {run.why_stopped}: give example tensors in Python")
+    if run.ran_backward and step.loss not in (None, "none"):
+        raise InputError("the step function runs the backward pass itself: leave out --loss")
     assign_regions(tracer.dataflow.calls)
     ops, trained = tracer.ops, tracer.trained(module) if step.train else []
     if compiled := any(flow.compiled for flow in tracer.flows):
@@ -322,9 +359,11 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         ]
     gradient_bytes = sum(map(_allocated_bytes, trained))
     updates, optimizer_bytes = updates_of(step.optimizer, run.optimizers, trained), 0
+    # Under accumulation the step function has run twice, and its updates count for one of those.
+    repeats = max(1, len(run.optimizers) // min(step.accumulate, 2))
     for update in updates:
         if weight_bytes := sum(map(_allocated_bytes, update.weights)):
-            ops = [*ops, update.step_op(weight_bytes, gradient_bytes)]
+            ops = [*ops, update.step_op(weight_bytes, gradient_bytes)._replace(calls=repeats)]
             optimizer_bytes += update.state_bytes(weight_bytes)
     in_model = (
         flow.compiled for op, flow in zip(tracer.ops, tracer.flows, strict=True) if op.layer
@@ -332,7 +371,6 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
     mode = "eager" if not compiled else "compiled" if all(in_model) else "compiled in part"
     missing = _missing(module, run) if run.stopped_by else None
     partial_warnings = [_partial_warning(network.name, run, missing)] if missing else []
-    matrices = [x for x in module.parameters() if not nn.parameter.is_lazy(x) and x.dim() == 2]
     return TracedStep(
         ops,
         *tracer.resident_bytes(module),
@@ -341,8 +379,9 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         includes=_includes(step, run, module, updates, mode),
         autocast=bool(run.autocast.dtypes),
         compiled=compiled,
-        feature_widths=frozenset(size for item in matrices for size in item.shape),
-        sequence_first=frozenset(sequence_first),
+        matrices=tracer.matrix_storages(module),
+        sequence_first=frozenset(tracer.sequence_first),
+        state_sizes=frozenset(tracer.state_sizes),
         missing=missing,
         warnings=[*partial_warnings, *run.autocast.warnings, *tracer.warnings],
         forward_calls=tracer.dataflow.calls,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from seer.core.errors import InputError
 from seer.core.problem import Conv
 from seer.network.operators.calls import OpCall, TensorMeta
-from seer.network.operators.kinds import MATMUL, OPTIMIZER, kind_of
+from seer.network.operators.kinds import MATMUL, OPTIMIZER, base_name, kind_of, kind_of_name
 from seer.network.operators.lowering import DeviceOp
 from seer.network.step_ops import StepOp
 from seer.network.step_predictor import StepPredictor
@@ -21,6 +21,7 @@ from seer.parsing.shapes.operands import CHANNEL_ALIGNMENT, Sizes, changed, padd
 _GROUP_WIDTHS = (8, 16, 32, 64)
 _WIDE, _WIDE_ALIGNMENT = 1024, 64
 """A matrix that is wider than this, such as a vocabulary, is padded to whole tiles."""
+_WEIGHT_COPIES = ("to_copy", "clone", "weight_norm_interface")
 _MAX_BATCH_CHANGE, _MAX_SIZE_CHANGE = 0.25, 0.15
 MIN_SAVING_SHARE = 0.02
 """A smaller saving is not advised: two measurements of a step differ by about half of this."""
@@ -169,15 +170,25 @@ def _widened(value: Any, widths: Mapping[int, int]) -> Any:
     return value._replace(sizes=sizes, strides=tuple(strides))
 
 
+def _weight_widths(trace: Trace) -> set[int]:
+    """Return the sizes of the weights in matrix products, which a table of positions is not."""
+    weights, widths = set(trace.traced.matrices), set[int]()
+    for call in trace.traced.forward_calls:
+        if kind_of_name(call.name) == MATMUL:
+            operands = (item.meta for item in call.reads if item.storage in weights)
+            widths.update(size for meta in operands for size in meta.sizes[-2:])
+        elif base_name(call.name) in _WEIGHT_COPIES and call.reads[0].storage in weights:
+            weights.add(call.writes[0].storage)
+    return widths
+
+
 def _features(workload: Workload) -> Iterator[WhatIf]:
     """Yield the step with the unaligned widths of its weight matrices rounded up."""
     if not isinstance(workload, Trace) or workload.traced.compiled:  # Inductor pads by itself.
         return
-    products = {op.device_op for op in workload.ops if kind_of(op.device_op) == MATMUL}
-    sizes = {size for op in products for tensor in op.call.inputs for size in tensor.sizes}
     widths = {
         width: -(-width // _WIDE_ALIGNMENT) * _WIDE_ALIGNMENT if width > _WIDE else padded(width)
-        for width in sorted(sizes & workload.traced.feature_widths)
+        for width in sorted(_weight_widths(workload))
         if width % CHANNEL_ALIGNMENT and width > CHANNEL_ALIGNMENT
     }
     if not widths:

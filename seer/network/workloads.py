@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -72,17 +72,21 @@ def _leading(inputs: Sequence[InputSpec]) -> int:
 
 
 def _with_batch(
-    inputs: Sequence[InputSpec], batch: int | None, axis: int = 0
+    inputs: Sequence[InputSpec], batch: int | None, axis: int = 0, states: Container[Sizes] = ()
 ) -> tuple[InputSpec, ...]:
-    """Set the batch size of every input that has the leading input's, on its axis or the first."""
+    """Set the batch size of every input that has the leading input's, on its axis or the first.
+
+    Another input with the sizes of one of the `states` has its batch on the second axis.
+    """
     if batch not in (None, 1) and inputs and not any(item.sizes for item in inputs):
         raise InputError("the batch cannot be changed, since every input is a scalar")
     if not batch or not inputs:
         return tuple(inputs)
-    old = inputs[_leading(inputs)].sizes[axis : axis + 1]
+    leading = inputs[_leading(inputs)]
+    old = leading.sizes[axis : axis + 1]
 
     def resized(item: InputSpec) -> InputSpec:
-        for i in (axis, 0):
+        for i in (1,) if item is not leading and item.sizes in states else (axis, 0):
             if old and item.sizes[i : i + 1] == old:
                 return item._replace(sizes=(*item.sizes[:i], batch, *item.sizes[i + 1 :]))
         return item
@@ -126,15 +130,23 @@ class Trace:
         """The sizes of the first input that has a batch."""
         return self.step.inputs[_leading(self.step.inputs)].sizes
 
-    @property
+    @cached_property
     def _batch_axis(self) -> int:
         """It is 1 if a layer takes the input's first two sizes as its length and its batch."""
         sizes = self.input_sizes[:2]
-        return int(sizes in self.traced.sequence_first and sizes[0] != sizes[1])
+        if sizes not in self.traced.sequence_first or sizes[0] != sizes[1]:
+            return int(sizes in self.traced.sequence_first)
+        # The network may have swapped two equal sizes, which only a trace at unequal ones shows.
+        with suppress(InputError):
+            inputs = _with_batch(self.step.inputs, sizes[1] + 1, 1, self.traced.state_sizes)
+            probe = self._tracer(self.step._replace(inputs=inputs))
+            return int((sizes[0], sizes[1] + 1) in probe.sequence_first)
+        return 0
 
     @property
     def batch(self) -> int:
-        return _listed_samples(self.step) or (*self.input_sizes, 1)[self._batch_axis]
+        axis = self.input_sizes[:2] in self.traced.sequence_first
+        return _listed_samples(self.step) or (*self.input_sizes, 1)[axis]
 
     @property
     def size(self) -> Sizes:
@@ -145,7 +157,9 @@ class Trace:
         if change not in self._variants:
             if change.batch and _listed_samples(self.step):
                 raise InputError("the batch is a list of examples: give a longer or shorter one")
-            inputs = list(_with_batch(self.step.inputs, change.batch, self._batch_axis))
+            inputs, states = list(self.step.inputs), self.traced.state_sizes
+            if change.batch not in (None, self.batch):
+                inputs = list(_with_batch(inputs, change.batch, self._batch_axis, states))
             if change.size:
                 first = _leading(inputs)
                 inputs[first] = inputs[first]._replace(
@@ -229,7 +243,7 @@ def _trace_module(source: Any, step: StepOptions, batch: int | None) -> Trace:
     unused, warnings = [load(source, step.inputs)], []
     name = unused[0].name
     # With such layers, only a trace tells which axis is the batch.
-    is_axis_unknown = bool(step.inputs and tracing.sequence_first_layers(unused[0].module))
+    is_axis_unknown = bool(step.inputs and tracing.sequence_layers(unused[0].module))
     if not is_axis_unknown:
         step = step._replace(inputs=_with_batch(step.inputs, batch))
     if not step.inputs:

@@ -93,3 +93,26 @@ def test_a_causal_bias_and_a_chosen_backend():
     assert kernels(lambda x: attend(x[:, :, :512], x, x, bias)) == {(512, 768)}
     assert kernels(sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(lambda x: attend(x, x, x)))
     assert predict(sdpa_kernel(SDPBackend.MATH)(lambda x: attend(x, x, x))).peak_bytes > SCORE_BYTES
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_learned_bias_gets_a_gradient_for_every_score(compile):
+    def report(is_learned):
+        module = networks.Calling(lambda x, layer, table: attend(layer(x), x, x, table.weight))
+        module.layer = nn.Linear(64, 64)
+        module.table = nn.Embedding(LENGTH, LENGTH).requires_grad_(is_learned)
+        return network.predict(module, (2, 8, LENGTH, 64), "H100", train=True, compile=compile)
+
+    fixed, learned = report(False), report(True)
+    assert learned.memory.gradients == fixed.memory.gradients + 4 * LENGTH**2
+    assert 0.75 < (learned.peak_bytes - fixed.peak_bytes) / SCORE_BYTES < 1.1
+    assert {"attention", "attention_backward"} <= {row.operator for row in learned.layers}
+
+
+def test_grouped_queries_are_fused_only_in_16_bits():
+    def grouped(x):
+        return attend(x, x[:, :2], x[:, :2], enable_gqa=True)
+
+    assert kernels(grouped) == {(LENGTH, LENGTH)}
+    report = network.predict(networks.Calling(grouped), (2, 8, LENGTH, 64), "H100")
+    assert report.peak_bytes > 2 * SCORE_BYTES

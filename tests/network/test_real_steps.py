@@ -260,3 +260,42 @@ def test_what_a_module_keeps_is_still_there_in_the_next_step():
 
     plain = predict(networks.Calling(lambda x: x.sin().cos()))
     assert predict(Keeping()).peak_bytes == plain.peak_bytes + 4 * 64**2 * 56**2
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+def test_each_update_of_a_step_function_counts(accumulate):
+    def step(model, x):
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(3):
+            model(x).sum().backward()
+            optimizer.step()
+
+    report = predict(nn.Linear(64, 64), (8, 64), train=True, step=step, accumulate=accumulate)
+    assert calls(report, "_foreach_adamw_") == 3
+    assert report.memory.optimizer == 2 * report.memory.gradients
+
+
+def test_a_loss_that_a_step_function_would_not_use_is_refused():
+    with pytest.raises(InputError, match="leave out --loss"):
+        predict(nn.Linear(64, 64), (8, 64), train=True, step=networks.logged_step, loss="mse")
+
+
+def test_the_largest_batch_says_when_memory_is_not_its_limit():
+    fixed = network.trace(networks.Calling(lambda x: x.view(8, 64) + 1), (8, 64))
+    report = network.predict(fixed, gpu="H100", batch="max")
+    assert report.batch == 8 and "not limited by memory: Calling fails" in report.warnings[0]
+    assert not fixed.warnings
+    assert "no batch above" in predict(nn.ReLU(), (8, 64), batch="max").warnings[0]
+    huge = nn.Sequential(nn.Linear(80_000, 80_000, device="meta"), nn.BatchNorm1d(80_000))
+    with pytest.raises(InputError, match=r"no batch fits the H100: a batch of [23] needs"):
+        predict(huge, (4, 80_000), train=True, optimizer="adamw", batch="max")
+
+
+def test_a_table_of_positions_is_not_padded():
+    module = networks.Calling(lambda x, table: (x + table.weight) @ x.mT)
+    module.table = nn.Embedding(77, 512)
+    trace = network.trace(module, (4096, 77, 512), dtype="bf16", train=True)
+    assert "features" not in network.advise(trace, "H100").tried
+    module.function = lambda x, table: nn.functional.linear(x, table.weight)
+    tied = network.trace(module, (4096, 77, 512), autocast="bf16", train=True)
+    assert "features" in network.advise(tied, "H100").tried

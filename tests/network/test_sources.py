@@ -236,3 +236,12 @@ def test_a_config_that_names_an_unknown_class_is_refused(monkeypatch, tmp_path):
     (path := tmp_path / "config.json").write_text('{"model_type": "a", "architectures": ["Mine"]}')
     with pytest.raises(InputError, match=r"has no network .Mine"):
         network.trace(f"hf:{path}", (2, 8))
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_an_embedding_may_be_sparse_and_asks_for_integers(kind):
+    module = kind(1000, 64, sparse=True)
+    report = network.predict(module, "8x20:int64", "H100", train=True)
+    assert report.memory.gradients == 4 * 1000 * 64 and "as a dense one" in report.warnings[0]
+    with pytest.raises(InputError, match="8x512:int64"):
+        network.predict(module, "8x20", "H100")

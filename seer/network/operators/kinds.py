@@ -9,7 +9,7 @@ _KINDS = {
     "convolution": r"(other_)?convolution.*|depthwise.*",
     "optimizer": r"(fused|foreach)_(adamw?|(plain_)?sgd)",
     "compiled kernels": FUSED,
-    "recurrent": r"(lstm|gru|rnn_tanh|rnn_relu)(_backward)?",
+    "recurrent": r"(lstm|gru|rnn_tanh|rnn_relu)(_cell)?(_backward)?",
     "loss": r".*_loss.*",
     "batch norm": r".*batch_norm.*",
     "layer norm": r".*(layer|rms)_norm.*",
