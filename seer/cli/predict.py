@@ -99,7 +99,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             engine_model().require_engines()
             predicted = rewrite_rows(engine_model(), constraints, rows)
         if args.format == "table":
-            print_for_people(predicted, extra_columns, predictor.best_engine, best_rewrite)
+            print_for_people(predicted, extra_columns, predictor, best_rewrite)
         else:
             print_rows(predicted, extra_columns, args.format, args.explain)
 

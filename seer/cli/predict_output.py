@@ -13,7 +13,7 @@ from seer.core.io.aligned import WIDTH
 from seer.core.io.output import carried_names, csv_line, write_for_people, write_rows
 from seer.core.problem import COLUMNS, Conv, describe, to_row
 from seer.core.units import format_bytes
-from seer.prediction.batch import PredictionRow
+from seer.prediction.batch import BatchPredictor, PredictionRow
 from seer.prediction.explanation import Explanation
 from seer.prediction.ranking import Prediction
 
@@ -21,6 +21,7 @@ _PREDICTION_COLUMNS = tuple(field.name for field in fields(Prediction))
 _TABLE_COLUMNS = ("rank", "candidate", "time_us", "90% interval", "workspace", "deterministic")
 _FIRST_LABEL = _PREDICTION_COLUMNS.index("deterministic")
 _PROBLEM_CELLS = ",".join(["%s"] * len(COLUMNS))
+_FAR_SLOWER = 2
 _LONGEST_IN_ROW = 24
 """Longer names are those of engines. They go last in a row, or below it."""
 
@@ -132,6 +133,13 @@ def _print_ranking(predictions: Sequence[Prediction]) -> None:
         print("A tie: the next in rank may be as fast.")
 
 
+def _print_missing_engine(first: Prediction, fastest_us: float | None) -> None:
+    if fastest_us and (not first.time_us or first.time_us > _FAR_SLOWER * fastest_us):
+        _print_wrapped(
+            f"The fastest engine is not listed. It takes about {_rounded(fastest_us)} us."
+        )
+
+
 def _extrapolation_note(predictions: Sequence[Prediction]) -> str:
     ranks = [
         str(prediction.rank)
@@ -162,7 +170,7 @@ def _origin_note(prediction: Prediction) -> str:
 def print_for_people(
     rows: Iterable[PredictionRow],
     extra_columns: Sequence[str],
-    best_engine: Callable[[Conv], Prediction | None],
+    predictor: BatchPredictor,
     best_rewrite: Callable[[Conv, Prediction], Prediction | None],
 ) -> None:
     """Print a short ranking per problem, with notes on ties, extrapolation and other levels."""
@@ -182,13 +190,15 @@ def print_for_people(
             [r.prediction for r in block if r.prediction.rank or not r.explanation] or [first]
         )
         levels = {prediction.level for prediction in predictions}
-        if engine := best_engine(conv):
+        if engine := predictor.best_engine(conv):
             if "engine" not in levels:
                 time_us = _rounded(engine.time_us or 0)
                 _print_wrapped(f"Best engine: {engine.candidate}, {time_us} us.")
             if REWRITE not in levels and (rewrite := best_rewrite(conv, engine)):
                 time_us = _rounded(rewrite.time_us or 0)
                 _print_wrapped(f"Best rewrite: {rewrite.candidate}, {time_us} us by its parts.")
+        elif REWRITE not in levels:
+            _print_missing_engine(first, predictor.fastest_time_us(conv))
         if any(prediction.extrapolated for prediction in predictions):
             _print_wrapped(_extrapolation_note(predictions))
         for i, (*_, prediction, explanation) in enumerate(block):

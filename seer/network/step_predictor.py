@@ -117,8 +117,9 @@ class StepPredictor:
         folder = None if isinstance(model, Model) else model
         self.model = model if isinstance(model, Model) else choose_model(gpu, folder, "engine")
         self.gpu = self.model.gpu
-        self.spec = spec = registry.find_spec(self.gpu) or registry.find_spec(
-            self.model.device_name
+        # A user may call a PCIe card `A100`, which is also the SXM card's name.
+        spec = self.spec = registry.find_spec(self.model.device_name) or registry.find_spec(
+            self.gpu
         )
         folders = _search_path(self.gpu, folder)
         operator_model: OperatorTimeModel | None = _load_first(folders, times.FILE)
@@ -166,11 +167,8 @@ class StepPredictor:
                 f"no operator was measured on the {self.gpu}, so all but cuDNN's convolutions have "
                 f"the times of the {self.operator_model.gpu}, {how}; `seer operators` measures them"
             )
-        if self.uncertainty and self.spec and (rates := self.spec.assumed_rates):
-            warnings.append(
-                f"the {self.gpu} has no known rate for {' or '.join(rates)}, so that of similar "
-                "GPUs is assumed; `seer gpus --add` takes the right one"
-            )
+        if self.uncertainty and self.spec and self.spec.assumed_rates:
+            warnings.append(self.spec.assumed_rates_warning())
         if not self.knows_defaults:
             warnings.append(
                 f"the engines that cuDNN picks on the {self.gpu} are unknown, so each convolution "

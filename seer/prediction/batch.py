@@ -1,6 +1,7 @@
 """Predict a table of problems in batches, with the warnings and explanations of `seer predict`."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import count, groupby, islice
@@ -9,8 +10,10 @@ from typing import NamedTuple
 from seer.core.candidates import ALGORITHMS, level_of
 from seer.core.gpu_names import short_name
 from seer.core.io.row import ProblemRow
-from seer.core.problem import Conv
-from seer.prediction.explanation import Explanation, explain, why_unsupported
+from seer.core.problem import Conv, as_cudnn_runs_it, element_counts, tensor_bytes
+from seer.core.units import format_bytes
+from seer.prediction.algorithms import TOO_MANY_ELEMENTS
+from seer.prediction.explanation import ENGINES_ONLY, Explanation, explain, why_unsupported
 from seer.prediction.lookup import choose_engine_model, choose_model
 from seer.prediction.model import Model
 from seer.prediction.ranking import (
@@ -21,6 +24,8 @@ from seer.prediction.ranking import (
     cudnn_to_ask,
     rank_problems,
 )
+from seer.prediction.registry import find_spec
+from seer.prediction.screening import screen
 
 _PROBLEMS_PER_BATCH = 256
 _MAX_RANKED_TOGETHER = 1024
@@ -91,6 +96,10 @@ class BatchPredictor:
                     f"there is no model for cuDNN {cudnn_version}, so the algorithms' times are "
                     f"those of {model.cudnn_version}"
                 )
+        spec = None if self._model.proposes_for else find_spec(self._model.device_name)
+        if spec and self._model.basis == "spec" and spec.assumed_rates:
+            warn(spec.assumed_rates_warning())
+        self._memory_bytes = spec.memory_gib * 2**30 if spec else math.inf
         self._constraints = constraints
         self._with_explanations = with_explanations
         self._warn = warn
@@ -127,6 +136,15 @@ class BatchPredictor:
         (ranking,) = rank_problems(model, constraints, [conv], [()], local)
         return next(iter(ranking.of_all()), None)
 
+    def fastest_time_us(self, conv: Conv) -> float | None:
+        """Estimate the fastest engine of a GPU that was never measured, whatever its name there."""
+        model, constraints = self._model, self._constraints
+        if model.basis != "spec" or not model.transfer or constraints.workspace is not None:
+            return None
+        fastest = functools.partial(model.transfer.fastest, deterministic=constraints.deterministic)
+        (screened,) = screen(model, [as_cudnn_runs_it(conv)], fastest)
+        return screened.estimates[0].time_us if screened.estimates else None
+
     def _model_for(self, group: _Group) -> Model:
         names_engine = group[0].candidate and any(
             level_of(row.candidate or "") == "engine" for row in group
@@ -136,6 +154,9 @@ class BatchPredictor:
     def _output_rows(self, group: _Group, ranking: Ranking) -> list[PredictionRow]:
         number, named = next(self._problem_numbers), group[0].candidate is not None
         conv, first = ranking.conv, group[0]
+        if (size := tensor_bytes(conv)) > self._memory_bytes:
+            text = f"its tensors take {format_bytes(size)}, which the {self._model.gpu} cannot hold"
+            self._warn_once(first, text, topic="memory")
         if named:
             pairs = self._rank_named(group, ranking)
             rows = [PredictionRow(number, row.extras, conv, result) for row, result in pairs]
@@ -160,6 +181,8 @@ class BatchPredictor:
         cause = "no candidate can run it as demanded"
         if ranking.screened.barred:
             cause = str(empty.reason)
+        elif empty.level == "algo" and max(element_counts(ranking.conv)) >= TOO_MANY_ELEMENTS:
+            cause = ENGINES_ONLY
         if model.transfer and ranking.conv.dtype not in model.transfer.dtypes:
             cause = f"the {model.gpu} has no {ranking.conv.dtype}"
         self._warn_once(row, f"{cause}, so its row is empty")

@@ -90,7 +90,12 @@ class EngineLists:
         for row, leaf in zip(features, leaves, strict=True):
             listed = self._list(round(leaf), float(row[COLUMN["bytes"]]))
             likely = [engine for engine in listed if self.is_likely_supported(row, engine.name)]
-            lists.append((likely or listed)[:LIST_LENGTH])
+            # A lone engine is cuDNN's slow fallback. In that case, the others mostly build too.
+            if len(likely) < 2:
+                others = [engine for engine in listed if engine not in likely]
+                kept = {*likely, *others[: LIST_LENGTH - len(likely)]}
+                likely = [engine for engine in listed if engine in kept]
+            lists.append(likely[:LIST_LENGTH])
         return lists
 
     def _list(self, leaf: int, tensor_bytes: float) -> list[ListedEngine]:

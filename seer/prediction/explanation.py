@@ -24,6 +24,8 @@ _LAUNCH_BOUND = 2.5
 _HALF = 0.5
 _MIN_GRID_CORRECTION = 1.5
 """A known tile's grid is reported, unless the net predicts this many times its blocks."""
+ENGINES_ONLY = "only engines take a tensor of 2^31 elements or more"
+
 _MAX_HINTS = 3
 
 
@@ -148,7 +150,7 @@ def why_unsupported(model: Model, conv: Conv, name: str) -> str:
         return "it never ran on this GPU"
     algorithm, values = algorithms[name], feature_matrix([conv], model.peak_rates)[0].tolist()
     if values[COLUMN["elements"]] >= TOO_MANY_ELEMENTS:
-        return "only engines take a tensor of 2^31 elements or more"
+        return ENGINES_ONLY
     if _is_supported(model, algorithm, conv, ()):
         return "its workspace would not fit the GPU's memory"
     # Find the fewest changes after which the decision tree predicts support.

@@ -70,6 +70,12 @@ class GpuSpec(NamedTuple):
         rates = _RATES if self.capability >= (8, 0) else _RATES[:1]
         return [name.removesuffix("_tflops") for name in rates if not getattr(self, name)]
 
+    def assumed_rates_warning(self) -> str:
+        return (
+            f"the {self.gpu} has no known rate for {' or '.join(self.assumed_rates)}, so that of "
+            "similar GPUs is assumed; `seer gpus --add` takes the right one"
+        )
+
     @property
     def tensor_core_dtypes(self) -> tuple[str, ...]:
         if self.capability >= (8, 0):

@@ -1,6 +1,7 @@
 """The physics of estimates from specifications, and the engines of surveyed architectures."""
 
 import dataclasses
+import re
 from functools import cache
 
 import pytest
@@ -15,6 +16,7 @@ from seer.core.problem import as_cudnn_runs_it, tensor_bytes
 from seer.cuda import cudnn, deviceless
 from seer.generation.sets import generate
 from seer.measurement.tables.heuristic_results import write_heuristic_results
+from seer.network.step_predictor import StepPredictor
 from seer.prediction import registry, user_models
 from seer.prediction.engine_lists import load_lists, nearest_lists
 from seer.prediction.features import UNIT_RATES, feature_matrix
@@ -244,3 +246,44 @@ def test_a_short_name_finds_a_calibration_under_the_drivers_name(gpu, tmp_path, 
 def test_an_unknown_name_is_answered_with_similar_ones(name, meant):
     with pytest.raises(seer.InputError, match=f"did you mean {meant}"):
         seer.predict(CONV, name)
+
+
+def test_a_pcie_card_that_is_called_a100_keeps_its_own_specifications():
+    spec = registry.find_spec("A100-PCIE-40GB")
+    model = Model(*from_spec(reference(), spec._replace(gpu="A100")))
+    assert StepPredictor(None, model).spec == spec
+
+
+def test_a_list_is_not_cut_down_to_the_fallback():
+    conv = seer.Conv(
+        n=2, c=80, h=1, w=823, k=80, r=1, s=64, stride=(1, 64), dtype="fp32", pass_="wgrad"
+    )
+    names = [row.candidate for row in seer.predict(conv, "B200", level="engine", cudnn="9.24")]
+    assert engine_of(names[0]) != "eng0" and "eng0" in names
+
+
+@pytest.mark.parametrize("gpu", ["A100", "V100"])
+def test_a_layer_that_no_algorithm_takes_gets_the_fastest_engines_time(cli, gpu):
+    problem = "--input", "256x64x384x384", "--filter", "64x3x3", "--pad", 1, "--dtype", "fp16"
+    done = cli("predict", "--gpu", gpu, *problem)
+    conv = seer.Conv(n=256, c=64, h=384, w=384, k=64, r=3, s=3, pad=1, dtype="fp16")
+    measured_us = seer.predict(conv, "H100", level="engine")[0].time_us
+    assert 1 < float(re.search(r"It takes about (\d+) us", done.stdout)[1]) / measured_us < 8
+    assert "only engines take" in done.stderr and "cannot hold" not in done.stderr
+
+
+def test_a_list_without_a_fast_engine_says_so(cli):
+    problem = "--input", "32x640x8x8", "--filter", "640x3x3", "--pad", 1, "--dtype", "fp16"
+    options = "--layout", "nhwc", "--pass", "dgrad", "--level", "engine", "--cudnn", "9.24"
+    for gpu, is_missing in ("B300", True), ("B200", False):
+        assert (
+            "not listed" in cli("predict", "--gpu", gpu, *problem, *options).stdout
+        ) == is_missing
+
+
+def test_too_large_a_layer_and_an_assumed_rate_are_warned_of(cli):
+    problem = "--input", "2048x64x256x256", "--filter", "64x3x3", "--pad", 1, "--dtype", "fp16"
+    warnings = cli("predict", "--gpu", "RTX-4080", *problem, "--level", "engine").stderr
+    assert "32 GiB, which the RTX-4080 cannot hold" in warnings.replace("32.0", "32")
+    assert "no known rate for" in warnings
+    assert not cli("predict", "--gpu", "H100", *problem, "--level", "engine").stderr
