@@ -697,12 +697,14 @@ def test_a_replaced_layer_is_freed_by_the_next_call(device):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("convert", ["script", "trace", "fx", "export"])
 def test_tracers_see_the_models_own_code(device, convert):
+    if convert in ("script", "trace") and not hasattr(torch.jit, convert):
+        pytest.skip("this PyTorch has no TorchScript")
     torch.backends.cudnn.conv.fp32_precision = "tf32"  # `export` fails on any other.
     plain, optimized, x = case(device, nn.Sequential(Pair(1), Pair(1)).eval(), (2, 8, 9))
     for _ in range(STEPS):
         optimized(x)
     converted = {
-        "script": torch.jit.script,
+        "script": lambda model: torch.jit.script(model),
         "trace": lambda model: torch.jit.trace(model, x),
         "fx": torch.fx.symbolic_trace,
         "export": lambda model: torch.export.export(model, (x,), strict=True).module(),

@@ -26,6 +26,7 @@ from seer.torch import native, selector, shortlist
 from seer.torch.layouts import compiled, engines, entry, trials
 from seer.torch.layouts.graph import leaves, mapped
 from seer.torch.selection.choosing import EngineChooser
+from tests.conftest import FAKES
 from tests.torch.layout_fakes import clock, device, kernels  # noqa: F401
 from tests.torch.regions import (  # noqa: F401
     LAYERS,
@@ -320,7 +321,9 @@ def test_a_compiled_layer_is_not_compiled_again_by_a_recording():
     assert len(graphs) == 1 and moved(optimized).keys() == {"0", "1"}
 
 
-def test_ddp_gets_gradients_with_its_buckets_strides(tmp_path, capfd):
+def test_ddp_gets_gradients_with_its_buckets_strides(tmp_path, capfd, monkeypatch):
+    # The fakes' metadata of PyTorch would hide the entry point through which it finds Gloo.
+    monkeypatch.setattr(sys, "path", sorted(sys.path, key=lambda path: path == str(FAKES / "site")))
     plain, optimized, x = case("cpu", nn.Sequential(Pair(), Pair()))
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
