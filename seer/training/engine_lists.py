@@ -76,14 +76,15 @@ def _targets(lists: Sequence[Sequence[_Entry]]) -> NDArray[np.float64]:
 def _consensus(lists: Sequence[Sequence[_Entry]]) -> list[tuple[str, int, int]]:
     """Return one leaf's list, as names with their median and largest workspace levels.
 
-    An engine that some of the leaf's problems lack may not support a new one, and is left out.
+    An engine that half of the leaf's problems lack may not support a new one, and is left out.
     """
     engines = [{engine_of(entry.name) for entry in entries} for entries in lists]
     counts = {engine: sum(engine in found for found in engines) for engine in set().union(*engines)}
+    needed = min(len(lists) // 2 + 1, max(counts.values()))
     scores, seen = defaultdict[str, float](float), defaultdict(list)
     for entries in lists:
         for rank, entry in enumerate(entries, 1):
-            if counts[engine_of(entry.name)] == max(counts.values()):
+            if counts[engine_of(entry.name)] >= needed:
                 scores[entry.variant] += 1 / (rank + 1)
                 seen[entry.variant].append(entry)
     result = []

@@ -287,3 +287,10 @@ def test_too_large_a_layer_and_an_assumed_rate_are_warned_of(cli):
     assert "32 GiB, which the RTX-4080 cannot hold" in warnings.replace("32.0", "32")
     assert "no known rate for" in warnings
     assert not cli("predict", "--gpu", "H100", *problem, "--level", "engine").stderr
+
+
+@pytest.mark.parametrize("version", ["9.19", "9.20", "9.24"])
+def test_an_engine_that_most_similar_layers_have_is_listed(version):
+    conv = seer.Conv(n=20, c=2048, h=24, w=40, k=256, r=1, s=1, dtype="fp16", pass_="dgrad")
+    first = seer.predict(conv, "B200", level="engine", cudnn=version)[0]
+    assert first.time_us < 2 * seer.predict(conv, "H100", level="engine")[0].time_us
