@@ -81,7 +81,7 @@ def _check_units(spec: GpuSpec) -> None:
 
 
 def _given_spec(args: argparse.Namespace) -> GpuSpec:
-    """Return a new GPU's specifications, or a shipped one's with the given figures replaced."""
+    """Return a new GPU's specifications, or a known one's with the given figures replaced."""
     name = checked_name(args.add)
     if "," in name or name.lower() == "all":
         raise InputError(f"--gpu would read {quoted(name)} as several GPUs: choose another name")
@@ -90,11 +90,11 @@ def _given_spec(args: argparse.Namespace) -> GpuSpec:
         if given["memory"] < _MIN_MEMORY_BYTES:
             raise InputError(f"--memory needs a unit, as in 24GiB: {args.memory} bytes are too few")
         given["memory"] /= 2**30
-    shipped = registry.find_spec(name, shipped_specs())
+    known = registry.find_spec(name)
     missing = [f"--{option}" for option in _NEEDED if option not in given]
-    if missing and not (shipped and given):
+    if missing and not (known and given):
         raise InputError(f"--add needs {', '.join(missing)}")
-    cells = shipped.cells() if shipped else {"gpu": short_name(name), "device_name": name}
+    cells = known.cells() if known else {"gpu": short_name(name), "device_name": name}
     return GpuSpec.of(cells | {_FIGURES[option]: figure for option, figure in given.items()})
 
 

@@ -92,6 +92,14 @@ def test_a_correction_keeps_the_gpus_names_and_its_other_figures(cli, name):
     assert registry.find_spec("A100") == registry.find_spec(corrected.device_name) == corrected
 
 
+@pytest.mark.parametrize("name", ["A100", "X1"])
+def test_a_later_correction_keeps_the_users_earlier_figures(cli, name):
+    assert cli("gpus", "--add", name, *RATES).returncode == 0
+    corrected = registry.find_spec(name)._replace(power_w=275)
+    assert cli("gpus", "--add", name, "--power", 275).returncode == 0
+    assert registry.find_spec(name) == corrected
+
+
 @pytest.mark.parametrize(
     ("capability", "words"), [("7.5", "no tensor cores"), ("8.6", "without --tf32 and --fp16")]
 )
