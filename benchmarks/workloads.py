@@ -48,6 +48,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch._functorch import config as functorch_config
 from torch_parts import timing
 from torch_parts.workers import Worker, WorkerError
 from torch_parts.workloads import WORKLOADS, WorkloadStep
@@ -120,6 +121,8 @@ class StepRunner:
         os.environ["CUDA_CACHE_PATH"] = str(self._cache / "cuda")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self._cache / "inductor")
         torch.backends.cudnn.benchmark = "benchmark" in switches
+        # Otherwise each process holds a step's activations for as long as its backward compiles.
+        functorch_config.force_non_lazy_backward_lowering = True
         workload = WORKLOADS[case.network]
         self._step = WorkloadStep(workload, "cuda", "last" in switches, "compiled" in switches)
         if starts_up:
