@@ -27,6 +27,7 @@ import gc
 import json
 import math
 import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -121,6 +122,7 @@ class BatchRunner:
     def peak_bytes(self, name: str, batch: int) -> int | None:
         """Return a step's peak, or None if it does not fit. An optimizer's state comes with two."""
         gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()  # They would keep the last network's segments.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         workload = with_batch(WORKLOADS[name], batch)
@@ -212,10 +214,11 @@ def check_step(case: Case, setup: str = "default") -> Row:
 
 
 def tried_batch(name: str, batch: int) -> int | None:
-    """Return a batch's peak, or None if it fails for any reason. The worker prints that."""
+    """Return a batch's peak, or None if it fails for any reason."""
     try:
         peak: int | None = batch_worker().call("peak_bytes", name, batch)
-    except WorkerError:
+    except WorkerError as error:
+        print(f"{name} at a batch of {batch}: {error}", file=sys.stderr)
         batch_worker().close()
         batch_worker.cache_clear()
         return None

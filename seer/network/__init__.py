@@ -12,7 +12,7 @@ workload that advice is based on.
   `torch.compile` would, and `optimizers` adds the update. `replaying` takes a whole step from a
   profile, and `recorded` only the convolutions from tables, logs and profiles.
 - `step_predictor` predicts each operation with the models in `operators`, and `report` adds it all
-  up, with `wall_time` and `memory`.
+  up, with `wall_time` and `memory`, which replays the step in a model of PyTorch's `allocator`.
 - `optimizing` predicts the step under `seer.torch`: `picking` chooses engines, `rewriting` rewrites
   and `layout_planning` layouts. That works on a `layout_graph` of the `dataflow` in each of the
   `module_regions`, whose calls have their channels-last operations from `layout_forms`.

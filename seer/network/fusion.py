@@ -10,10 +10,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from seer.core.problem import Conv
+from seer.network.allocator import Allocation
 from seer.network.operators.calls import OpCall, TensorMeta, contiguous_meta, from_recorded
 from seer.network.operators.kinds import MATMUL, REDUCTION, base_name, kind_of_name
 from seer.network.operators.lowering import FUSED, DeviceOp, pass_op
@@ -274,10 +274,11 @@ def _without_dead_code(pairs: Sequence[tuple[StepOp, Flow]], returned: set[int])
 
 def fused(
     ops: Sequence[StepOp], flows: Sequence[Flow], kept: set[int], returned: set[int] | None = None
-) -> list[StepOp]:
-    """Return a step with its compiled operations fused. The storages in `kept` outlive it.
+) -> tuple[list[StepOp], list[Allocation]]:
+    """Return a step with its compiled operations fused, and the tensors that it still stores.
 
-    `returned` has those that exist when the compiled forward pass ends, if that is known.
+    The storages in `kept` outlive it, and so have no `last` operation. `returned` has those that
+    exist when the compiled forward pass ends, if that is known.
     """
     pairs = list(zip(ops, flows, strict=True))
     if returned is not None:
@@ -298,17 +299,15 @@ def fused(
             schedule.convert_filter(op, reads[1][0])
         schedule.add(op, flow.compiled, reads, written)
     kernels = schedule.kernels
-    for storage in kept & current.keys():
-        current[storage].last = len(kernels) - 1
-    changes = [0] * (len(kernels) + 1)
-    for value in (value for _, written in values for value in written):
-        if value.first is not None and not value.is_resident:
-            changes[value.first] += value.bytes
-            changes[value.last + 1] -= value.bytes
-    result = [
-        (_generated_op(kernel) if kernel.is_generated else kernel.op)._replace(live_bytes=live)
-        for kernel, live in zip(kernels, accumulate(changes), strict=False)
+    outliving = {current[storage] for storage in kept & current.keys()}
+    allocations = [
+        Allocation(value.bytes, value.first, None if value in outliving else value.last)
+        for _, written in values
+        for value in written
+        if value.first is not None and not value.is_resident
     ]
+    result = [_generated_op(kernel) if kernel.is_generated else kernel.op for kernel in kernels]
     # Before its first kernel, compiled code checks each weight and input, as for a call.
     checks = sum(value.is_resident for value in current.values())
-    return [op._replace(host_calls=op.host_calls + checks) for op in result[:1]] + result[1:]
+    result[:1] = [op._replace(host_calls=op.host_calls + checks) for op in result[:1]]
+    return result, allocations

@@ -1,22 +1,28 @@
 """Split a step's peak memory, say whether it fits a GPU, and find the largest batch that does."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import astuple, dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from seer.core.errors import InputError, quoted
 from seer.core.units import format_bytes
+from seer.network import picking
+from seer.network.allocator import Allocation, live_bytes, unmet
 from seer.network.operators.kinds import MATMUL, kind_of
 from seer.network.step_predictor import OpEstimate, StepPredictor
 from seer.network.workloads import StepChange, Trace
+from seer.prediction.estimates import Estimate
 
 Batch = int | Literal["max"] | None
 MAX_BATCH = 1 << 20
 _CUBLAS_WORKSPACE_BYTES = 32 << 20
 """PyTorch keeps this much for each thread that has multiplied matrices."""
 _USABLE_SHARE, _CONTEXT_BYTES = 0.93, 600 << 20
-"""An allowance for what the driver reserves and the allocator cannot reuse, and CUDA's context."""
+"""An allowance for what ECC and the driver reserve, and for CUDA's context."""
+_FALLBACK_WORKSPACE_BYTES = 64 << 20
+"""Without room for an engine's workspace, PyTorch tries the next. This much is taken to fit."""
 _BATCH_TOLERANCE = 0.01
 _FIRST_GUESS = 7
 """The search fills a dynamic batch with a size that a fixed axis is unlikely to have too."""
@@ -38,36 +44,105 @@ class Memory:
         return sum(astuple(self))
 
 
-def memory_of(trace: Trace, estimates: Sequence[OpEstimate]) -> Memory:
-    traced = trace.traced
-    workspaces = [
-        item.default.estimate.workspace_bytes if item.default else 0 for item in estimates
+class MemoryUse(NamedTuple):
+    """A step's memory on one GPU."""
+
+    memory: Memory
+    fits: bool | None
+    """It is None if the GPU's memory is unknown."""
+    fallbacks: Mapping[int, Estimate]
+    """The engines of the passes whose default finds no room for its workspace, by their index."""
+
+
+def _workspaces(estimates: Sequence[OpEstimate]) -> list[int]:
+    return [item.default.estimate.workspace_bytes if item.default else 0 for item in estimates]
+
+
+def _first_matmuls(trace: Trace) -> list[int]:
+    """Return the index of each thread's first matrix product. The backward pass has its own."""
+    matmuls = [
+        (op.backward, i) for i, op in enumerate(trace.ops) if kind_of(op.device_op) == MATMUL
     ]
-    pairs = zip((op.live_bytes for op in trace.ops), workspaces, strict=True)
+    return list(dict(reversed(matmuls)).values())
+
+
+def _peak(trace: Trace, workspaces: Sequence[int]) -> Memory:
+    traced = trace.traced
+    pairs = zip(live_bytes(traced.allocations, len(trace.ops)), workspaces, strict=True)
     live, workspace = max(pairs, key=sum)
     peak = traced.input_bytes + max(live + workspace, traced.gradient_bytes)
     # The gradients count in full, though the peak may come before the last of them exists.
     workspace = min(workspace, peak - traced.gradient_bytes)
-    threads = {op.backward for op in trace.ops if kind_of(op.device_op) == MATMUL}
     return Memory(
         traced.weight_bytes,
         traced.gradient_bytes,
-        traced.optimizer_bytes,
+        sum(item.bytes for item in traced.allocations if item.last is None),
         peak - traced.gradient_bytes - workspace,
-        workspace + _CUBLAS_WORKSPACE_BYTES * len(threads),
+        workspace + _CUBLAS_WORKSPACE_BYTES * len(_first_matmuls(trace)),
     )
 
 
+class _Replay:
+    """A step's allocations, for the allocator of a GPU of any size."""
+
+    def __init__(self, trace: Trace, estimates: Sequence[OpEstimate]) -> None:
+        traced, workspaces = trace.traced, enumerate(_workspaces(estimates))
+        self.least_bytes = _peak(trace, [0] * len(trace.ops)).peak
+        self._count, self._resident_bytes = len(trace.ops), traced.weight_bytes + traced.input_bytes
+        self._allocations = [
+            *traced.allocations,
+            *(Allocation(_CUBLAS_WORKSPACE_BYTES, i, None) for i in _first_matmuls(trace)),
+            *(Allocation(size, i, i, is_optional=True) for i, size in workspaces if size),
+        ]
+
+    def without_workspace(self, limit: int) -> list[int] | None:
+        """Return the operations whose workspace does not fit, or None if a tensor does not."""
+        if self.least_bytes > limit:
+            return None
+        failed = unmet(self._allocations, self._count, limit - self._resident_bytes)
+        return [item.first for item in failed] if all(x.is_optional for x in failed) else None
+
+
+def needed_bytes(trace: Trace, estimates: Sequence[OpEstimate]) -> int:
+    """Return about the least memory in which the allocator finds room for a step's tensors."""
+    replay = _Replay(trace, estimates)
+    limits = [int(replay.least_bytes * (1 + _BATCH_TOLERANCE / 2) ** i) for i in range(256)]
+    index = bisect_left(limits, True, key=lambda size: replay.without_workspace(size) is not None)
+    return limits[min(index, len(limits) - 1)]
+
+
 def usable_bytes(predictor: StepPredictor) -> int | None:
-    """Return the largest peak that is taken to fit the GPU, or None if its memory is unknown."""
+    """Return what the allocator is taken to get of the GPU, or None if its memory is unknown."""
     spec = predictor.spec
     return int(spec.memory_gib * 2**30 * _USABLE_SHARE) - _CONTEXT_BYTES if spec else None
+
+
+def memory_use(trace: Trace, predictor: StepPredictor) -> MemoryUse:
+    """Return whether a step fits, as it does if PyTorch can fall back to engines that need less."""
+    estimates, limit = predictor.estimate(trace.ops), usable_bytes(predictor)
+    workspaces = _workspaces(estimates)
+    indices = _Replay(trace, estimates).without_workspace(limit) if limit else None
+    if not indices:
+        return MemoryUse(_peak(trace, workspaces), indices is not None if limit else None, {})
+    try:
+        picks = picking.picks_within_limits(
+            predictor,
+            [trace.ops[i] for i in indices],
+            [estimates[i] for i in indices],
+            picking.WorkspaceLimits(layer=_FALLBACK_WORKSPACE_BYTES),
+        )
+    except InputError:
+        return MemoryUse(_peak(trace, workspaces), False, {})
+    fallbacks = {indices[i]: pick for i, pick in picks.items()}
+    for i, pick in fallbacks.items():
+        workspaces[i] = pick.workspace_bytes
+    return MemoryUse(_peak(trace, workspaces), True, fallbacks)
 
 
 def _with_largest_batch(trace: Trace, predictor: StepPredictor) -> Trace:
     """Return the trace at the largest batch that fits, to within a hundredth.
 
-    The peak is nearly linear in the batch, so a few traces find it.
+    The memory that it needs is nearly linear in the batch, so a few traces find it.
     """
     if (limit := usable_bytes(predictor)) is None:
         raise InputError(f"--batch max needs the memory of the {predictor.gpu}, which is unknown")
@@ -75,31 +150,31 @@ def _with_largest_batch(trace: Trace, predictor: StepPredictor) -> Trace:
         raise InputError("--batch max needs a network: the memory of a recorded step is unknown")
     if trace.traced.missing:
         raise InputError(f"--batch max needs the whole step, but {trace.traced.warnings[0]}")
-    peaks: list[tuple[int, int]] = []
+    needs: list[tuple[int, int]] = []
     fitting, too_large, batch = 0, MAX_BATCH + 1, trace.batch
     other_limits = {too_large: f"seer tries no batch above {MAX_BATCH:,}"}
     while too_large - fitting > max(1, _BATCH_TOLERANCE * fitting):
         try:
             changed = trace.changed(StepChange(batch=batch))
-            peak = memory_of(changed, predictor.estimate(changed.ops)).peak
+            fits = memory_use(changed, predictor).fits
         except InputError as error:
-            if not peaks:
+            if not needs:
                 raise
             other_limits[batch] = str(error)
             too_large, batch = batch, (fitting + batch) // 2
             continue
-        fitting, too_large = (batch, too_large) if peak <= limit else (fitting, batch)
-        peaks.append((batch, peak))
-        other, other_peak = peaks[-2] if len(peaks) > 1 else (0, 0)
-        slope = (peak - other_peak) / (batch - other)
-        guess = batch + (limit - peak) / slope if slope > 0 and len(peaks) < 8 else None
+        fitting, too_large = (batch, too_large) if fits else (fitting, batch)
+        needs.append((batch, needed := needed_bytes(changed, predictor.estimate(changed.ops))))
+        other, other_needed = needs[-2] if len(needs) > 1 else (0, 0)
+        slope = (needed - other_needed) / (batch - other)
+        guess = batch + (limit - needed) / slope if slope > 0 and len(needs) < 8 else None
         margin = max(1, int(_BATCH_TOLERANCE * fitting))
         batch = (fitting + too_large) // 2 if guess is None else int(guess)
         batch = min(max(batch, fitting + margin), too_large - margin)
     if not fitting:
         raise InputError(
-            f"no batch fits the {predictor.gpu}: a batch of {peaks[-1][0]} needs "
-            f"{format_bytes(peaks[-1][1])}, and {format_bytes(limit)} are usable"
+            f"no batch fits the {predictor.gpu}: a batch of {needs[-1][0]} needs "
+            f"{format_bytes(needs[-1][1])}, and {format_bytes(limit)} are usable"
         )
     largest = copy(trace.changed(StepChange(batch=fitting)))
     if reason := other_limits.get(too_large):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from seer.core import torch_private
 from seer.core.errors import InputError
+from seer.network.allocator import Allocation
 from seer.network.operators.calls import contiguous_meta
 from seer.network.operators.lowering import optimizer_op
 from seer.network.step_ops import StepOp
@@ -34,19 +35,21 @@ class Update(NamedTuple):
     def __str__(self) -> str:
         return f"{'fused' if self.fused else 'foreach'} {_NAMES[self.name]}"
 
-    def state_bytes(self, weight_bytes: int) -> int:
-        return (_STATES[self.name] + self.amsgrad) * weight_bytes
+    def allocations(self, sizes: Sequence[int], index: int) -> list[Allocation]:
+        """Return the state and the temporaries, given the weights' bytes and the update's index."""
+        states = _STATES[self.name] + self.amsgrad
+        kept = [Allocation(size, index, None) for size in sizes for _ in range(states)]
+        # Without fusion, Adam holds the square roots of all its second moments at once.
+        has_roots = not self.fused and "adam" in self.name
+        return kept + [Allocation(size, index, index) for size in sizes if has_roots]
 
-    def step_op(self, weight_bytes: int, gradient_bytes: int) -> StepOp:
-        """Return the operation, given the bytes of this group and of all the step's gradients."""
+    def step_op(self) -> StepOp:
         weights = self.weights
         dtypes = (str(item.dtype).removeprefix("torch.") for item in weights)
         metas = [contiguous_meta(t, (x.numel(),)) for t, x in zip(dtypes, weights, strict=True)]
         op = optimizer_op(f"_{'fused' if self.fused else 'foreach'}_{self.name}_", metas)
-        # Without fusion, Adam holds the square roots of all its second moments at once.
-        live_bytes = gradient_bytes + weight_bytes * (not self.fused and "adam" in self.name)
         calls = 1 + _HOST_CALLS_PER_WEIGHT * len(weights)
-        return StepOp(op, "(optimizer)", True, live_bytes, host_calls=calls)
+        return StepOp(op, "(optimizer)", True, host_calls=calls)
 
 
 def _weights_by_group(

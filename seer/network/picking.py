@@ -10,7 +10,7 @@ import numpy as np
 from seer.core.errors import InputError
 from seer.core.problem import Conv, tensor_bytes
 from seer.core.units import format_bytes
-from seer.network.operators.default_engines import cudnn_problem, rank_candidates
+from seer.network.operators.default_engines import DefaultEngine, cudnn_problem, rank_candidates
 from seer.network.operators.lowering import DEPTHWISE
 from seer.network.step_ops import StepOp
 from seer.network.step_predictor import OpEstimate, StepPredictor
@@ -72,6 +72,18 @@ def times_us(estimates: Sequence[OpEstimate], picks: Mapping[int, Estimate]) -> 
         picks[i].time_us * estimate.in_step_factor if i in picks else estimate.time_us
         for i, estimate in enumerate(estimates)
     ]
+
+
+def with_defaults(
+    estimates: Sequence[OpEstimate], picks: Mapping[int, Estimate]
+) -> list[OpEstimate]:
+    """Return the estimates of a step in which PyTorch itself takes other engines."""
+    replaced = list(estimates)
+    for i, pick in picks.items():
+        default = DefaultEngine(pick, probability=0, extrapolated=pick.unfamiliar)
+        time_us = pick.time_us * estimates[i].in_step_factor
+        replaced[i] = estimates[i]._replace(time_us=time_us, default=default)
+    return replaced
 
 
 def faster_picks(

@@ -8,7 +8,7 @@ from typing import Any
 from seer.core.problem import Conv
 from seer.core.units import format_bytes
 from seer.network import optimizing, picking, wall_time
-from seer.network.memory import Memory, memory_of, usable_bytes
+from seer.network.memory import Memory, MemoryUse, memory_use, needed_bytes, usable_bytes
 from seer.network.operators.kinds import kind_of
 from seer.network.operators.lowering import DEPTHWISE, FUSED, OPTIMIZER_TRAFFIC
 from seer.network.optimizing import OptimizedStep
@@ -193,12 +193,6 @@ def _warnings(
             f"launch {report.device_us / 1e3:.3g} ms of kernels, so faster kernels gain nothing. "
             f"Use a larger batch{remedy}"
         )
-    if predictor.spec and report.fits is False:
-        warnings.append(
-            f"the step needs about {format_bytes(report.peak_bytes)}, and the {predictor.gpu} has "
-            f"{predictor.spec.memory_gib:g} GiB, of which a step can count on "
-            f"{format_bytes(usable_bytes(predictor) or 0)}"
-        )
     if share := sum(total.share for total in report.unmodelled if total.name == FUSED):
         warnings.append(
             f"{share:.0%} of the time is in kernels that torch.compile generates, which are "
@@ -236,30 +230,54 @@ def _warnings(
     return warnings
 
 
+def _memory_warnings(trace: Trace, predictor: StepPredictor, use: MemoryUse | None) -> list[str]:
+    if use and use.fallbacks:
+        return [
+            f"{len(use.fallbacks)} passes of convolutions find no room for their workspace, and "
+            "are timed on engines that need little. A smaller batch may well be quicker"
+        ]
+    if not (use and predictor.spec) or use.fits:
+        return []
+    needed, peak = needed_bytes(trace, predictor.estimate(trace.ops)), use.memory.peak
+    usable = usable_bytes(predictor) or 0
+    text = (
+        f"the step needs about {format_bytes(max(needed, peak))}, and the {predictor.gpu} has "
+        f"{predictor.spec.memory_gib:g} GiB, of which a step can count on {format_bytes(usable)}"
+    )
+    if peak <= usable:
+        text += (
+            f". Its peak is only {format_bytes(peak)}, but the allocator cannot reuse the rest, so "
+            "it may fit with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+        )
+    return [text]
+
+
 def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits) -> Report:
     """Predict a traced step on one GPU, with PyTorch's defaults and after `optimize`."""
     ops = trace.ops
     estimates = predictor.estimate(ops)
-    if limits == WorkspaceLimits():
-        with_seer = optimizing.optimized(predictor, trace)
-    else:
+    use = None if trace.traced.recording else memory_use(trace, predictor)
+    default = optimizing.on_engines(predictor, ops, use.fallbacks if use else {})
+    if limits != WorkspaceLimits():
         picks = picking.picks_within_limits(predictor, ops, estimates, limits)
         with_seer = optimizing.on_engines(predictor, ops, picks)
+    elif default.engines:  # `optimize` has no memory to time anything in.
+        with_seer = default._replace(engines={})
+    else:
+        with_seer = optimizing.optimized(predictor, trace)
+    estimates = picking.with_defaults(estimates, default.engines)
     layers = _layer_rows(ops, estimates, with_seer)
 
     def sum_of(field: str, only: str = "", value: str = "") -> float:
         kept = (layer for layer in layers if not only or getattr(layer, only) == value)
         return round(float(sum(getattr(layer, field) for layer in kept)), 2)
 
-    default = optimizing.on_engines(predictor, ops, {})
     host_us = default.host_us
     device_us, enqueue_us = sum_of("time_us"), round(sum(host_us), 2)
     shared_error = predictor.shared_error(any(op.backward for op in ops))
     low_us, high_us = wall_time.wall_range_us(ops, host_us, estimates, shared_error)
     high_us = max(high_us, device_us + _slow_engine(ops, estimates)[1])
-    memory = None if trace.traced.recording else memory_of(trace, estimates)
-    limit = usable_bytes(predictor)
-    fits = memory.peak <= limit if memory and limit else None
+    memory, fits = use[:2] if use else (None, None)
     report = Report(
         network=trace.name,
         gpu=predictor.gpu,
@@ -290,5 +308,9 @@ def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits
         missing=trace.traced.missing,
         recording=trace.traced.recording,
     )
-    report.warnings = [*trace.warnings, *_warnings(report, predictor, ops, estimates)]
+    report.warnings = [
+        *trace.warnings,
+        *_warnings(report, predictor, ops, estimates),
+        *_memory_warnings(trace, predictor, use),
+    ]
     return report

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from seer.core.problem import Conv
+from seer.network.allocator import Allocation
 from seer.network.dataflow import ForwardCall
 from seer.network.operators.lowering import DeviceOp
 
@@ -15,8 +16,6 @@ class StepOp(NamedTuple):
     device_op: DeviceOp
     layer: str
     backward: bool
-    live_bytes: int = 0
-    """The memory of the tensors that the step has allocated and still holds while this runs."""
     calls: int = 1
     measured_us: float | None = None
     """The time of one call, if a profiler's trace recorded it."""
@@ -71,7 +70,8 @@ class TracedStep(NamedTuple):
     input_bytes: int = 0
     """The memory of the other tensors that exist before the step."""
     gradient_bytes: int = 0
-    optimizer_bytes: int = 0
+    allocations: Sequence[Allocation] = ()
+    """The tensors that the step creates. Only the optimizer's state is never freed."""
     includes: Sequence[str] = ()
     """What the step is made of, in words."""
     autocast: bool = False

@@ -15,6 +15,7 @@ from seer.core import torch_private
 from seer.core.errors import InputError
 from seer.core.torch_tensors import tensors_in
 from seer.network import attention, fusion, placeholder_ops, recurrent
+from seer.network.allocator import Allocation
 from seer.network.dataflow import Dataflow
 from seer.network.gpu_strides import set_gpu_strides
 from seer.network.module_regions import RegionFinder, assign_regions
@@ -95,19 +96,20 @@ class _StepTracer:
         """The bytes of each storage that the step uses but did not allocate."""
         self._recorder = OpRecorder()
         self._lowering = OpLowering(step.dtype if step.dtype in ("fp32", "tf32") else "float32")
-        self._live_bytes = 0
         self._is_paused = False
         can_leave = torch_private.has(torch_private.LAYOUTS)
         self._without_modes = torch_private.without_function_modes if can_leave else nullcontext
         self._layer_of_node: dict[int, tuple[str, bool]] = {}
         self._allocated: set[int] = set()
-        self._alive: dict[int, tuple[int, int]] = {}
-        """For each storage that the step holds, its bytes and the operation that allocated it."""
+        self._allocations: list[Allocation] = []
+        self._alive: dict[int, int] = {}
+        """For each storage that the step holds, the index of its allocation."""
         self._interned: dict[DeviceOp, DeviceOp] = {}
         """Equal operations share one object, which `StepPredictor` looks up by identity."""
 
     def _free(self, storage: int) -> None:
-        self._live_bytes -= self._alive.pop(storage)[0]
+        index = self._alive.pop(storage)
+        self._allocations[index] = self._allocations[index]._replace(last=len(self.ops) - 1)
 
     def _locate(self, op: ObservedOp) -> tuple[str, bool, bool]:
         """Return an operator's layer, whether it is compiled, and whether it is in the backward.
@@ -140,8 +142,8 @@ class _StepTracer:
         set_gpu_strides(op)
         for tensor in self._recorder.add(*op[:4]):
             self._allocated.add(storage := self._recorder.storage_id(tensor))
-            self._live_bytes += (size := _allocated_bytes(tensor))
-            self._alive[storage] = size, len(self.ops)
+            self._alive[storage] = len(self._allocations)
+            self._allocations.append(Allocation(_allocated_bytes(tensor), len(self.ops), None))
             weakref.finalize(tensor.untyped_storage(), self._free, storage)
         self._add_resident(tensors_in([op.args, op.kwargs]))
         self._host_calls += 1
@@ -158,9 +160,9 @@ class _StepTracer:
             self._lowering.lower([name, args, keywords, results]),
         )
         device_ops = [self._interned.setdefault(device_op, device_op) for device_op in lowered]
-        live_bytes = self._live_bytes + sum(
-            item.call.results[0].bytes for item in device_ops if item.role == "copy"
-        )
+        span = len(self.ops), len(self.ops) + len(device_ops) - 1
+        copies = (item.call.results[0] for item in device_ops if item.role == "copy")
+        self._allocations += [Allocation(copy.bytes, *span) for copy in copies]
         node = (
             torch_private.running_node_number() if backward else torch_private.newest_node_number()
         )
@@ -168,7 +170,7 @@ class _StepTracer:
         if call and not backward:
             call.region, call.is_compiled = self.regions.running, compiled
         for device_op in device_ops:
-            place = layer, backward, live_bytes, self._repeats
+            place = layer, backward, self._repeats
             self.ops.append(
                 StepOp(device_op, *place, host_calls=self._host_calls, forward_call=call)
             )
@@ -232,15 +234,11 @@ class _StepTracer:
         weights = sum(size for storage, size in self._resident.items() if storage in storages)
         return weights, sum(self._resident.values()) - weights
 
-    def add_leftovers(self, gradients: set[int]) -> None:
-        """Count what a module keeps from the step before, until this step has replaced it."""
-        ending = [0] * (len(self.ops) + 1)
-        for storage, (size, index) in list(self._alive.items()):
-            ending[index] += size * (storage not in gradients)
-        left = sum(ending)
-        for i, op in enumerate(self.ops):
-            self.ops[i] = op._replace(live_bytes=op.live_bytes + left)
-            left -= ending[i]
+    def allocations(self, gradients: set[int]) -> tuple[list[Allocation], list[Allocation]]:
+        """Return the step's allocations, and apart from them those that the module keeps."""
+        kept = {index for storage, index in list(self._alive.items()) if storage not in gradients}
+        others = [item for index, item in enumerate(self._allocations) if index not in kept]
+        return others, [self._allocations[index] for index in sorted(kept)]
 
     def matrix_storages(self, module: nn.Module) -> frozenset[int]:
         weights = [x for x in module.parameters() if not nn.parameter.is_lazy(x)]
@@ -252,6 +250,27 @@ class _StepTracer:
 
 def _allocated_bytes(tensor: Tensor) -> int:
     return -(-tensor.untyped_storage().nbytes() // _ALLOCATOR_BLOCK) * _ALLOCATOR_BLOCK
+
+
+def _ended(
+    allocations: list[Allocation],
+    leftovers: list[Allocation],
+    gradient_bytes: int,
+    first_update: int,
+    count: int,
+) -> list[Allocation]:
+    """Give an end to what outlived the trace, in a step of `count` operations.
+
+    The gradients last through the updates, even if a step function has cleared them. What a module
+    keeps lasts until the next step has replaced it.
+    """
+    cleared_bytes = gradient_bytes - sum(item.bytes for item in allocations if item.last is None)
+    ends = [
+        *((item, count - 1 if item.last is None else item.last) for item in allocations),
+        *((item, count + min(item.first, count - 1)) for item in leftovers),
+        (Allocation(max(0, cleared_bytes), first_update, None), count - 1),
+    ]
+    return [item._replace(last=last) for item, last in ends if item.first <= min(last, count - 1)]
 
 
 def _missing(module: nn.Module, run: StepRun) -> Missing:
@@ -349,22 +368,29 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         raise InputError("the step function runs the backward pass itself: leave out --loss")
     assign_regions(tracer.dataflow.calls)
     ops, trained = tracer.ops, tracer.trained(module) if step.train else []
+    gradients = tracer.gradient_storages(trained)
+    allocations, leftovers = tracer.allocations(gradients)
     if compiled := any(flow.compiled for flow in tracer.flows):
-        ops = fusion.fused(ops, tracer.flows, tracer.gradient_storages(trained), tracer.returned)
-    elif not run.stopped_by:
-        tracer.add_leftovers(tracer.gradient_storages(trained))
+        (ops, allocations), leftovers = (
+            fusion.fused(ops, tracer.flows, gradients, tracer.returned),
+            [],
+        )
+    elif run.stopped_by:
+        allocations, leftovers = allocations + leftovers, []
     if run.stopped_by and step.train:  # The weights that were not reached are trained too.
         trained = [
             x for x in module.parameters() if x.requires_grad and not nn.parameter.is_lazy(x)
         ]
     gradient_bytes = sum(map(_allocated_bytes, trained))
-    updates, optimizer_bytes = updates_of(step.optimizer, run.optimizers, trained), 0
+    updates, traced_count = updates_of(step.optimizer, run.optimizers, trained), len(ops)
     # Under accumulation the step function has run twice, and its updates count for one of those.
     repeats = max(1, len(run.optimizers) // min(step.accumulate, 2))
+    states = []
     for update in updates:
-        if weight_bytes := sum(map(_allocated_bytes, update.weights)):
-            ops = [*ops, update.step_op(weight_bytes, gradient_bytes)._replace(calls=repeats)]
-            optimizer_bytes += update.state_bytes(weight_bytes)
+        if any(sizes := list(map(_allocated_bytes, update.weights))):
+            states += update.allocations(sizes, len(ops))
+            ops = [*ops, update.step_op()._replace(calls=repeats)]
+    allocations = _ended(allocations, leftovers, gradient_bytes, traced_count, len(ops))
     in_model = (
         flow.compiled for op, flow in zip(tracer.ops, tracer.flows, strict=True) if op.layer
     )
@@ -375,7 +401,7 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
         ops,
         *tracer.resident_bytes(module),
         gradient_bytes=gradient_bytes,
-        optimizer_bytes=optimizer_bytes,
+        allocations=allocations + states,
         includes=_includes(step, run, module, updates, mode),
         autocast=bool(run.autocast.dtypes),
         compiled=compiled,

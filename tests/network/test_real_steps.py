@@ -2,13 +2,15 @@
 
 import json
 from dataclasses import astuple
+from functools import partial
 
 import pytest
 
 import seer
 from seer import InputError, network
-from seer.network.memory import usable_bytes
+from seer.network.memory import needed_bytes, usable_bytes
 from seer.network.step_predictor import StepPredictor
+from seer.network.workloads import StepChange
 from tests.conftest import assert_refused
 
 torch = pytest.importorskip("torch")
@@ -193,12 +195,35 @@ def test_a_chain_of_elementwise_operators_is_one_kernel():
 def test_the_largest_batch_fits_and_a_larger_one_does_not():
     trace = network.trace(networks.classifier(), LARGE, train=True, optimizer="adamw")
     largest = network.predict(trace, gpu="H100", batch="max")
-    assert largest.fits and largest.peak_bytes > 0.95 * usable_bytes(StepPredictor("H100"))
+    full, predictor = trace.changed(StepChange(batch=largest.batch)), StepPredictor("H100")
+    needed, usable = needed_bytes(full, predictor.estimate(full.ops)), usable_bytes(predictor)
+    assert largest.fits and largest.peak_bytes <= needed == pytest.approx(usable, rel=0.02)
     larger = network.predict(trace, gpu="H100", batch=round(1.03 * largest.batch))
     assert larger.fits is False and any("80 GiB" in line for line in larger.warnings)
     huge = nn.Linear(80_000, 80_000, device="meta")
     with pytest.raises(InputError, match="no batch fits the H100"):
         predict(huge, (4, 80_000), train=True, optimizer="adamw", batch="max")
+
+
+def test_a_step_does_not_fit_if_the_allocator_cannot_reuse_its_memory():
+    def forward(x, then):
+        """A tensor of 1 GiB goes into the segment that one of 40 has left, and so keeps it."""
+        kept = (x.expand(40, -1) + 1).sum() + x
+        return kept.expand(then, -1) + 1
+
+    within, beyond = (
+        predict(networks.Calling(partial(forward, then=n)), (1 << 28,)) for n in (39, 40)
+    )
+    assert within.fits and beyond.fits is False and beyond.peak_bytes < 43 << 30
+    assert "about 81" in beyond.warnings[-1] and "expandable_segments" in beyond.warnings[-1]
+
+
+def test_a_pass_without_room_for_its_workspace_fits_on_a_slower_engine():
+    layer = nn.Conv2d(128, 128, 3, padding=1, bias=False)
+    roomy, tight = (predict(layer, (n, 128, 1024, 1024), dtype="bf16") for n in (50, 100))
+    assert roomy.fits and roomy.memory.workspace > 12 << 30 and "no room" not in str(roomy.warnings)
+    assert tight.fits and tight.memory.workspace <= 64 << 20 and "no room" in tight.warnings[-1]
+    assert tight.device_us == tight.device_us_with_seer > 3 * roomy.device_us
 
 
 def test_advice_saves_wall_time_and_keeps_the_weights_that_an_optimizer_needs():
