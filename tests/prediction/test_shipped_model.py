@@ -106,7 +106,7 @@ def test_its_engines_beat_cudnns_on_held_out_problems(dataset):
         assert scores[group, "seer"]["slowdown"] < min(scores[group, "cudnn"]["slowdown"], slowdown)
         assert scores[group, "seer"]["error"] < error
     seers = scores["all", "seer"]
-    assert seers["first_measured"] >= 0.98 and seers["first_runs"] >= 0.99
+    assert seers["first_measured"] >= 0.99 and seers["first_runs"] >= 0.99
     for limit in WORKSPACE_LIMITS:
         assert scores[limit, "seer"]["over_limit"] < 0.001
         assert scores[limit, "seer"]["slowdown"] < scores[limit, "cudnn"]["slowdown"]
