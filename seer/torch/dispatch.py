@@ -1,7 +1,9 @@
 """Handle a convolution call that has reached Python: find whose it is, and the route it takes.
 
 A weight's *source* is the parameter that autograd shows it to be cast or computed from, or else the
-weight itself. The extension remembers a layer's route by it.
+weight itself. The extension remembers a layer's route by it. Autograd shows nothing inside a
+compiled graph. But if one selector has all of a graph's layers, equal calls run alike, so an empty
+tensor that stands for that selector is the source of them all.
 
 `kernels` catches whatever fails here and passes it to `report`. PyTorch then runs the call.
 """
@@ -14,19 +16,27 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from seer.core.torch_private import get_cudnn_enabled, is_warming_up_a_graph, running_node_number
+from seer.core.torch_private import (
+    get_cudnn_enabled,
+    is_warming_up_a_graph,
+    newest_node_number,
+    running_node_number,
+)
 from seer.torch import failures, ownership
 from seer.torch.calls import ConvParameters, cudnn_flags, may_have_backward
 from seer.torch.history import UNEXAMINED_REPEATS, History, Signature
 from seer.torch.operands import describe_call
 from seer.torch.ownership import ModuleTag
 from seer.torch.passes import ExecutionRoute
+from seer.torch.selector import EngineSelector
 
 history = History()
 listeners: list[Callable[[], object]] = []
 """These are called when what was said about the repeats of calls may no longer hold."""
 _lock = threading.RLock()
 _thread = threading.local()
+_graph_sources = weakref.WeakKeyDictionary[EngineSelector, Tensor]()
+_selectors_by_source = weakref.WeakValueDictionary[int, EngineSelector]()
 
 
 def start_over(signature: Signature | None = None) -> None:
@@ -115,7 +125,9 @@ def _tag(signature: Signature, w: Tensor, source: Tensor) -> ModuleTag | None:
     ref = shape.tags_by_source.get(id(source))
     of_node = None
     if node is not None:
-        of_node = ref() if ref else history.tag_of_node(shape, node, w)
+        selector = _selectors_by_source.get(id(source))
+        alike = signature.caller(selector) if selector else None
+        of_node = ref() if ref else history.tag_of_node(shape, node, w, alike)
     if signature.is_forward:
         tag = ownership.tag_of_caller(w, of_node)
         if signature.call.may_have_backward:
@@ -144,10 +156,13 @@ def known_route(
 
 def repeats_for_source(signature: Signature, tag: ModuleTag | None, source: Tensor) -> int:
     """Return for how many more calls with this signature and source the route will be the same."""
-    if not signature.is_settled or not ownership.identifies(source, tag):
-        return 0
     shape = signature.shape
-    if tag and signature.is_forward and signature.call.may_have_backward:
+    if selector := _selectors_by_source.get(id(source)):
+        if not (tag and tag.selector is selector and signature.has_met_all_layers):
+            return 0
+    elif not signature.is_settled or not ownership.identifies(source, tag):
+        return 0
+    elif tag and signature.is_forward and signature.call.may_have_backward:
         # Its autograd node will go unnoted, so the backward pass must show the same source.
         if not (source.requires_grad and torch.is_grad_enabled()):
             return 0
@@ -157,6 +172,21 @@ def repeats_for_source(signature: Signature, tag: ModuleTag | None, source: Tens
         tag.finalizer.atexit = False
     shape.is_remembered = True
     return UNEXAMINED_REPEATS
+
+
+def graph_source(signature: Signature, tag: ModuleTag | None) -> Tensor | None:
+    """Return the source for the rest of a compiled graph's run. Each run is looked at once."""
+    if torch.is_grad_enabled() or not (signature.is_forward and signature.call.may_have_backward):
+        return None
+    node = newest_node_number()
+    if not tag or node == getattr(_thread, "node", None) or not signature.has_met_all_layers:
+        return None
+    _thread.node = node
+    if (selector := ownership.selector_of_running_graph()) is not tag.selector:
+        return None
+    source = _graph_sources.setdefault(selector, torch.empty(0, device="cpu"))
+    _selectors_by_source[id(source)] = selector
+    return source
 
 
 def examine(signature: Signature, x: Tensor, w: Tensor, source: Tensor) -> ExecutionRoute | None:
@@ -184,6 +214,7 @@ def _route(signature: Signature, tag: ModuleTag) -> ExecutionRoute:
         tag.routes[signature.number] = route
         signature.shape.routes.add(route)
         signature.has_owner = True
+        signature.callers[tag.selector] = tag.ref
         start_over(signature)
     return route
 

@@ -2,8 +2,8 @@
 //
 // They decide nothing. For each distinct call, kernels.py tells them how many of its repeats to
 // hand straight to PyTorch, and which cuDNN plans run the others. That depends on the layer, so it is
-// kept by the parameter that the weight comes from. Whatever is unusual, including every failure,
-// goes to kernels.py too. extension.py builds this file, which needs no CUDA header.
+// kept by the weight's source, which dispatch.py explains. Whatever is unusual, including every
+// failure, goes to kernels.py too. extension.py builds this file, which needs no CUDA header.
 
 #define AT_PER_OPERATOR_HEADERS
 
@@ -22,6 +22,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <unordered_map>
@@ -82,7 +83,7 @@ struct Entry {
   int64_t signature = 0;  // The number under which to ask for its launches, or 0 for none.
 };
 
-constexpr size_t kMaxEntries = 1 << 16;
+constexpr size_t kMaxEntries = 1 << 16, kMaxGraphRuns = 1 << 14;
 constexpr uintptr_t kAlignment = 16;
 constexpr int64_t kAskInFull = -1;
 constexpr int kMaxWeightOperators = 8;
@@ -97,9 +98,14 @@ struct Answer {
 // exact, but `torch.utils.swap_tensors` refuses a tensor that has one.
 using Layer = std::tuple<int64_t, const void*, const void*>;
 
+// An autograd node, by the thread that created it and its sequence number.
+using NodeId = std::pair<uint64_t, uint64_t>;
+
 // These are never freed, since other threads may still convolve while the process ends.
 auto& table = *new std::unordered_map<std::string, Entry>;
 auto& answers = *new std::map<Layer, Answer>;
+auto& graph_sources = *new std::map<NodeId, Tensor>;  // For the latest runs of compiled graphs.
+auto& graph_runs = *new std::deque<NodeId>;           // Its keys, the oldest first.
 auto& table_mutex = *new std::mutex;
 int64_t times_forgotten = 0;
 std::atomic<int64_t> answers_in_use = 0;
@@ -150,6 +156,28 @@ bool may_have_backward(const Tensor& x, const Tensor& w) {
   return !state.get_fw_grad_mode() && !state.get_inference_mode();
 }
 
+std::optional<NodeId> running_node() {
+  const auto node = torch::autograd::get_current_node();
+  return node ? std::optional(NodeId(node->thread_id(), node->sequence_nr())) : std::nullopt;
+}
+
+// Return the node of the `autograd.Function` that a forward call is a part of, in either direction.
+// A compiled graph is one such function, and creates no other node while it runs.
+std::optional<NodeId> enclosing_node(bool may_have_backward) {
+  if (c10::GradMode::is_enabled()) return std::nullopt;
+  if (!may_have_backward) return running_node();
+  return NodeId(at::RecordFunction::currentThreadId(), at::sequence_number::peek() - 1);
+}
+
+void store_graph_source(NodeId node, const Tensor& source) {
+  decltype(graph_sources.extract(node)) oldest;  // Freeing it may take the GIL, so not under lock.
+  std::lock_guard lock(table_mutex);
+  if (graph_sources.try_emplace(node, source).second) graph_runs.push_back(node);
+  if (graph_runs.size() <= kMaxGraphRuns) return;
+  oldest = graph_sources.extract(graph_runs.front());
+  graph_runs.pop_front();
+}
+
 c10::OperatorHandle python_function(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
 }
@@ -159,19 +187,24 @@ torch::jit::Stack call(const c10::OperatorHandle& function, torch::jit::Stack st
   return stack;
 }
 
-// Return the parameter that autograd shows a weight to be cast or computed from, or else the weight.
-Tensor source_of(const Tensor& w) {
+// Return the source that Python has named for a compiled graph's run, or the parameter that autograd
+// shows a weight to be cast or computed from, or else the weight.
+Tensor source_of(const Tensor& w, std::optional<NodeId> node) {
+  if (node) {
+    std::lock_guard lock(table_mutex);
+    if (auto found = graph_sources.find(*node); found != graph_sources.end()) return found->second;
+  }
   if (!w.requires_grad()) return w;
   // Asking for a view's `grad_fn` can throw once it has been written to, even without gradients.
   const Tensor base = w.is_view() && w._base().requires_grad() ? Tensor(w._base()) : w;
-  auto node = base.grad_fn();
-  if (!node) return base;
-  for (int i = 0; node && i < kMaxWeightOperators; ++i) {
-    if (auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get())) {
+  auto maker = base.grad_fn();
+  if (!maker) return base;
+  for (int i = 0; maker && i < kMaxWeightOperators; ++i) {
+    if (auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(maker.get())) {
       return leaf->variable;
     }
-    if (node->next_edges().empty()) break;
-    node = decltype(node)(node->next_edge(0).function);
+    if (maker->next_edges().empty()) break;
+    maker = decltype(maker)(maker->next_edge(0).function);
   }
   return w;
 }
@@ -179,7 +212,7 @@ Tensor source_of(const Tensor& w) {
 // The launches of one call, from Python or from its earlier answer for the same layer.
 class Launches : public Answer {
  public:
-  Launches(int64_t signature, const Tensor& w, const Tensor& source)
+  Launches(int64_t signature, const Tensor& w, const Tensor& source, std::optional<NodeId> node)
       : layer_(signature, source.unsafeGetTensorImpl(),
                source.has_storage() ? source.storage().unsafeGetStorageImpl() : nullptr) {
     static const auto function = python_function("seer::launches");
@@ -198,6 +231,7 @@ class Launches : public Answer {
     lock.unlock();
     auto answer = call(function, {signature, w, source});
     Answer::operator=({{answer[0].toInt(), answer[1].toInt()}, answer[2].toInt()});
+    if (node && !answer[3].isNone()) store_graph_source(*node, answer[3].toTensor());
     has_cuda_context |= addresses[0] != kAskInFull;
     lock.lock();
     if (answers.size() >= kMaxEntries) answers.clear();
@@ -368,8 +402,9 @@ Tensor forward(const Tensor& x, const Tensor& w, const std::optional<Tensor>& op
                IntArrayRef output_padding, int64_t groups, bool benchmark, bool deterministic,
                bool cudnn_enabled, bool allow_tf32) {
   const Tensor bias = optional_bias.value_or(Tensor());
+  const bool has_backward = may_have_backward(x, w);
   const int64_t numbers[] = {transposed,    groups,     deterministic,
-                             cudnn_enabled, allow_tf32, may_have_backward(x, w)};
+                             cudnn_enabled, allow_tf32, has_backward};
   auto key = [&]() -> const std::string& {
     return key_of(x, w, bias, {stride, padding, dilation, output_padding, numbers});
   };
@@ -381,8 +416,9 @@ Tensor forward(const Tensor& x, const Tensor& w, const std::optional<Tensor>& op
   const Entry known = take(key());
   if (known.skips > 0) return in_pytorch();
 
-  const Tensor source = source_of(w);
-  const Launches launches(known.signature, w, source);
+  const std::optional<NodeId> node = enclosing_node(has_backward);
+  const Tensor source = source_of(w, node);
+  const Launches launches(known.signature, w, source, node);
   if (!launches.addresses[0]) return in_pytorch();
   if (launches.addresses[0] != kAskInFull) {
     const bool is_fused = launches[0].adds_bias;
@@ -429,8 +465,8 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   const Entry known = take(key());
   if (known.skips > 0) return in_pytorch(grad, mask);
 
-  const Tensor source = source_of(w);
-  const Launches launches(known.signature, w, source);
+  const Tensor source = source_of(w, running_node());
+  const Launches launches(known.signature, w, source, std::nullopt);
   bool ask_in_full = launches.addresses[0] == kAskInFull;
   Tensor gradient = grad, results[2];
   for (int i : {0, 1}) {

@@ -16,6 +16,7 @@ from seer.torch import ownership
 from seer.torch.calls import ConvCall
 from seer.torch.ownership import ModuleTag
 from seer.torch.passes import ExecutionRoute
+from seer.torch.selector import EngineSelector
 
 UNEXAMINED_REPEATS = 256
 """At most this many repeats of a call pass before one is examined in full again.
@@ -71,6 +72,20 @@ class Signature:
         """How many repeats run on their caller's known route, with no other bookkeeping."""
         self.is_settled = False
         """Whether seer runs some of its calls, and no choice is going to be made again."""
+        self.callers = weakref.WeakKeyDictionary[EngineSelector, weakref.ref[ModuleTag]]()
+        """For each selector, one of the layers that have made this call."""
+
+    @property
+    def has_met_all_layers(self) -> bool:
+        """Whether as many calls have passed without a new layer as its shape's layers make."""
+        shape = self.shape
+        has_backward = any(not item.is_forward for item in shape.signatures)
+        return self.is_settled and has_backward and shape.quiet_calls >= len(shape.routes)
+
+    def caller(self, selector: EngineSelector) -> ModuleTag | None:
+        """Return a selector's layer that has made this call, or else another of its shape."""
+        refs = (item.callers.get(selector) for item in (self, *self.shape.signatures))
+        return next((tag for ref in refs if ref and (tag := ref())), None)
 
     def schedule(self) -> None:
         """Set `skips` and `countdown`, after a call has been examined in full."""
@@ -147,10 +162,12 @@ class History:
         if len(forwards) > _MAX_FORWARDS:
             self._forwards = dict(list(forwards.items())[_MAX_FORWARDS // 2 :])
 
-    def tag_of_node(self, shape: ShapeHistory, node: int, w: Tensor) -> ModuleTag | None:
+    def tag_of_node(
+        self, shape: ShapeHistory, node: int, w: Tensor, default: ModuleTag | None = None
+    ) -> ModuleTag | None:
         """Return the tag of the forward call whose backward is running."""
         if not (tags := self._forwards.get((shape, node))):
-            return None
+            return default
         # A weight that was offloaded or recomputed comes back at another address.
-        ref = tags.get(w.data_ptr(), next(iter(tags.values())))
+        ref = tags.get(w.data_ptr(), default.ref if default else next(iter(tags.values())))
         return ref() if ref else None

@@ -24,7 +24,7 @@ from seer.torch.rewriting.launcher import IN_PYTHON, AnyLauncher
 _PARAMETERS = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 )
-_ASK_IN_FULL = (-1, -1, 0)
+_ASK_IN_FULL = (-1, -1, 0, None)
 
 _in_use: dict[int, Sequence[AnyLauncher | None]] = {}
 """By thread, the launchers of the extension's latest answer, which must stay alive.
@@ -72,8 +72,11 @@ def _backward(source: Tensor, grad: Tensor, x: Tensor, w: Tensor, *rest: Any) ->
     return *(route.gradients(grad, x, w) if route else (None, None)), *entry
 
 
-def _launches(number: int, w: Tensor, source: Tensor) -> tuple[int, int, int]:
-    """Return the `Answer` for a repeated call: its launch descriptions, and how long they hold."""
+def _launches(number: int, w: Tensor, source: Tensor) -> tuple[int, int, int, Tensor | None]:
+    """Return the `Answer` for a repeated call: its launch descriptions, and how long they hold.
+
+    The last is the source for the rest of the compiled graph that makes the call, if it gets one.
+    """
     try:
         if not (signature := dispatch.history.by_number.get(number)):
             return _ASK_IN_FULL
@@ -87,7 +90,8 @@ def _launches(number: int, w: Tensor, source: Tensor) -> tuple[int, int, int]:
         _in_use[threading.get_ident()] = launchers
         if repeats := dispatch.repeats_for_source(signature, tag, source):
             _remembered.update(launchers)
-        return first.address if first else 0, second.address if second else 0, repeats
+        addresses = first.address if first else 0, second.address if second else 0
+        return *addresses, repeats, dispatch.graph_source(signature, tag)
     except Exception as error:
         dispatch.report(error)
     return _ASK_IN_FULL
@@ -113,7 +117,7 @@ def define_operators() -> torch.library.Library:
         "bool deterministic, bool cudnn_enabled, bool allow_tf32) -> (Tensor?, int, int)": _forward,
         f"backward(Tensor source, Tensor grad, Tensor x, Tensor w, {_PARAMETERS}, bool dgrad, "
         "bool wgrad) -> (Tensor?, Tensor?, int, int)": _backward,
-        "launches(int signature, Tensor w, Tensor source) -> (int, int, int)": _launches,
+        "launches(int signature, Tensor w, Tensor source) -> (int, int, int, Tensor?)": _launches,
         "enqueue(int launcher, int stream, int[] addresses) -> bool": _enqueue,
     }
     library = torch.library.Library("seer", "FRAGMENT")  # type: ignore[no-untyped-call]

@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor, fx, nn
+from torch.autograd import Function
 
 from seer.core.torch_operators import CONV_LAYERS
 from seer.core.torch_private import calls_compiled_code, tensor_dicts
@@ -317,6 +318,15 @@ class _CompiledGraph:
         position = self._positions[site]
         return None if position is None or position >= len(arguments) else arguments[position]
 
+    def sole_selector(self, arguments: Sequence[Any]) -> EngineSelector | None:
+        """Return the selector of all its convolutions, if their layers share one and have run."""
+        selectors = set()
+        for position in set(self._positions.values()):
+            is_given = position is not None and position < len(arguments)
+            tag = tag_of_parameter(arguments[position]) if is_given else None  # type: ignore[index]
+            selectors.add(tag.selector if tag and tag.routes else None)
+        return selectors.pop() if len(selectors) == 1 else None
+
 
 _graphs = weakref.WeakKeyDictionary[Any, _CompiledGraph]()
 
@@ -327,6 +337,22 @@ def _tag_in_compiled_code(frame: FrameType, site: tuple[int, ...], w: Tensor) ->
     parameter = graph.parameter(site, arguments, w)
     parameter = w if isinstance(w, nn.Parameter) else parameter
     return None if parameter is None else tag_of_parameter(parameter)
+
+
+def selector_of_running_graph() -> EngineSelector | None:
+    """Return the `sole_selector` of a compiled graph whose forward is an autograd node's."""
+    frame: FrameType | None = sys._getframe(1)
+    is_a_node = False
+    while frame:
+        kind, code = _kinds.get(id(frame.f_code)) or _classify(frame)
+        is_a_node |= code is Function.apply.__code__
+        if kind is _Kind.METHOD and not isinstance(_variables(frame, "self")[0], fx.GraphModule):
+            break
+        if kind is _Kind.COMPILED and is_a_node:
+            function, arguments = _variables(frame, "fn", "args")
+            return graph.sole_selector(arguments) if (graph := _graphs.get(function)) else None
+        frame = frame.f_back
+    return None
 
 
 def tag_of_caller(w: Tensor, default: ModuleTag | None = None) -> ModuleTag | None:

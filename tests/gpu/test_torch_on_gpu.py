@@ -12,6 +12,7 @@ from torch import nn
 import seer.plans
 import seer.torch
 from seer.prediction.gains import MIN_GAIN_US
+from seer.torch import dispatch
 from tests.conftest import run_seer
 from tests.torch.behaviour import *  # noqa: F403
 from tests.torch.behaviour import layer_case
@@ -103,11 +104,25 @@ def test_compiled_with_cuda_graphs(predictor):
     torch.compiler.reset()
     plain, optimized, x = grouped(predictor=predictor)
     compiled = torch.compile(nn.Sequential(optimized), mode="reduce-overhead", fullgraph=True)
-    for _ in range(4):
+    for _ in range(7):
         assert_close([item.clone() for item in step(compiled, x.normal_())], step(plain, x))
     rows = seer.torch.summary(optimized).rows
     assert {row.basis for row in rows} == {"predicted" if predictor is None else "measured"}
     assert seer_engines(optimized) or predictor is False
+
+
+@pytest.mark.parametrize("kernels", ["extension"])
+def test_compiled_training_asks_python_once_a_step(monkeypatch):
+    torch.compiler.reset()
+    (plain, first, x), (next_plain, second, _) = grouped(), grouped()
+    plain, optimized = nn.Sequential(plain, next_plain), nn.Sequential(first, second)
+    compiled = torch.compile(seer.torch.optimize(optimized, rewrites=False), fullgraph=True)
+    expected, asked, known_route = step(plain, x), [], dispatch.known_route
+    monkeypatch.setattr(dispatch, "known_route", lambda *a: asked.append(a) or known_route(*a))
+    for _ in range(8):
+        asked.clear()
+        assert_close(step(compiled, x), expected)
+    assert len(asked) == 1 and seer_engines(optimized)
 
 
 def test_with_benchmark_on_the_flag_stays_and_seer_still_runs():

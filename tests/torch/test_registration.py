@@ -1,5 +1,6 @@
 """Tests that repeated calls stay out of Python, with the C++ extension and without it."""
 
+import copy
 import gc
 import subprocess
 import sys
@@ -165,6 +166,50 @@ def test_a_remembered_layer_keeps_its_passes_whenever_python_is_asked(fake, monk
 
     counts = [launch_count(fake, train) for _ in range(9)]
     assert len(set(counts)) == 1 and counts[0] >= len(seer_engines(layer)) > 1
+
+
+def compiled_stacks(backend):
+    """Return two equal stacks of equal layers, and one compiled function that runs either."""
+    torch.compiler.reset()
+    stack = nn.Sequential(*(nn.Conv2d(64, 64, 3, padding=1) for _ in range(3)))
+    run = torch.compile(lambda model, x: model(x), backend=backend)
+
+    def train(model):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = run(model, x).float().square().mean()
+        loss.backward()
+        return [loss, *(weight.grad for weight in model.parameters())]
+
+    x = torch.randn(16, 64, 28, 28)
+    return stack, copy.deepcopy(stack), train
+
+
+def test_compiled_training_enters_python_once_and_an_equal_model_is_untouched(fake, backend):
+    plain, optimized, train = compiled_stacks(backend)
+    seer.torch.optimize(optimized, layouts=False)
+    first = [tensor.clone() for tensor in train(optimized)]
+    rows = seer.torch.summary(optimized).rows
+    counts = [launch_count(fake, train, optimized) for _ in range(4)]
+    assert python_calls(train, optimized).count("_launches") == 1
+    assert launch_count(fake, train, plain) == 0
+    assert {*counts, launch_count(fake, train, optimized)} == {len(rows)} == {8}
+    assert all(map(torch.equal, train(optimized), first))
+    seer.torch.restore(optimized[1])
+    assert [launch_count(fake, train, optimized) for _ in range(4)] == [5] * 4
+
+
+@pytest.mark.parametrize("kernels", ["extension"])
+def test_a_compiled_graph_keeps_its_layers_apart_whenever_python_is_asked(
+    fake, backend, monkeypatch
+):
+    for module in (dispatch, history):
+        monkeypatch.setattr(module, "UNEXAMINED_REPEATS", 4)
+    _, model, train = compiled_stacks(backend)
+    seer.torch.optimize(model, layouts=False)
+    for model in (model, copy.deepcopy(model)):  # noqa: B020
+        assert [launch_count(fake, train, model) for _ in range(9)] == [8] * 9
+        assert [row.layer for row in seer.torch.summary(model).rows] == [*"00111222"]
 
 
 def test_a_weight_that_two_models_share_does_not_mix_their_options(fake):
