@@ -214,6 +214,12 @@ def calls_compiled_code(frame: FrameType) -> bool:
     return module == "torch._dynamo.eval_frame" and frame.f_code.co_name == "_fn"
 
 
+def is_compiled_nodes_forward(frame: FrameType) -> bool:
+    """Return whether a frame is the `forward` of a compiled graph's `autograd.Function`."""
+    module = "torch._functorch._aot_autograd.runtime_wrappers"
+    return frame.f_code.co_name == "forward" and frame.f_globals.get("__name__") == module
+
+
 def is_warming_up_a_graph() -> bool:
     """Return whether this is the one run that `mode="reduce-overhead"` makes before a capture."""
     module = "torch._inductor.cudagraph_trees"

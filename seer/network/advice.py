@@ -12,6 +12,7 @@ from seer.core.candidates import level_of, parse_rewrite
 from seer.core.errors import InputError
 from seer.core.problem import Conv, element_counts
 from seer.network import formulations, optimizing, picking, rewriting, wall_time
+from seer.network.memory import memory_use
 from seer.network.operators.default_engines import cudnn_problem
 from seer.network.operators.lowering import DeviceOp
 from seer.network.step_ops import StepOp
@@ -68,6 +69,8 @@ class Suggestions(list[Advice]):
     tried: Sequence[str] = ()
     expected_us: float | None = None
     """For a list of convolutions, their predicted time as PyTorch runs them."""
+    lacks_workspace: bool = False
+    """Whether nothing was tried, since savings are predicted for engines that find no room."""
 
 
 class _OpTotal(NamedTuple):
@@ -250,6 +253,10 @@ def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
     splits = _splits(workload.ops)
     if splits and not (predictor.model.engines or predictor.model.transfer):
         return Suggestions(splits)  # No algorithm takes such a tensor, so it has no time.
+    if isinstance(workload, Trace) and memory_use(workload, predictor).fallbacks:
+        suggestions = Suggestions(splits)
+        suggestions.lacks_workspace = True
+        return suggestions
     ops = _with_logged_candidates(predictor, workload.ops)
     corrections = []
     if isinstance(workload, ConvCalls):
@@ -299,6 +306,8 @@ def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
 
 def nothing_to_suggest(advice: Sequence[Advice]) -> str:
     """Return the sentence that stands in for an empty list of advice."""
+    if getattr(advice, "lacks_workspace", False):
+        return "The GPU is too full for cuDNN's workspaces. Ask for advice at a smaller batch."
     tried = [_TRIED.get(kind, kind) for kind in getattr(advice, "tried", ())]
     attempts = f" seer tried {', '.join(tried)}." if tried else ""
     if expected_us := getattr(advice, "expected_us", None):

@@ -52,6 +52,8 @@ class CachingAllocator:
     """The allocator under its default settings, on one stream. Small tensors are only added up."""
 
     def __init__(self, capacity: int) -> None:
+        self.was_full = False
+        """Whether it has had to give segments back. If not, more capacity changes nothing."""
         self._unreserved = capacity
         self._segments: set[_Block] = set()
         self._next_address = 0
@@ -71,6 +73,7 @@ class CachingAllocator:
 
     def _reserve(self, size: int) -> bool:
         if size > self._unreserved:
+            self.was_full = True
             for segment in self._segments.intersection(self._cached):
                 self._segments.remove(self._take(segment))
                 self._unreserved += segment.bytes
@@ -111,7 +114,9 @@ class CachingAllocator:
         self._cache(_Block(size, address))
 
 
-def unmet(allocations: Sequence[Allocation], count: int, capacity: int) -> list[Allocation]:
+def unmet(
+    allocations: Sequence[Allocation], count: int, allocator: CachingAllocator
+) -> list[Allocation]:
     """Return the allocations that fail in a loop of steps, up to the first that is needed.
 
     A step has `count` operations, and those of one operation are made in the order given.
@@ -123,7 +128,7 @@ def unmet(allocations: Sequence[Allocation], count: int, capacity: int) -> list[
                 events.append((step * count + first, False, step, index))
             if last is not None:
                 events.append((step * count + last, True, step, index))
-    allocator, failed = CachingAllocator(capacity), {}
+    failed: dict[int, Allocation] = {}
     blocks: dict[tuple[int, int], _Block] = {}
     for _, is_free, step, index in sorted(events):
         if is_free:

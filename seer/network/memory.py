@@ -1,6 +1,6 @@
 """Split a step's peak memory, say whether it fits a GPU, and find the largest batch that does."""
 
-from bisect import bisect_left
+import math
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import astuple, dataclass
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from seer.core.errors import InputError, quoted
 from seer.core.units import format_bytes
 from seer.network import picking
-from seer.network.allocator import Allocation, live_bytes, unmet
+from seer.network.allocator import Allocation, CachingAllocator, live_bytes, unmet
 from seer.network.operators.kinds import MATMUL, kind_of
 from seer.network.step_predictor import OpEstimate, StepPredictor
 from seer.network.workloads import StepChange, Trace
@@ -24,6 +24,8 @@ _USABLE_SHARE, _CONTEXT_BYTES = 0.93, 600 << 20
 _FALLBACK_WORKSPACE_BYTES = 64 << 20
 """Without room for an engine's workspace, PyTorch tries the next. This much is taken to fit."""
 _BATCH_TOLERANCE = 0.01
+_SURE_FACTOR = 1.15
+"""A step fits only if it also would with up to this much more memory."""
 _FIRST_GUESS = 7
 """The search fills a dynamic batch with a size that a fixed axis is unlikely to have too."""
 
@@ -87,7 +89,7 @@ class _Replay:
 
     def __init__(self, trace: Trace, estimates: Sequence[OpEstimate]) -> None:
         traced, workspaces = trace.traced, enumerate(_workspaces(estimates))
-        self.least_bytes = _peak(trace, [0] * len(trace.ops)).peak
+        self._least_bytes = _peak(trace, [0] * len(trace.ops)).peak
         self._count, self._resident_bytes = len(trace.ops), traced.weight_bytes + traced.input_bytes
         self._allocations = [
             *traced.allocations,
@@ -95,20 +97,28 @@ class _Replay:
             *(Allocation(size, i, i, is_optional=True) for i, size in workspaces if size),
         ]
 
-    def without_workspace(self, limit: int) -> list[int] | None:
-        """Return the operations whose workspace does not fit, or None if a tensor does not."""
-        if self.least_bytes > limit:
-            return None
-        failed = unmet(self._allocations, self._count, limit - self._resident_bytes)
-        return [item.first for item in failed] if all(x.is_optional for x in failed) else None
+    def run(self, limit: int) -> tuple[list[Allocation], bool]:
+        """Return the allocations that fail, and whether the allocator was ever full."""
+        allocator = CachingAllocator(limit - self._resident_bytes)
+        return unmet(self._allocations, self._count, allocator), allocator.was_full
+
+    def needed_bytes(self, at_least: int) -> int:
+        """Return about the least memory from which on the step's tensors always find room.
+
+        More memory changes where they land, and so can make a step fail that had fitted by luck.
+        """
+        needed = limit = max(at_least, self._least_bytes)
+        while limit <= needed * _SURE_FACTOR:
+            failed, was_full = self.run(limit)
+            if not was_full:
+                break
+            limit = math.ceil(limit * (1 + _BATCH_TOLERANCE))
+            needed = needed if all(item.is_optional for item in failed) else limit
+        return needed
 
 
-def needed_bytes(trace: Trace, estimates: Sequence[OpEstimate]) -> int:
-    """Return about the least memory in which the allocator finds room for a step's tensors."""
-    replay = _Replay(trace, estimates)
-    limits = [int(replay.least_bytes * (1 + _BATCH_TOLERANCE / 2) ** i) for i in range(256)]
-    index = bisect_left(limits, True, key=lambda size: replay.without_workspace(size) is not None)
-    return limits[min(index, len(limits) - 1)]
+def needed_bytes(trace: Trace, predictor: StepPredictor, at_least: int = 0) -> int:
+    return _Replay(trace, predictor.estimate(trace.ops)).needed_bytes(at_least)
 
 
 def usable_bytes(predictor: StepPredictor) -> int | None:
@@ -121,9 +131,10 @@ def memory_use(trace: Trace, predictor: StepPredictor) -> MemoryUse:
     """Return whether a step fits, as it does if PyTorch can fall back to engines that need less."""
     estimates, limit = predictor.estimate(trace.ops), usable_bytes(predictor)
     workspaces = _workspaces(estimates)
-    indices = _Replay(trace, estimates).without_workspace(limit) if limit else None
-    if not indices:
-        return MemoryUse(_peak(trace, workspaces), indices is not None if limit else None, {})
+    replay = _Replay(trace, estimates)
+    fits = replay.needed_bytes(limit) == limit if limit else None
+    if not (indices := [item.first for item in replay.run(limit)[0]] if limit and fits else []):
+        return MemoryUse(_peak(trace, workspaces), fits, {})
     try:
         picks = picking.picks_within_limits(
             predictor,
@@ -164,7 +175,7 @@ def _with_largest_batch(trace: Trace, predictor: StepPredictor) -> Trace:
             too_large, batch = batch, (fitting + batch) // 2
             continue
         fitting, too_large = (batch, too_large) if fits else (fitting, batch)
-        needs.append((batch, needed := needed_bytes(changed, predictor.estimate(changed.ops))))
+        needs.append((batch, needed := needed_bytes(changed, predictor, 0 if fits else limit)))
         other, other_needed = needs[-2] if len(needs) > 1 else (0, 0)
         slope = (needed - other_needed) / (batch - other)
         guess = batch + (limit - needed) / slope if slope > 0 and len(needs) < 8 else None

@@ -238,8 +238,8 @@ def _memory_warnings(trace: Trace, predictor: StepPredictor, use: MemoryUse | No
         ]
     if not (use and predictor.spec) or use.fits:
         return []
-    needed, peak = needed_bytes(trace, predictor.estimate(trace.ops)), use.memory.peak
     usable = usable_bytes(predictor) or 0
+    needed, peak = needed_bytes(trace, predictor, usable), use.memory.peak
     text = (
         f"the step needs about {format_bytes(max(needed, peak))}, and the {predictor.gpu} has "
         f"{predictor.spec.memory_gib:g} GiB, of which a step can count on {format_bytes(usable)}"

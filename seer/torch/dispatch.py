@@ -125,8 +125,10 @@ def _tag(signature: Signature, w: Tensor, source: Tensor) -> ModuleTag | None:
     ref = shape.tags_by_source.get(id(source))
     of_node = None
     if node is not None:
-        selector = _selectors_by_source.get(id(source))
-        alike = signature.caller(selector) if selector else None
+        alike = None
+        if selector := _selectors_by_source.get(id(source)):
+            with _lock:
+                alike = signature.caller(selector)
         of_node = ref() if ref else history.tag_of_node(shape, node, w, alike)
     if signature.is_forward:
         tag = ownership.tag_of_caller(w, of_node)
@@ -214,7 +216,7 @@ def _route(signature: Signature, tag: ModuleTag) -> ExecutionRoute:
         tag.routes[signature.number] = route
         signature.shape.routes.add(route)
         signature.has_owner = True
-        signature.callers[tag.selector] = tag.ref
+        signature.callers.setdefault(tag.selector, weakref.WeakSet()).add(tag)
         start_over(signature)
     return route
 

@@ -39,6 +39,7 @@ class ShapeHistory:
     def __init__(self) -> None:
         self.routes = weakref.WeakSet[ExecutionRoute]()
         self.signatures = weakref.WeakSet["Signature"]()
+        self.has_backward = False
         self.quiet_calls = 0
         """The calls since the last new signature or route."""
         self.is_remembered = False
@@ -72,20 +73,19 @@ class Signature:
         """How many repeats run on their caller's known route, with no other bookkeeping."""
         self.is_settled = False
         """Whether seer runs some of its calls, and no choice is going to be made again."""
-        self.callers = weakref.WeakKeyDictionary[EngineSelector, weakref.ref[ModuleTag]]()
-        """For each selector, one of the layers that have made this call."""
+        self.callers = weakref.WeakKeyDictionary[EngineSelector, weakref.WeakSet[ModuleTag]]()
+        """For each selector, the layers that have made this call."""
 
     @property
     def has_met_all_layers(self) -> bool:
         """Whether as many calls have passed without a new layer as its shape's layers make."""
         shape = self.shape
-        has_backward = any(not item.is_forward for item in shape.signatures)
-        return self.is_settled and has_backward and shape.quiet_calls >= len(shape.routes)
+        return self.is_settled and shape.has_backward and shape.quiet_calls >= len(shape.routes)
 
     def caller(self, selector: EngineSelector) -> ModuleTag | None:
         """Return a selector's layer that has made this call, or else another of its shape."""
-        refs = (item.callers.get(selector) for item in (self, *self.shape.signatures))
-        return next((tag for ref in refs if ref and (tag := ref())), None)
+        alike = self, *self.shape.signatures
+        return next((tag for item in alike for tag in item.callers.get(selector, ())), None)
 
     def schedule(self) -> None:
         """Set `skips` and `countdown`, after a call has been examined in full."""
@@ -108,10 +108,9 @@ class Signature:
             self.skips = UNEXAMINED_REPEATS
 
     def _expects_another_caller(self) -> bool:
-        signatures = list(self.shape.signatures)
         return (
-            not all(signature.has_owner for signature in signatures)
-            or (self.call.may_have_backward and all(item.is_forward for item in signatures))
+            not all(signature.has_owner for signature in list(self.shape.signatures))
+            or (self.call.may_have_backward and not self.shape.has_backward)
             or ownership.has_silent_layer(self.call.weight_size)
         )
 
@@ -140,6 +139,7 @@ class History:
         signature = self.by_key[key] = Signature(call, shape)
         self.by_number[signature.number] = signature
         shape.signatures.add(signature)
+        shape.has_backward |= not signature.is_forward
         return signature
 
     def start_over(self) -> None:

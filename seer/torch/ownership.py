@@ -15,10 +15,9 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.autograd import Function
 
 from seer.core.torch_operators import CONV_LAYERS
-from seer.core.torch_private import calls_compiled_code, tensor_dicts
+from seer.core.torch_private import calls_compiled_code, is_compiled_nodes_forward, tensor_dicts
 from seer.torch.calls import Sizes
 from seer.torch.options import OptimizeOptions
 from seer.torch.passes import ExecutionRoute
@@ -304,6 +303,8 @@ class _CompiledGraph:
     def __init__(self) -> None:
         self._positions: dict[tuple[int, ...], int | None] = {}
         self._seen = Counter[Sizes]()
+        self._filters: set[int] | None = None
+        """The parameters that may be a convolution's, even if its calls never reach Python."""
 
     def parameter(self, site: tuple[int, ...], arguments: Sequence[Any], w: Tensor) -> Any:
         size = tuple(w.shape)
@@ -319,12 +320,20 @@ class _CompiledGraph:
         return None if position is None or position >= len(arguments) else arguments[position]
 
     def sole_selector(self, arguments: Sequence[Any]) -> EngineSelector | None:
-        """Return the selector of all its convolutions, if their layers share one and have run."""
-        selectors = set()
-        for position in set(self._positions.values()):
-            is_given = position is not None and position < len(arguments)
-            tag = tag_of_parameter(arguments[position]) if is_given else None  # type: ignore[index]
-            selectors.add(tag.selector if tag and tag.routes else None)
+        """Return the selector of all its convolutions, if their layers share one and have run.
+
+        The first answer is None, so that a whole run shows where the convolutions are.
+        """
+        if self._filters is None:
+            given = enumerate(arguments)
+            self._filters = {i for i, x in given if isinstance(x, nn.Parameter) and x.dim() > 2}
+            return None
+        seen, selectors = set(self._positions.values()), set()
+        for position in seen | self._filters:
+            if position is None or position >= len(arguments):
+                return None
+            tag = tag_of_parameter(arguments[position])
+            selectors.add(tag.selector if tag and (tag.routes or position not in seen) else None)
         return selectors.pop() if len(selectors) == 1 else None
 
 
@@ -344,8 +353,8 @@ def selector_of_running_graph() -> EngineSelector | None:
     frame: FrameType | None = sys._getframe(1)
     is_a_node = False
     while frame:
-        kind, code = _kinds.get(id(frame.f_code)) or _classify(frame)
-        is_a_node |= code is Function.apply.__code__
+        kind, _ = _kinds.get(id(frame.f_code)) or _classify(frame)
+        is_a_node |= is_compiled_nodes_forward(frame)
         if kind is _Kind.METHOD and not isinstance(_variables(frame, "self")[0], fx.GraphModule):
             break
         if kind is _Kind.COMPILED and is_a_node:

@@ -9,6 +9,10 @@ MIB = 1 << 20
 COUNT = 12
 
 
+def failing(step, count, capacity):
+    return unmet(step, count, CachingAllocator(capacity))
+
+
 @st.composite
 def allocations(draw):
     first = draw(st.integers(0, COUNT - 1))
@@ -38,14 +42,14 @@ def test_a_tensor_of_a_few_mib_takes_a_segment_of_twenty():
 
 def test_an_optimizers_state_can_make_the_second_step_fail():
     activations = Allocation(100 * MIB, 0, 0)
-    assert not unmet([activations, Allocation(20 * MIB, 0, None)], 2, 120 * MIB)
-    assert unmet([activations, Allocation(20 * MIB, 1, None)], 2, 120 * MIB) == [activations]
+    assert not failing([activations, Allocation(20 * MIB, 0, None)], 2, 120 * MIB)
+    assert failing([activations, Allocation(20 * MIB, 1, None)], 2, 120 * MIB) == [activations]
 
 
 def test_a_step_goes_on_without_what_is_optional():
     workspace, tensor = Allocation(100 * MIB, 0, 0, is_optional=True), Allocation(60 * MIB, 1, 1)
-    assert unmet([workspace, tensor], 2, 80 * MIB) == [workspace]
-    assert unmet([workspace, tensor], 2, 40 * MIB) == [workspace, tensor]
+    assert failing([workspace, tensor], 2, 80 * MIB) == [workspace]
+    assert failing([workspace, tensor], 2, 40 * MIB) == [workspace, tensor]
 
 
 @given(st.lists(allocations(), min_size=1, max_size=20))
@@ -53,5 +57,5 @@ def test_a_step_needs_its_peak_and_never_more_than_a_segment_for_each_tensor(ste
     live = live_bytes(step, COUNT)
     for i, total in enumerate(live):
         assert total == sum(x.bytes for x in step for j in (i, i + COUNT) if x.first <= j <= x.last)
-    assert unmet(step, COUNT, max(live) - 1)
-    assert not unmet(step, COUNT, 3 * sum(item.bytes + 20 * MIB for item in step))
+    assert failing(step, COUNT, max(live) - 1)
+    assert not failing(step, COUNT, 3 * sum(item.bytes + 20 * MIB for item in step))

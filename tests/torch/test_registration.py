@@ -169,7 +169,7 @@ def test_a_remembered_layer_keeps_its_passes_whenever_python_is_asked(fake, monk
 
 
 def compiled_stacks(backend):
-    """Return two equal stacks of equal layers, and one compiled function that runs either."""
+    """Return two equal stacks of equal layers, and a function that trains any model, compiled."""
     torch.compiler.reset()
     stack = nn.Sequential(*(nn.Conv2d(64, 64, 3, padding=1) for _ in range(3)))
     run = torch.compile(lambda model, x: model(x), backend=backend)
@@ -190,7 +190,7 @@ def test_compiled_training_enters_python_once_and_an_equal_model_is_untouched(fa
     seer.torch.optimize(optimized, layouts=False)
     first = [tensor.clone() for tensor in train(optimized)]
     rows = seer.torch.summary(optimized).rows
-    counts = [launch_count(fake, train, optimized) for _ in range(4)]
+    counts = [launch_count(fake, train, optimized) for _ in range(5)]
     assert python_calls(train, optimized).count("_launches") == 1
     assert launch_count(fake, train, plain) == 0
     assert {*counts, launch_count(fake, train, optimized)} == {len(rows)} == {8}
@@ -210,6 +210,31 @@ def test_a_compiled_graph_keeps_its_layers_apart_whenever_python_is_asked(
     for model in (model, copy.deepcopy(model)):  # noqa: B020
         assert [launch_count(fake, train, model) for _ in range(9)] == [8] * 9
         assert [row.layer for row in seer.torch.summary(model).rows] == [*"00111222"]
+
+
+def test_a_new_graph_that_starts_with_known_layers_leaves_the_others_alone(fake, backend):
+    plain, optimized, train = compiled_stacks(backend)
+    seer.torch.optimize(optimized, layouts=False)
+    for _ in range(6):
+        train(optimized)
+    assert [launch_count(fake, train, nn.Sequential(optimized, plain)) for _ in range(6)] == [8] * 6
+
+
+def test_a_compiled_backward_keeps_its_picks_when_a_copy_of_the_model_goes(fake, backend):
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Conv2d(64, 128, 3, padding=1), nn.Conv2d(128, 64, 3, padding=1))
+    compiled = torch.compile(seer.torch.optimize(model, layouts=False), backend=backend)
+    copied, x = copy.deepcopy(model), torch.randn(16, 64, 28, 28, requires_grad=True)
+
+    def loss(run):
+        with torch.autocast("cpu", torch.bfloat16):
+            return run(x).sum()
+
+    counts = [launch_count(fake, loss(run).backward) for run in [compiled, copied, *[compiled] * 6]]
+    last = loss(compiled)
+    del copied
+    gc.collect()
+    assert {launch_count(fake, last.backward)} == set(counts) != {0}
 
 
 def test_a_weight_that_two_models_share_does_not_mix_their_options(fake):
