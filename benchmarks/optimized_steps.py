@@ -4,7 +4,7 @@ It takes the output of workloads.py, with its set-ups `default` and `seer`, and 
 needs timm, torchvision, transformers, diffusers and MONAI.
 
 example:
-  python benchmarks/optimized_steps.py data/h200/workloads-seer.csv --gpu H200
+  python benchmarks/optimized_steps.py data/h100/workloads.csv --gpu H100
 """
 
 import argparse

@@ -16,7 +16,7 @@ that has a `--budget` until it says that nothing is left. With `--gpu`, a step t
 needs no GPU: `eager`, `compiled` and `advice` look there for the set-ups of workloads.py.
 
 examples:
-  python benchmarks/real_steps.py eager --measured data/h200/workloads.csv --gpu H200
+  python benchmarks/real_steps.py eager --measured data/h100/workloads.csv --gpu H100
   python benchmarks/real_steps.py prepare --gpu H100 --out prepared.jsonl
   python benchmarks/real_steps.py batch --prepared prepared.jsonl --out real.jsonl --budget 200
 """
@@ -199,7 +199,7 @@ def measured_steps(path: Path, setup: str) -> dict[str, Row]:
             if row[name]
         }
         for row in csv.DictReader(path.read_text().splitlines())
-        if row["setup"] == setup and row["wall_ms"]
+        if row["setup"] == setup and row["peak_mib"]
     }
 
 
@@ -208,9 +208,9 @@ def check_step(case: Case, setup: str = "default") -> Row:
     runner = partial(Runner, case.workload, setup)
     measured: Row = case.measured.get(setup) or in_worker(runner, "measure")
     errors = {f"{key} error": getattr(report, key) / truth - 1 for key, truth in measured.items()}
-    return (
-        measured | errors | {"in interval": report.low_us <= measured["step_us"] <= report.high_us}
-    )
+    if step_us := measured.get("step_us"):
+        errors["in interval"] = report.low_us <= step_us <= report.high_us
+    return measured | errors
 
 
 def tried_batch(name: str, batch: int) -> int | None:

@@ -3,7 +3,7 @@
 Means are geometric. Those of speed-ups leave out MedNeXt, whose slow default would flatter them.
 
 example:
-  python benchmarks/workloads_summary.py data/h200/workloads-seer.csv
+  python benchmarks/workloads_summary.py data/h100/workloads.csv
 """
 
 import argparse

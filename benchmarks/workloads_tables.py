@@ -15,6 +15,7 @@ from workloads_summary import BY_HAND, by_network, mean_ratio, speed_ups
 DATA = Path(__file__).parent.parent / "data"
 UNSTEADY_SPREAD = 0.1
 """A step gets an asterisk if the range of its turns is over this share of their median."""
+MEANS = "mean speed-up without mednext"
 ENGINES_ALONE = "no-layouts+no-rewrites"
 
 
@@ -27,26 +28,27 @@ def _cell(value: float, form: str) -> str:
 
 
 def _step(row: Any, setup: str) -> str:
-    if pd.isna(wall_ms := row["wall_ms", setup]):
+    if pd.isna(row["peak_mib", setup]):
         return ""
+    wall_ms, device_ms = (_cell(row[key, setup], ".0f") or "?" for key in ("wall_ms", "device_ms"))
     mark = r"\*" if row["wall_spread", setup] > UNSTEADY_SPREAD else ""
-    return f"{wall_ms:.0f}{mark} / {_cell(row['device_ms', setup], '.0f') or '?'}"
+    return f"{wall_ms}{mark} / {device_ms}"
 
 
-def _means(wide: Any, setups: Iterable[str]) -> list[str]:
-    means = ("{:.2f} / {:.2f}".format(*speed_ups(wide, setup, "default")) for setup in setups)
-    return ["mean speed-up without mednext", "", *means]
+def _mean(wide: Any, setup: str, peer: str = "default") -> str:
+    return "{:.2f} / {:.2f}".format(*speed_ups(wide, setup, peer))
 
 
 def speed(wide: Any) -> Iterator[list[str]]:
     for network, row in wide.iterrows():
         yield [
-            *(network, _step(row, "default"), _step(row, "seer")),
+            network,
+            *(_step(row, setup) for setup in ("default", "seer", "compiled", "compiled+seer")),
             f"{row['peak_mib', 'seer'] / row['peak_mib', 'default']:.2f}",
             f"{row['start_up_s', 'default']:.1f} / {row['start_up_s', 'seer']:.1f}",
             f"{row['conv_ms', 'seer'] / row['roofline_ms', 'seer']:.1f}",
         ]
-    yield [*_means(wide, ["seer"]), "", "", ""]
+    yield [MEANS, "", _mean(wide, "seer"), "", _mean(wide, "compiled+seer", "compiled"), "", "", ""]
 
 
 def by_hand(wide: Any) -> Iterator[list[str]]:
@@ -54,7 +56,7 @@ def by_hand(wide: Any) -> Iterator[list[str]]:
     for network, row in wide.iterrows():
         steps = [_step(row, setup) for setup in setups]
         yield [network, *steps, f"{row['peak_mib', 'default'] / 1024:.1f}"]
-    yield [*_means(wide, setups[1:]), ""]
+    yield [MEANS, "", *(_mean(wide, setup) for setup in setups[1:]), ""]
 
 
 def start_up(wide: Any, other_cudnn: Any) -> Iterator[list[str]]:
@@ -75,18 +77,19 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     for option, default in (
-        ("--seer", "h200/workloads-seer.csv"),
+        ("--speed", "h100/workloads.csv"),
         ("--by-hand", "h200/workloads.csv"),
+        ("--start-up", "h200/workloads-seer.csv"),
         ("--other-cudnn", "h200-cudnn-9.14/workloads-seer.csv"),
     ):
         parser.add_argument(option, default=DATA / default, help=f"default: data/{default}")
     args = parser.parse_args()
     order = pd.read_csv(args.by_hand)["network"].unique()
-    wide, hand, other = (
+    wide, hand, starts, other = (
         by_network(pd.read_csv(path)).reindex(order)
-        for path in (args.seer, args.by_hand, args.other_cudnn)
+        for path in (args.speed, args.by_hand, args.start_up, args.other_cudnn)
     )
-    for table in (speed(wide), by_hand(hand), start_up(wide, other)):
+    for table in (speed(wide), by_hand(hand), start_up(starts, other)):
         print(*map(_line, table), sep="\n", end="\n\n")
 
 
