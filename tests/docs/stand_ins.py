@@ -146,9 +146,9 @@ STAND_INS = {
     "data/h100-paper": PAPER,
     "data/h100/kernels": copy(ROOT / "data/h100/kernels"),
     "data/h100/test": cut("h100/test", "03"),
+    "data/h100/workloads.csv": copy(ROOT / "data/h100/workloads.csv"),
     "data/h200": h200,
     "data/h200/test": cut("h200/test", "03"),
-    "data/h200/workloads-seer.csv": copy(ROOT / "data/h200/workloads-seer.csv"),
     "kernels/depthwise.yaml": lambda path: shutil.copytree(
         ROOT / "kernels", path.parent, dirs_exist_ok=True
     ),
