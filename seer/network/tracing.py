@@ -107,7 +107,8 @@ class _StepTracer:
         self._interned: dict[DeviceOp, DeviceOp] = {}
         """Equal operations share one object, which `StepPredictor` looks up by identity."""
 
-    def _free(self, storage: int) -> None:
+    def _free(self, storage: int, address: int) -> None:
+        self._recorder.forget(address)
         index = self._alive.pop(storage)
         self._allocations[index] = self._allocations[index]._replace(last=len(self.ops) - 1)
 
@@ -144,7 +145,8 @@ class _StepTracer:
             self._allocated.add(storage := self._recorder.storage_id(tensor))
             self._alive[storage] = len(self._allocations)
             self._allocations.append(Allocation(_allocated_bytes(tensor), len(self.ops), None))
-            weakref.finalize(tensor.untyped_storage(), self._free, storage)
+            address = torch_private.storage_address(tensor)
+            weakref.finalize(tensor.untyped_storage(), self._free, storage, address)
         self._add_resident(tensors_in([op.args, op.kwargs]))
         self._host_calls += 1
         layer, compiled, backward = self._locate(op)

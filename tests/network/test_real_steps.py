@@ -228,6 +228,18 @@ def test_a_pass_without_room_for_its_workspace_fits_on_a_slower_engine():
     assert [item.kind for item in advice] == ["split"]
 
 
+def test_a_constant_is_not_taken_for_a_tensor_that_has_been_freed():
+    def forward(x):
+        for _ in range(50):
+            x = x.sin().cos() * torch.tensor(2.0).sqrt()
+        return x
+
+    calls = network.trace(networks.Calling(forward), (8, 64)).traced.forward_calls
+    written = {item.storage for call in calls if call.name != "lift_fresh" for item in call.writes}
+    constants = [call.reads[0].storage for call in calls if call.name == "sqrt"]
+    assert len(constants) == 50 and written.isdisjoint(constants)
+
+
 def test_advice_saves_wall_time_and_keeps_the_weights_that_an_optimizer_needs():
     options = {"train": True, "optimizer": "adamw"}
     trace = network.trace(networks.classifier(), (256, 64, 56, 56), **options)

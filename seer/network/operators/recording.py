@@ -44,6 +44,10 @@ class OpRecorder:
             self._storages[address] = next(self._next_id)
         return self._storages[address]
 
+    def forget(self, address: int) -> None:
+        """Note that a storage is gone. A constant, which no call allocates, may get its address."""
+        self._storages.pop(address, None)
+
     def _to_json(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             dtype = str(value.dtype).removeprefix("torch.")
