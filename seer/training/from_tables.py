@@ -15,6 +15,8 @@ from seer.training.model_folder import check_folder
 NEAREST = "nearest"
 """In place of a base's folder: the shipped model that suits the tables' GPU."""
 _EPOCHS = 30
+_LEAST_GAIN = 0.01
+"""A few hundred validation problems cannot tell a smaller gain from a loss."""
 
 
 def train_for_folder(
@@ -27,7 +29,7 @@ def train_for_folder(
 ) -> StoredModel:
     """Train a model, after checking that it may replace whatever `out` holds.
 
-    A base of the same GPU and cuDNN is returned instead, if it is better on the validation split.
+    A base of the same GPU and cuDNN is returned instead, unless it is clearly beaten.
     """
     dataset = load_dataset(tables)
     target, count = dataset.provenance[0], len(dataset.convs)
@@ -42,7 +44,7 @@ def train_for_folder(
     model = fine_tune(start, tables, dataset, progress, epochs)
     if Model(*start).is_of(target["device_name"]) and has_engines_of(start.metadata, target):
         scores = list(measurement_scorer(model, start, dataset, "validation")(None))
-        if reason := report.why_worse(scores):
-            say(f"keeping the base's weights, since the new ones score worse: {reason}")
+        if reason := report.why_worse(scores, _LEAST_GAIN):
+            say(f"keeping the base's weights, since the new ones are not clearly better: {reason}")
             return start._replace(metadata=start.metadata | {"basis": "calibrated"})
     return model

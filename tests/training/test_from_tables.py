@@ -21,21 +21,25 @@ def tables(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("log_factor", "kept"), [(0, "tuned"), (1, "base")])
-def test_the_base_stays_if_fine_tuning_made_it_worse(
-    cli, tables, tmp_path, monkeypatch, log_factor, kept
+@pytest.mark.parametrize(("base_off", "tuned_off"), [(1, 0), (0, 0), (0, 1)])
+def test_the_base_stays_unless_fine_tuning_made_it_better(
+    cli, tables, tmp_path, monkeypatch, base_off, tuned_off
 ):
-    def fine_tune(base, *_):
-        bias = base.arrays["timer_output_bias"].copy()
-        bias[..., :6] += log_factor
-        return type(base)(base.metadata | {"tuned": 1}, base.arrays | {"timer_output_bias": bias})
+    shipped = read_model(find_model("H100"))
 
-    monkeypatch.setattr(from_tables, "fine_tune", fine_tune)
+    def off_by(log_factor, **metadata):
+        bias = shipped.arrays["timer_output_bias"].copy()
+        bias[..., :6] += log_factor
+        arrays = shipped.arrays | {"timer_output_bias": bias}
+        return type(shipped)(shipped.metadata | metadata, arrays)
+
+    monkeypatch.setattr(from_tables, "read_checked", lambda _: off_by(base_off))
+    monkeypatch.setattr(from_tables, "fine_tune", lambda *_: off_by(tuned_off, tuned=1))
     done = cli("train", tables, "--base", "nearest", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
-    saved, shipped = read_model(tmp_path), read_model(find_model("H100"))
-    assert ("tuned" in saved.metadata) == (kept == "tuned")
-    assert ("keeping the base's weights" in done.stderr) == (kept == "base")
+    saved, is_better = read_model(tmp_path), tuned_off < base_off
+    assert ("tuned" in saved.metadata) == is_better
+    assert ("keeping the base's weights" in done.stderr) != is_better
     assert np.array_equal(saved.arrays["timer_output_bias"], shipped.arrays["timer_output_bias"])
 
 

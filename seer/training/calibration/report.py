@@ -78,8 +78,8 @@ def of_timings(held_out: pd.DataFrame) -> Iterator[Scores]:
             yield _row(level, method, scores)
 
 
-def why_worse(report: Sequence[Scores]) -> str | None:
-    """List the scores in which the new model is behind, if it is worse overall.
+def why_worse(report: Sequence[Scores], margin: float = 0) -> str | None:
+    """List the scores in which the new model is behind, unless it gains `margin` overall.
 
     Overall means in the product of each level's slowdown and one plus its error. If the previous
     model has none of the engines, cuDNN's heuristic has been picking them, and is the baseline.
@@ -96,4 +96,5 @@ def why_worse(report: Sequence[Scores]) -> str | None:
                     behind.append(
                         f"{level} {score} {new[score]:{form}} against {old[score]:{form}}"
                     )
-    return ", ".join(behind) if math.prod(factors) > 1 + _ROUNDING else None
+    is_worse = math.prod(factors) > 1 + _ROUNDING - margin
+    return (", ".join(behind) or "all scores are about equal") if is_worse else None
