@@ -156,6 +156,7 @@ STAND_INS = {
     "report.nsys-rep": nsys_report,
     "results": run_results,
     "results/mine": H100,
+    "results/model": copy(ROOT / "seer/models/h100"),
     "results/paper/counted": paper_stage("counters"),
     "results/paper/timed": paper_stage("measurements", "kernels"),
     "run.jsonl": copy(_LOGS / "h100-monitor-1.jsonl"),
