@@ -31,7 +31,7 @@ class Allocation(NamedTuple):
 
 
 def live_bytes(allocations: Sequence[Allocation], count: int) -> list[int]:
-    """Return the memory that is held during each of a later step's operations, and ever freed."""
+    """Return the bytes in use during each operation, without the tensors that are never freed."""
     changes = [0] * (count + 1)
     for size, first, last, _ in allocations:
         if last is not None:
@@ -117,9 +117,9 @@ class CachingAllocator:
 def unmet(
     allocations: Sequence[Allocation], count: int, allocator: CachingAllocator
 ) -> list[Allocation]:
-    """Return the allocations that fail in a loop of steps, up to the first that is needed.
+    """Return the allocations that fail over a few steps. One that is not optional ends the run.
 
-    A step has `count` operations, and those of one operation are made in the order given.
+    A step has `count` operations. The allocations of one operation are made in the order given.
     """
     events = []
     for step in range(_STEPS):

@@ -54,6 +54,8 @@ class MemoryUse(NamedTuple):
     """It is None if the GPU's memory is unknown."""
     fallbacks: Mapping[int, Estimate]
     """The engines of the passes whose default finds no room for its workspace, by their index."""
+    needed_bytes: int = 0
+    """For a step that does not fit, about the least memory in which it would."""
 
 
 def _workspaces(estimates: Sequence[OpEstimate]) -> list[int]:
@@ -96,11 +98,14 @@ class _Replay:
             *(Allocation(_CUBLAS_WORKSPACE_BYTES, i, None) for i in _first_matmuls(trace)),
             *(Allocation(size, i, i, is_optional=True) for i, size in workspaces if size),
         ]
+        self._runs: dict[int, tuple[list[Allocation], bool]] = {}
 
     def run(self, limit: int) -> tuple[list[Allocation], bool]:
         """Return the allocations that fail, and whether the allocator was ever full."""
-        allocator = CachingAllocator(limit - self._resident_bytes)
-        return unmet(self._allocations, self._count, allocator), allocator.was_full
+        if limit not in self._runs:
+            allocator = CachingAllocator(limit - self._resident_bytes)
+            self._runs[limit] = unmet(self._allocations, self._count, allocator), allocator.was_full
+        return self._runs[limit]
 
     def needed_bytes(self, at_least: int) -> int:
         """Return about the least memory from which on the step's tensors always find room.
@@ -117,8 +122,9 @@ class _Replay:
         return needed
 
 
-def needed_bytes(trace: Trace, predictor: StepPredictor, at_least: int = 0) -> int:
-    return _Replay(trace, predictor.estimate(trace.ops)).needed_bytes(at_least)
+def needed_bytes(trace: Trace, predictor: StepPredictor) -> int:
+    """Return about the least memory that a step needs, however much the GPU has."""
+    return _Replay(trace, predictor.estimate(trace.ops)).needed_bytes(0)
 
 
 def usable_bytes(predictor: StepPredictor) -> int | None:
@@ -131,10 +137,14 @@ def memory_use(trace: Trace, predictor: StepPredictor) -> MemoryUse:
     """Return whether a step fits, as it does if PyTorch can fall back to engines that need less."""
     estimates, limit = predictor.estimate(trace.ops), usable_bytes(predictor)
     workspaces = _workspaces(estimates)
+    if not limit:
+        return MemoryUse(_peak(trace, workspaces), None, {})
     replay = _Replay(trace, estimates)
-    fits = replay.needed_bytes(limit) == limit if limit else None
-    if not (indices := [item.first for item in replay.run(limit)[0]] if limit and fits else []):
-        return MemoryUse(_peak(trace, workspaces), fits, {})
+    if (needed := replay.needed_bytes(limit)) > limit:
+        return MemoryUse(_peak(trace, workspaces), False, {}, needed)
+    failed, _ = replay.run(limit)
+    if not (indices := [item.first for item in failed]):
+        return MemoryUse(_peak(trace, workspaces), True, {})
     try:
         picks = picking.picks_within_limits(
             predictor,
@@ -143,7 +153,7 @@ def memory_use(trace: Trace, predictor: StepPredictor) -> MemoryUse:
             picking.WorkspaceLimits(layer=_FALLBACK_WORKSPACE_BYTES),
         )
     except InputError:
-        return MemoryUse(_peak(trace, workspaces), False, {})
+        return MemoryUse(_peak(trace, workspaces), False, {}, needed)
     fallbacks = {indices[i]: pick for i, pick in picks.items()}
     for i, pick in fallbacks.items():
         workspaces[i] = pick.workspace_bytes
@@ -167,15 +177,16 @@ def _with_largest_batch(trace: Trace, predictor: StepPredictor) -> Trace:
     while too_large - fitting > max(1, _BATCH_TOLERANCE * fitting):
         try:
             changed = trace.changed(StepChange(batch=batch))
-            fits = memory_use(changed, predictor).fits
+            use = memory_use(changed, predictor)
         except InputError as error:
             if not needs:
                 raise
             other_limits[batch] = str(error)
             too_large, batch = batch, (fitting + batch) // 2
             continue
-        fitting, too_large = (batch, too_large) if fits else (fitting, batch)
-        needs.append((batch, needed := needed_bytes(changed, predictor, 0 if fits else limit)))
+        fitting, too_large = (batch, too_large) if use.fits else (fitting, batch)
+        needed = needed_bytes(changed, predictor) if use.fits else use.needed_bytes
+        needs.append((batch, needed))
         other, other_needed = needs[-2] if len(needs) > 1 else (0, 0)
         slope = (needed - other_needed) / (batch - other)
         guess = batch + (limit - needed) / slope if slope > 0 and len(needs) < 8 else None

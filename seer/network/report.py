@@ -8,7 +8,7 @@ from typing import Any
 from seer.core.problem import Conv
 from seer.core.units import format_bytes
 from seer.network import optimizing, picking, wall_time
-from seer.network.memory import Memory, MemoryUse, memory_use, needed_bytes, usable_bytes
+from seer.network.memory import Memory, MemoryUse, memory_use, usable_bytes
 from seer.network.operators.kinds import kind_of
 from seer.network.operators.lowering import DEPTHWISE, FUSED, OPTIMIZER_TRAFFIC
 from seer.network.optimizing import OptimizedStep
@@ -230,16 +230,16 @@ def _warnings(
     return warnings
 
 
-def _memory_warnings(trace: Trace, predictor: StepPredictor, use: MemoryUse | None) -> list[str]:
-    if use and use.fallbacks:
+def _memory_warnings(use: MemoryUse, predictor: StepPredictor) -> list[str]:
+    if use.fallbacks:
         return [
             f"{len(use.fallbacks)} passes of convolutions find no room for their workspace, and "
             "are timed on engines that need little. A smaller batch may well be quicker"
         ]
-    if not (use and predictor.spec) or use.fits:
+    if use.fits or not predictor.spec:
         return []
     usable = usable_bytes(predictor) or 0
-    needed, peak = needed_bytes(trace, predictor, usable), use.memory.peak
+    needed, peak = use.needed_bytes, use.memory.peak
     text = (
         f"the step needs about {format_bytes(max(needed, peak))}, and the {predictor.gpu} has "
         f"{predictor.spec.memory_gib:g} GiB, of which a step can count on {format_bytes(usable)}"
@@ -311,6 +311,6 @@ def predict_step(trace: Trace, predictor: StepPredictor, limits: WorkspaceLimits
     report.warnings = [
         *trace.warnings,
         *_warnings(report, predictor, ops, estimates),
-        *_memory_warnings(trace, predictor, use),
+        *(_memory_warnings(use, predictor) if use else ()),
     ]
     return report

@@ -373,10 +373,8 @@ def trace_module(network: NamedModule, step: StepOptions) -> TracedStep:
     gradients = tracer.gradient_storages(trained)
     allocations, leftovers = tracer.allocations(gradients)
     if compiled := any(flow.compiled for flow in tracer.flows):
-        (ops, allocations), leftovers = (
-            fusion.fused(ops, tracer.flows, gradients, tracer.returned),
-            [],
-        )
+        ops, allocations = fusion.fused(ops, tracer.flows, gradients, tracer.returned)
+        leftovers = []
     elif run.stopped_by:
         allocations, leftovers = allocations + leftovers, []
     if run.stopped_by and step.train:  # The weights that were not reached are trained too.
