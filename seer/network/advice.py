@@ -41,6 +41,7 @@ _TRIED = {
     "batch": "nearby batch sizes",
     "size": "nearby input sizes",
 }
+_TOO_FULL = "ask for advice at a smaller batch: the GPU is too full for cuDNN's workspaces"
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ class Advice:
 
     kind: str
     """`optimize`, `engine`, `rewrite`, `taps`, `phases`, `layout`, `precision`,
-    `input_channels`, `channels`, `features`, `group_width`, `batch`, `size`, or `split`, which
-    alone has no saving."""
+    `input_channels`, `channels`, `features`, `group_width`, `batch`, `size`, or `split` or
+    `memory`, which have no saving."""
     value: str
     saving_us: float
     """For another batch or a smaller size, the saving on the same number of samples or pixels."""
@@ -69,8 +70,6 @@ class Suggestions(list[Advice]):
     tried: Sequence[str] = ()
     expected_us: float | None = None
     """For a list of convolutions, their predicted time as PyTorch runs them."""
-    lacks_workspace: bool = False
-    """Whether nothing was tried, since savings are predicted for engines that find no room."""
 
 
 class _OpTotal(NamedTuple):
@@ -254,9 +253,8 @@ def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
     if splits and not (predictor.model.engines or predictor.model.transfer):
         return Suggestions(splits)  # No algorithm takes such a tensor, so it has no time.
     if isinstance(workload, Trace) and memory_use(workload, predictor).fallbacks:
-        suggestions = Suggestions(splits)
-        suggestions.lacks_workspace = True
-        return suggestions
+        # The other savings are predicted for engines whose workspaces would not fit.
+        return Suggestions(splits or [Advice("memory", "batch", 0, 0, 0, "numerics", _TOO_FULL)])
     ops = _with_logged_candidates(predictor, workload.ops)
     corrections = []
     if isinstance(workload, ConvCalls):
@@ -306,8 +304,6 @@ def advise(workload: Workload, predictor: StepPredictor) -> Suggestions:
 
 def nothing_to_suggest(advice: Sequence[Advice]) -> str:
     """Return the sentence that stands in for an empty list of advice."""
-    if getattr(advice, "lacks_workspace", False):
-        return "The GPU is too full for cuDNN's workspaces. Ask for advice at a smaller batch."
     tried = [_TRIED.get(kind, kind) for kind in getattr(advice, "tried", ())]
     attempts = f" seer tried {', '.join(tried)}." if tried else ""
     if expected_us := getattr(advice, "expected_us", None):

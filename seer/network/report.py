@@ -233,8 +233,8 @@ def _warnings(
 def _memory_warnings(use: MemoryUse, predictor: StepPredictor) -> list[str]:
     if use.fallbacks:
         return [
-            f"{len(use.fallbacks)} passes of convolutions find no room for their workspace, and "
-            "are timed on engines that need little. A smaller batch may well be quicker"
+            f"there is no room for the workspace in {len(use.fallbacks)} of the convolutions' "
+            "passes, so seer times engines that need little. A smaller batch may well be quicker"
         ]
     if use.fits or not predictor.spec:
         return []

@@ -228,6 +228,12 @@ def test_a_pass_without_room_for_its_workspace_fits_on_a_slower_engine():
     assert [item.kind for item in advice] == ["split"]
 
 
+def test_advice_says_when_the_gpu_is_too_full_to_try_anything():
+    trace = network.trace(nn.Conv2d(128, 128, 3, padding=1), (15, 128, 1024, 1024), dtype="bf16")
+    (advice,) = network.advise(trace, "RTX-3060")
+    assert (advice.kind, advice.saving_us) == ("memory", 0) and "smaller batch" in advice.message
+
+
 def test_a_constant_is_not_taken_for_a_tensor_that_has_been_freed():
     def forward(x):
         for _ in range(50):
