@@ -29,6 +29,7 @@ from seer.parsing.shapes.step_options import StepOptions
 
 _ALLOCATOR_BLOCK = 512
 """PyTorch's CUDA allocator rounds sizes up to a multiple of this many bytes."""
+_MAX_SAMPLED_BATCH = 65_535
 _SPARSE_AS_DENSE = (
     "an embedding's sparse gradient is counted as a dense one, which takes more time and memory"
 )
@@ -39,6 +40,17 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any
     if weight is None or weight.dtype == input.dtype:
         return F.layer_norm(input, normalized_shape, weight)
     return F.rms_norm(input, normalized_shape, weight, eps)
+
+
+def _check_grid_sample(x: Tensor, grid: Tensor, **options: Any) -> None:
+    """Fail as a GPU does where PyTorch hands cuDNN too large a batch (pytorch/pytorch#88380)."""
+    settings = options["mode"], options["padding_mode"], options["align_corners"]
+    has_cudnns_sizes = x.dim() == 4 and x.shape[1] <= 1024 and max(x.numel(), grid.numel()) < 2**31
+    is_in_cudnn = has_cudnns_sizes and x.dtype != torch.bfloat16 and torch.backends.cudnn.enabled
+    if is_in_cudnn and settings == ("bilinear", "zeros", True) and len(x) > _MAX_SAMPLED_BATCH:
+        raise RuntimeError(
+            f"cuDNN's grid_sample takes a batch of at most {_MAX_SAMPLED_BATCH:,}, not {len(x):,}"
+        )
 
 
 def _is_packing(name: str) -> bool:
@@ -70,6 +82,8 @@ def _call_as_on_gpu(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
         func = _rms_norm
     elif func is F.ctc_loss:
         func = placeholder_ops.ctc_loss
+    elif func is F.grid_sample:
+        _check_grid_sample(*args, **kwargs)
     elif func is F.group_norm:
         args = (args[0].contiguous(), *args[1:])
     return func(*args, **kwargs)

@@ -336,6 +336,17 @@ def test_the_largest_batch_says_when_memory_is_not_its_limit():
         predict(huge, (4, 80_000), train=True, optimizer="adamw", batch="max")
 
 
+@pytest.mark.parametrize("align_corners", [True, False])
+def test_the_largest_batch_is_one_that_cudnns_grid_sample_takes(align_corners):
+    def forward(x):
+        rows = x[..., :4].reshape(-1, 1, 2, 2)
+        grid = rows.new_zeros(len(rows), 4, 4, 2)
+        return nn.functional.grid_sample(rows, grid, align_corners=align_corners)
+
+    report = predict(networks.Calling(forward), (4, 7040, 4096), batch="max")
+    assert (report.batch == 9) == ("at most 65,535" in str(report.warnings)) == align_corners
+
+
 def test_a_table_of_positions_is_not_padded():
     module = networks.Calling(lambda x, table: (x + table.weight) @ x.mT)
     module.table = nn.Embedding(77, 512)
