@@ -320,16 +320,32 @@ def test_measure_writes_the_table_of_rewrites_and_resumes(fake, timed, cli, tmp_
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_the_benchmark_goes_on_after_a_failure(timed, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    benchmark, time_rewrites = importlib.import_module("rewrites"), survey.time_rewrites
+    benchmark, timings = importlib.import_module("rewrites"), survey._timings
 
-    def failing(device, problem):
-        return time_rewrites(device, problem) if problem.n == 2 else 1 / 0
+    def failing(chooser, builder, with_bias):
+        return timings(chooser, builder, with_bias) if builder.problem.n == 2 else 1 / 0
 
-    monkeypatch.setattr(survey, "time_rewrites", failing)
+    monkeypatch.setattr(survey, "_timings", failing)
     (table := tmp_path / "p.csv").write_text(TABLE.replace("\n", "\n3,8,9,9,8,3,3,1,1,fp16\n", 1))
     benchmark.main([str(table), "--layers", "0"])
     out, err = capsys.readouterr()
     failed, merged, *_ = csv.DictReader(io.StringIO(out))
     assert failed["status"] == "failed" and "ZeroDivisionError" in failed["reason"]
-    assert (merged["benchmark_us"], merged["gain"]) == ("2000.0", "8.93")
+    assert (merged["pytorch_us"], merged["gain"]) == ("2000.0", "8.93")
     assert "merge_groups,1,1,1,1,8.93," in err
+
+
+@in_one_way
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_slow_layers_keep_seers_time_if_the_search_fails(timed, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    benchmark = importlib.import_module("slow_layers")
+    pytorch_us = benchmark._pytorch_us
+    monkeypatch.setattr(benchmark, "_pytorch_us", lambda conv: pytorch_us(conv) / (conv.n == 2))
+    (table := tmp_path / "p.csv").write_text(TABLE + "3,8,9,9,8,3,3,1,1,fp16\n")
+    benchmark.main([str(table)])
+    grouped, failed = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    times = [grouped[f"{name}_us"] for name in ("default", "benchmark", "seer")]
+    assert times == ["2000.0", "2000.0", "100.0"] and "merge_groups" in grouped["candidate"]
+    assert (failed["benchmark_us"], failed["seer_us"]) == ("", "100.0")
+    assert "ZeroDivisionError" in failed["reason"]
