@@ -50,6 +50,8 @@ from seer.prediction.registry import find_spec
 
 Row = dict[str, Any]
 DEVICE = "cuda"
+LIBRARY_BYTES = 128 << 20
+"""More than the workspaces that cuBLAS keeps."""
 SETUP_OF_ADVICE = {"optimize": "seer", "engine": "seer", "rewrite": "seer", "layout": "last"}
 CHANGES = ("batch", "precision", "size", "input_channels", "channels", "group_width")
 """The other kinds of advice that `with_advice` carries out."""
@@ -120,7 +122,10 @@ class BatchRunner:
     """It tries batches of any network. One process does, so CUDA starts and takes memory once."""
 
     def peak_bytes(self, name: str, batch: int) -> int | None:
-        """Return a step's peak, or None if it does not fit. An optimizer's state comes with two."""
+        """Return a step's peak, or None if it does not fit.
+
+        A second step follows if the first leaves memory behind, such as an optimizer's state.
+        """
         gc.collect()
         torch._C._cuda_clearCublasWorkspaces()  # They would keep the last network's segments.
         torch.cuda.empty_cache()
@@ -128,7 +133,10 @@ class BatchRunner:
         workload = with_batch(WORKLOADS[name], batch)
         try:
             step = WorkloadStep(workload, DEVICE, False, False)
-            timing.synchronized_ms(step, 2 if workload.loss else 1)
+            before = torch.cuda.memory_allocated()
+            timing.synchronized_ms(step, 1)
+            if workload.loss or torch.cuda.memory_allocated() > before + LIBRARY_BYTES:
+                timing.synchronized_ms(step, 1)
         except torch.OutOfMemoryError:
             return None
         return torch.cuda.max_memory_allocated()
