@@ -266,18 +266,15 @@ def test_without_nvrtc_a_saved_depthwise_kernel_gives_way(fake, timed, monkeypat
 
 
 @in_one_way
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_the_benchmark_of_the_depthwise_kernels_times_and_checks(tmp_path, monkeypatch, capsys):
+def test_the_benchmark_of_the_depthwise_kernels_times_and_checks(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     benchmark = importlib.import_module("depthwise")
     monkeypatch.setattr(benchmark, "LAYERS", [(2, 8, (6, 6), 3, 2, 2, "bf16")])
-    for name in ("TILES", "WGRAD_TILES"):
-        monkeypatch.setattr(benchmark, name, "2x1x4r")
     monkeypatch.setattr(benchmark, "CALLS", 1)
-    benchmark.main(["--out", str(out := tmp_path / "all.csv")])
-    rows = list(csv.DictReader(io.StringIO(out.read_text())))
-    assert len(rows) == 18 and all(0 < float(row["error"]) < 2**-8 for row in rows)
-    assert capsys.readouterr().out.count("pytorch 1000") == 3
+    benchmark.main([])
+    rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert [row["pytorch_us"] for row in rows] == ["1000.0"] * 3
+    assert all(0 < float(row["error"]) < 2**-8 for row in rows)
 
 
 @in_one_way
