@@ -29,7 +29,8 @@ from seer.parsing.shapes.step_options import StepOptions
 
 _ALLOCATOR_BLOCK = 512
 """PyTorch's CUDA allocator rounds sizes up to a multiple of this many bytes."""
-_MAX_SAMPLED_BATCH = 65_535
+_MAX_SAMPLING_BLOCKS, _POINTS_PER_BLOCK = 65_535, 256
+"""Limits of cuDNN 9.19's `grid_sample`, found by trial. It pads a sample's points to fours."""
 _SPARSE_AS_DENSE = (
     "an embedding's sparse gradient is counted as a dense one, which takes more time and memory"
 )
@@ -47,9 +48,11 @@ def _check_grid_sample(x: Tensor, grid: Tensor, **options: Any) -> None:
     settings = options["mode"], options["padding_mode"], options["align_corners"]
     has_cudnns_sizes = x.dim() == 4 and x.shape[1] <= 1024 and max(x.numel(), grid.numel()) < 2**31
     is_in_cudnn = has_cudnns_sizes and x.dtype != torch.bfloat16 and torch.backends.cudnn.enabled
-    if is_in_cudnn and settings == ("bilinear", "zeros", True) and len(x) > _MAX_SAMPLED_BATCH:
+    points = 4 * max(1, -(-grid.shape[1:-1].numel() // 4))
+    limit = _MAX_SAMPLING_BLOCKS * max(1, _POINTS_PER_BLOCK // points)
+    if is_in_cudnn and settings == ("bilinear", "zeros", True) and len(x) > limit:
         raise RuntimeError(
-            f"cuDNN's grid_sample takes a batch of at most {_MAX_SAMPLED_BATCH:,}, not {len(x):,}"
+            f"cuDNN's grid_sample takes a batch of at most {limit:,} for this grid, not {len(x):,}"
         )
 
 

@@ -336,15 +336,23 @@ def test_the_largest_batch_says_when_memory_is_not_its_limit():
         predict(huge, (4, 80_000), train=True, optimizer="adamw", batch="max")
 
 
-@pytest.mark.parametrize("align_corners", [True, False])
-def test_the_largest_batch_is_one_that_cudnns_grid_sample_takes(align_corners):
+@pytest.mark.parametrize(
+    ("points", "limit"),
+    [((1, 9), 1_376_235), ((7, 7), 262_140), ((9, 9), 196_605), ((12, 12), 65_535), ((9, 9), None)],
+)
+def test_the_largest_batch_is_one_that_cudnns_grid_sample_takes(points, limit):
+    """These limits were measured on an H200. Without `align_corners`, cuDNN is not used."""
+
     def forward(x):
         rows = x[..., :4].reshape(-1, 1, 2, 2)
-        grid = rows.new_zeros(len(rows), 4, 4, 2)
-        return nn.functional.grid_sample(rows, grid, align_corners=align_corners)
+        grid = rows.new_zeros(len(rows), *points, 2)
+        return nn.functional.grid_sample(rows, grid, align_corners=bool(limit))
 
     report = predict(networks.Calling(forward), (4, 7040, 4096), batch="max")
-    assert (report.batch == 9) == ("at most 65,535" in str(report.warnings)) == align_corners
+    if limit:
+        assert report.batch == limit // 7040 and f"at most {limit:,}" in str(report.warnings)
+    else:
+        assert report.batch > 200 and "at most" not in str(report.warnings)
 
 
 def test_a_table_of_positions_is_not_padded():
