@@ -112,7 +112,7 @@ def _imprecise_winograd() -> Iterator[Erratum]:
 def overruns() -> Iterator[Erratum]:
     """Bar the engines that pad an odd number of groups of four, and write the extra gradient."""
     region = Region([{**_ODD_GROUPS_OF_FOUR, "groups": (2, math.inf)}])
-    for engine in ("eng9", "eng10"):
+    for engine in ("eng9", "eng10", "eng23", "eng30"):  # The last two run their kernel in TF32.
         yield Erratum("wgrad", engine, region, _OVERRUN)
 
 

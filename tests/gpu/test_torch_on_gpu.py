@@ -211,15 +211,17 @@ def test_tune_measures_what_optimize_then_finds(tmp_path):
 
 @pytest.mark.parametrize("settings", [{}, {"dynamic": True}, {"measure": 2}])
 @pytest.mark.parametrize(("batch", "filter_size"), [(1, 11), (32, 3)])
-def test_an_odd_number_of_groups_of_four_gets_a_safe_engine(batch, filter_size, settings):
-    layer = nn.Conv2d(92, 92, filter_size, padding=filter_size // 2, groups=23).cuda().bfloat16()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_odd_number_of_groups_of_four_gets_a_safe_engine(batch, filter_size, settings, dtype):
+    layer = nn.Conv2d(92, 92, filter_size, padding=filter_size // 2, groups=23).to("cuda", dtype)
     layer = layer.to(memory_format=torch.channels_last)
     plain, optimized = plain_and_optimized(layer, picks=False, rewrites=False, **settings)
-    x = torch.randn(batch, 92, 28, 28, device="cuda", dtype=torch.bfloat16)
-    expected = step(plain.float(), x.float())  # In bf16, this could write past its result.
+    x = torch.randn(batch, 92, 28, 28, device="cuda", dtype=dtype)
+    expected = step(plain.double(), x.double())  # On tensor cores, it could write past its result.
     for _ in range(3):
-        assert_close([item.float() for item in step(optimized, x)], expected, 3e-2)
-    assert seer_engines(optimized)["wgrad"].split("_")[0] not in ("eng9", "eng10")
+        assert_close([item.double() for item in step(optimized, x)], expected, 3e-2)
+    engine = seer_engines(optimized)["wgrad"].split("_")[0]
+    assert engine not in ("eng9", "eng10", "eng23", "eng30")
 
 
 def replays(layer):

@@ -79,7 +79,7 @@ def in_groups(count, width):
         *(
             (order, {**PLAIN, **in_groups(count, width)}, engine, (count, width) != (23, 4))
             for order in ({}, {"cudnn": 92400, "major": 8})
-            for engine in ("eng9_k2=5", "eng10")
+            for engine in ("eng9_k2=5", "eng10", "eng23_k2=5", "eng30_k2=5")
             for count, width in [(23, 4), (22, 4), (23, 8)]
         ),
     ],

@@ -6,7 +6,9 @@ import pytest
 from seer import Conv
 from seer.core.candidates import level_of
 from seer.prediction.features import UNIT_RATES, feature_matrix
+from seer.training.dataset import load_dataset
 from seer.training.regions import new_wrong_results
+from tests.conftest import ROOT
 
 
 @pytest.mark.parametrize(
@@ -21,3 +23,9 @@ def test_a_known_overrun_does_not_bar_its_engine_on_ordinary_layers(groups, expe
     )
     wrong = new_wrong_results(rows, feature_matrix([conv], UNIT_RATES))
     assert list(wrong["candidate"]) == expected
+
+
+def test_all_overruns_that_the_h100_showed_on_narrow_groups_are_known():
+    rows, convs, _ = load_dataset([ROOT / "data/h100-groups", ROOT / "data/h100-borrowed"])
+    assert (rows["status"] == "wrong").sum() == 42
+    assert new_wrong_results(rows, feature_matrix(convs, UNIT_RATES)).empty
