@@ -13,8 +13,9 @@ architectures, and with the H100's own first one. `seer measure` times them, and
 The tables are ordinary measurements of the H100. A model that is trained with them times more of
 these engines, and seer/prediction/listed_engines.py carries those times over.
 
-example:
+examples:
   scripts/gpu-runs borrowed-engines
+  python benchmarks/borrowed_engines.py check data/h100-borrowed
 """
 
 import argparse
@@ -24,11 +25,9 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-import pandas as pd
-
 from seer.cli.options import int_between
 from seer.core.io.output import write_rows
-from seer.core.problem import COLUMNS, as_cudnn_runs_it, problem_id, to_row
+from seer.core.problem import COLUMNS, as_cudnn_runs_it, to_row
 from seer.cuda import cudnn
 from seer.cuda.deviceless import ARCHITECTURES, DevicelessGraph, describe_device
 from seer.generation.sets import generate
@@ -41,7 +40,7 @@ from seer.training.launches import with_launches
 HOPPER = "9.0"
 LEADING = {HOPPER: 1, "8.0": 3, "8.6": 3, "8.9": 3}
 """How many engines are taken from the head of each architecture's list."""
-LIST_COLUMNS = (*COLUMNS, "candidate", "source", "problem", "listed_for")
+LIST_COLUMNS = (*COLUMNS, "candidate", "source", "listed_for")
 SAME_WORKSPACE_BYTES = 1024
 _OF_HOPPER = re.compile(r"sm_?90|nvjet|hopper|gmma|cutlass3x", re.IGNORECASE)
 
@@ -59,19 +58,15 @@ def listed_rows(count: int) -> Iterator[tuple[object, ...]]:
             for config, size in islice(buildable(graph), LEADING[name]):
                 listed_for.setdefault(str(config.engine), []).append(f"{name}:{size}")
         for engine, entries in listed_for.items():
-            extras = engine, sample.source, problem_id(sample.conv), " ".join(entries)
-            yield *to_row(sample.conv).values(), *extras
+            yield *to_row(sample.conv).values(), engine, sample.source, " ".join(entries)
 
 
-def checked_rows(listing: Path, tables: Path) -> Iterator[tuple[object, ...]]:
+def checked_rows(tables: Path) -> Iterator[tuple[object, ...]]:
     dataset = load_dataset([tables])
     rows = with_predictions(choose_model("H100", None, "engine"), dataset, dataset.rows)
     rows = with_launches(rows, load_kernels([tables]))
-    listed = pd.read_csv(listing, dtype="string").rename(columns={"problem": "problem_id"})
-    listed = listed.assign(entry=listed["listed_for"].str.split()).explode("entry")
-    listed[["architecture", "planned_bytes"]] = listed["entry"].str.split(":", expand=True)
-    keys = ["problem_id", "candidate"]
-    rows = listed[[*keys, "architecture", "planned_bytes"]].merge(rows, on=keys)
+    rows = rows.assign(entry=rows["listed_for"].str.split()).explode("entry", ignore_index=True)
+    rows[["architecture", "planned_bytes"]] = rows["entry"].str.split(":", expand=True)
     is_own = rows["architecture"] == HOPPER
     own_us = rows[is_own & rows["timed"]].groupby("problem_id")["time_us"].min()
     for architecture, engines in rows[~is_own].groupby("architecture"):
@@ -94,17 +89,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     steps = parser.add_subparsers(dest="step", required=True)
-    steps.add_parser("list").add_argument("--count", type=int_between(1), default=1500)
-    check = steps.add_parser("check")
-    check.add_argument("listing", type=Path, help="the output of `list`")
-    check.add_argument("tables", type=Path, help="the folder that `seer measure` wrote")
+    steps.add_parser("list").add_argument("--count", type=int_between(1), default=1200)
+    steps.add_parser("check").add_argument("tables", type=Path, help="what `seer measure` wrote")
     args = parser.parse_args()
     if args.step == "list":
         write_rows(LIST_COLUMNS, listed_rows(args.count), "csv", sys.stdout)
     else:
         columns = ["architecture", "engines", "ran", "older_kernel", "and_workspace"]
         columns += ["modelled", "error", "slowdown"]
-        write_rows(columns, checked_rows(args.listing, args.tables), "table", sys.stdout)
+        write_rows(columns, checked_rows(args.tables), "table", sys.stdout)
 
 
 if __name__ == "__main__":

@@ -144,6 +144,7 @@ STAND_INS = {
     "cases.jsonl": text(""),
     "data/h100": H100,
     "data/h100-paper": PAPER,
+    "data/h100-borrowed": copy(ROOT / "data/h100-borrowed"),
     "data/h100-stems": copy(ROOT / "data/h100-stems"),
     "data/h100/kernels": copy(ROOT / "data/h100/kernels"),
     "data/h100/test": cut("h100/test", "03"),

@@ -128,15 +128,15 @@ WAYS = {
     r"seer paper evaluate": runs_briefly(
         "--splits 2", {"seer.training.paper.boosted._MAX_ROUNDS": 3}
     ),
-    r"python benchmarks/(agreement|depthwise|first_picks|measuring|networks|rewrites)\.py": needs(
-        "a GPU"
-    ),
+    r"python benchmarks/(agreement|depthwise|first_picks|measuring|networks)\.py": needs("a GPU"),
+    r"python benchmarks/(rewrites|slow_layers)\.py": needs("a GPU"),
     r"python benchmarks/monitoring\.py": needs("a GPU and torchvision", names_files),
     r"python benchmarks/workloads\.py": needs("a GPU and the networks' libraries", names_files),
     r"python benchmarks/(layouts|training_runs)\.py": needs(
         "a GPU and the networks' libraries", names_files
     ),
     r"python benchmarks/workloads_summary\.py": runs_briefly(""),
+    r"python benchmarks/borrowed_engines\.py check": runs_briefly(""),
     r"python benchmarks/comparing\.py": runs_briefly("data/h100/test"),
     r"python benchmarks/steps\.py": needs("torchvision's own networks"),
     r"python benchmarks/real_steps\.py": needs("a GPU and the networks' libraries", names_files),
