@@ -222,7 +222,7 @@ def prepare(
     waiting = [
         case
         for case in cases
-        if "compiled" in case.setup or ("benchmark" in case.setup and not case.uses_seer)
+        if "compiled" in case.setup or (case.setup != "default" and not case.uses_seer)
     ]
     waiting.sort(key=lambda case: "compiled" not in case.setup)
     running: dict[Worker, Case] = {}
