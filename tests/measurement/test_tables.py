@@ -319,6 +319,7 @@ def test_private_details_would_be_noticed(text):
 def test_each_of_the_projects_tables_opens_and_tells_nothing_of_its_machine(path):
     frame, provenance, _ = read_table(path, path.stem)
     user_columns = ["dataset"] * path.match("h100-paper/measurements.parquet")
+    user_columns += ["listed_for"] * path.match("h100-borrowed/measurements.parquet")
     assert list(frame) == [*COLUMNS[path.stem], *user_columns]
     assert set(pq.read_schema(path).metadata) == {METADATA_KEY}
     recorded = {"driver_version", "cuda_version", "seer_version", *PROVENANCE}
