@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
+from itertools import chain
 from types import CodeType, FrameType
 from typing import Any
 
@@ -32,8 +33,8 @@ TensorDict = dict[str, Tensor | None]
 class ModuleTag:
     """A module's selector, and the routes of the calls that the module has made.
 
-    It holds no reference to the module, only to the module's dicts of parameters and buffers.
-    Those stay the module's own through `copy.deepcopy` and `torch.save`.
+    It holds no reference to the module, only to the module's dicts of parameters, buffers and
+    parametrizations. Those stay the module's own through `copy.deepcopy` and `torch.save`.
     """
 
     def __init__(
@@ -41,9 +42,10 @@ class ModuleTag:
         selector: EngineSelector,
         tensors: Sequence[TensorDict] = (),
         weight_size: Sizes | None = None,
+        parametrizations: nn.Module | None = None,
     ) -> None:
         self.selector = selector
-        self.tensors = tensors
+        self._tensors, self._parametrizations = tensors, parametrizations
         self.weight_size = weight_size
         """It is None unless the module is one of `CONV_LAYERS`."""
         self.routes: dict[int, ExecutionRoute] = {}
@@ -55,7 +57,14 @@ class ModuleTag:
         """It makes the extension forget the routes when the tag goes."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return loaded_tag, (self.selector.options._asdict(), self.tensors, self.weight_size)
+        options = self.selector.options._asdict()
+        return loaded_tag, (options, self._tensors, self.weight_size, self._parametrizations)
+
+    def tensors(self) -> Iterator[Tensor | None]:
+        """Yield what the module holds now."""
+        inner = self._parametrizations.modules() if self._parametrizations else ()
+        for tensors in chain(self._tensors, *map(tensor_dicts, inner)):
+            yield from list(tensors.values())
 
 
 class _Process:
@@ -120,9 +129,8 @@ def add_tags(modules: Iterable[nn.Module], selector: EngineSelector) -> None:
     for module in modules:
         if id(module) not in done:
             done.update(map(id, parts := _parts(module)))
-            tensors = [item for part in parts for item in tensor_dicts(part)]
-            tag = vars(module)[_ATTRIBUTE] = ModuleTag(selector, tensors, _weight_size(module))
-            _tags[id(tag)] = tag
+            tag = ModuleTag(selector, tensor_dicts(module), _weight_size(module), *parts[1:2])
+            _tags[id(tag)] = vars(module)[_ATTRIBUTE] = tag
     _changed()
 
 
@@ -139,10 +147,13 @@ def shared_selector(options: dict[str, Any]) -> EngineSelector:
 
 
 def loaded_tag(
-    options: dict[str, Any], tensors: Sequence[TensorDict], weight_size: Sizes | None
+    options: dict[str, Any],
+    tensors: Sequence[TensorDict],
+    weight_size: Sizes | None,
+    parametrizations: nn.Module | None = None,
 ) -> ModuleTag:
-    """Rebuild a tag. Saved models name this function, so its path and arguments must not change."""
-    tag = ModuleTag(shared_selector(options), tensors, weight_size)
+    """Rebuild a tag. Saved models call this function by its path, some with three arguments."""
+    tag = ModuleTag(shared_selector(options), tensors, weight_size, parametrizations)
     _tags[id(tag)] = tag
     _changed()
     return tag
@@ -193,7 +204,7 @@ class _TagIndex:
 
     def __init__(self) -> None:
         self.is_stale = True
-        self._by_tensor: dict[int, tuple[weakref.ref[ModuleTag], int, str]] = {}
+        self._by_tensor: dict[int, weakref.ref[ModuleTag]] = {}
         self._by_weight_size: dict[Sizes | None, list[weakref.ref[ModuleTag]]] = {}
         self._unknown: set[int] = set()
         self.shared: set[int] = set()
@@ -201,14 +212,13 @@ class _TagIndex:
 
     def _rebuild(self) -> None:
         self.is_stale = False
-        by_tensor: dict[int, tuple[weakref.ref[ModuleTag], int, str]] = {}
+        by_tensor: dict[int, weakref.ref[ModuleTag]] = {}
         self._by_weight_size, shared = {}, set()
         for tag in list(_tags.values()):
             self._by_weight_size.setdefault(tag.weight_size, []).append(tag.ref)
-            for i, tensors in enumerate(tag.tensors):
-                entries = {id(item): (tag.ref, i, name) for name, item in tensors.items()}
-                shared |= entries.keys() & by_tensor.keys()
-                by_tensor |= entries
+            entries = dict.fromkeys(map(id, tag.tensors()), tag.ref)
+            shared |= entries.keys() & by_tensor.keys()
+            by_tensor |= entries
         self._by_tensor, self.shared = by_tensor, shared
 
     def layers(self, weight_size: Sizes) -> list[ModuleTag]:
@@ -220,11 +230,9 @@ class _TagIndex:
         """Return the tag of the module that has this tensor as a parameter or a buffer."""
         if self.is_stale:
             self._rebuild()
-        if entry := self._by_tensor.get(id(tensor)):
-            ref, i, name = entry
-            if (tag := ref()) and tag.tensors[i].get(name) is tensor:
-                return tag
-        return None
+        ref = self._by_tensor.get(id(tensor))
+        tag = ref() if ref else None
+        return tag if tag and id(tensor) in map(id, tag.tensors()) else None
 
     def holder_of_any_age(self, tensor: Tensor) -> ModuleTag | None:
         """Also find a parameter that a module got after `optimize`. The first miss is slow."""

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import seer.torch
-from seer.torch import launcher
+from seer.torch import launcher, ownership
 from tests.torch.behaviour import ALL_PASSES
 from tests.torch.checks import assert_close, plain_and_optimized, reasons, seer_engines, step
 
@@ -248,3 +248,15 @@ def test_a_copy_with_new_parameters_is_covered_in_compiled_code(device, backend,
     duplicate.load_state_dict(copy.deepcopy(plain.state_dict()), assign=True)
     compiled = torch.compile(lambda given: duplicate(given), backend=backend, fullgraph=True)
     assert count(launches, lambda: compiled(x).sum().backward()) == 8
+
+
+@pytest.mark.parametrize("copied", [lambda layer: layer, copy.deepcopy])
+def test_the_weights_of_a_removed_parametrization_are_freed(device, copied):
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3, device=device))
+    layer = copied(seer.torch.optimize(layer))
+    old = weakref.ref(layer.parametrizations.weight.original1)
+    assert ownership.tag_of_parameter(old()) is ownership.tag_of(layer)
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    gc.collect()
+    assert old() is None
+    assert ownership.tag_of_parameter(layer.weight) is ownership.tag_of(layer)
