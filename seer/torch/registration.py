@@ -36,7 +36,7 @@ class _Registration:
         self._library: torch.library.Library | None = None
         self._python_kernels = kernels.PythonKernels(self._check)
         self._retired: list[object] = []
-        """The Python kernels that were last unregistered, which may still be running."""
+        """The Python kernels that were unregistered, which other threads may still be running."""
 
     def update(self) -> None:
         """Register or unregister the kernels, by whether any call is covered now."""
@@ -71,7 +71,7 @@ class _Registration:
     def unregister(self) -> None:
         if self._library:
             key = cuda.DISPATCH_KEY
-            self._retired = [torch.library.get_kernel(f"aten::{name}", key) for name in _OPERATORS]
+            self._retired += (torch.library.get_kernel(f"aten::{name}", key) for name in _OPERATORS)
             torch_private.destroy_library(self._library)
         if self._extension:
             self._extension.seer_unregister()
