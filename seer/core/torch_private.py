@@ -178,6 +178,17 @@ def is_intercepted(function_modes: int = 0) -> bool:
     )
 
 
+def restore_function_modes(error: BaseException) -> None:
+    """Put back a mode that an interrupt has left off the stack, as PyTorch would only later."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A traceback may lack the frame that a profile function was called for.
+    for frame in (*frames, *(item.f_back for item in frames)):
+        if frame and frame.f_globals.get("__name__") == "contextlib":
+            generator: Any = getattr(frame.f_locals.get("self"), "gen", None)
+            if getattr(generator, "__name__", "") == "_pop_mode_temporarily":
+                generator.close()
+
+
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Return a check that its arguments have the same types, sizes, strides and flags."""
     guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -206,6 +217,21 @@ def never_compile(code: CodeType, nor_callees: bool = True) -> None:
     with suppress(SeerError, AttributeError):
         callees = _FrameAction.SKIP if nor_callees else _FrameAction.DEFAULT
         _set_frame_strategy(code, _FrameStrategy(_FrameAction.SKIP, callees))
+
+
+def _check_caller(context: Any) -> None:
+    with suppress(AttributeError, KeyError):
+        variables = context.get_local("module"), context.get_local("self", stacklevel=2)
+        module, caller = (
+            item._i_will_not_complain_if_bc_breaks_VariableTracker().value for item in variables
+        )
+        if caller is not module:
+            context.graph_break("a copy of an optimized module")
+
+
+def break_graph_unless_caller_is(module: nn.Module) -> None:
+    """In a function that Dynamo traces, end the graph unless this module's method called it."""
+    torch._dynamo.comptime.comptime(_check_caller)
 
 
 def calls_compiled_code(frame: FrameType) -> bool:

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import seer.torch
 from seer.torch.layouts import norms
 from seer.torch.layouts.graph import TensorSpec
+from seer.torch.layouts.recording import Recording
 from tests.torch.behaviour import saved_and_loaded
 from tests.torch.checks import assert_close, plain_and_optimized
 from tests.torch.layout_fakes import clock, norm_kernels  # noqa: F401
@@ -657,6 +658,44 @@ def test_a_replica_or_a_shallow_copy_uses_its_own_layers(device):
         other._modules = {**other._modules, "second": nn.Identity()}
         expected = plain.norm(plain.first(x)).relu() + x
         assert_same([other(x.detach().requires_grad_()).detach()], [expected.detach()])
+
+
+@pytest.mark.parametrize("follows_original", [False, True])
+def test_a_replica_with_a_hook_uses_its_own_layers_when_compiled(device, follows_original):
+    torch.compiler.reset()
+    plain, optimized, x = case(device, Pair())
+    optimized.register_forward_hook(lambda *_: None)
+    other = optimized._replicate_for_data_parallel()
+    other._modules = {**other._modules, "second": nn.Identity()}
+    with torch.no_grad():
+        if follows_original:
+            whole = torch.compile(lambda module: module(x), backend="eager", fullgraph=True)
+            assert_same([whole(optimized)], [plain(x)])
+        call = torch.compile(lambda module: module(x), backend="eager")
+        if follows_original:
+            call(optimized)
+        assert_same([call(other)], [plain.norm(plain.first(x)).relu() + x])
+
+
+@pytest.mark.parametrize("where", [("call", "__exit__"), ("return", "__enter__")])
+def test_an_interrupt_of_the_recording_leaves_no_mode_behind(device, monkeypatch, where):
+    plain, optimized, x = case(device, Pair())
+    step(optimized, x)
+    note = Recording.__call__
+
+    def interrupted(self, frame, event, argument):
+        note(self, frame, event, argument)
+        if frame.f_globals["__name__"] == "contextlib" and (event, frame.f_code.co_name) == where:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Recording, "__call__", interrupted)
+        step(optimized, x)
+    gc.collect()
+    assert not torch._C._len_torch_function_stack()
+    plain, optimized, x = case(device, Pair())
+    run_both(plain, optimized, x)
+    assert moved(optimized) == {"": 2}
 
 
 def test_restore_leaves_no_trace(device):

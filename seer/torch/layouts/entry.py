@@ -21,6 +21,7 @@ from seer.core.torch_private import (
     CALL,
     CALL_OVERRIDE,
     HOOK_DICTS,
+    break_graph_unless_caller_is,
     compiler_callback,
     is_intercepted,
     never_compile,
@@ -70,9 +71,10 @@ class Entry:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
-        if torch.compiler.is_dynamo_compiling():
-            return getattr(module, CALL)(*args, **kwargs)
         # A replica for DataParallel has a copy of the original's attributes, with this entry.
+        if torch.compiler.is_dynamo_compiling():
+            break_graph_unless_caller_is(module)
+            return getattr(module, CALL)(*args, **kwargs)
         caller = sys._getframe(1).f_locals.get("self")
         if caller is not module and isinstance(caller, nn.Module):
             return getattr(caller, CALL)(*args, **kwargs)

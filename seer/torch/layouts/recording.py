@@ -143,15 +143,22 @@ class Recording(TorchFunctionMode):
         self._error: Exception | None = None
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with self:
-            sys.setprofile(self)
+        try:
+            self.__enter__()  # type: ignore[no-untyped-call]
             try:
+                sys.setprofile(self)
                 result = function(*args, **kwargs)
             finally:
                 if sys.getprofile() is self:
                     sys.setprofile(None)
-                self._values.clear()
-                self._built_in = None
+        except BaseException as error:
+            torch_private.restore_function_modes(error)
+            raise
+        finally:
+            if torch_private.innermost_function_mode() is self:
+                self.__exit__(None, None, None)
+            self._values.clear()
+            self._built_in = None
         if self._error:
             reason = failures.report(self._error)
             if self.root:
