@@ -47,10 +47,10 @@ def test_calibrating_operators_lowers_the_error_of_a_wrong_specification(tmp_pat
     gpu, folder = find_gpu(0), tmp_path / "model"
     rates = "--memory", gpu.memory_bytes, "--bandwidth", 100, "--fp32", 5
     capability = "--capability={}.{}".format(*gpu.capability)
-    assert run_seer("gpus", "--add", "Slow 1", capability, *rates, env=env).returncode == 0
+    assert run_seer("gpus", "--add", gpu.name, capability, *rates, env=env).returncode == 0
     metadata, arrays = from_spec(read_model(registry.find_model("H100")), None)
     save_model(folder, metadata | {"gpu": "Slow-1", "device_name": gpu.name}, arrays)
-    arguments = "--model", folder, "--budget", "40s", "--format", "json"
+    arguments = "--model", folder, "--budget", "30s", "--format", "json"
     done = run_seer("operators", "calibrate", *arguments, env=env)
     print(done.stderr, done.stdout)
     assert done.returncode == 0
