@@ -121,6 +121,9 @@ class StepRunner:
         os.environ["CUDA_CACHE_PATH"] = str(self._cache / "cuda")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self._cache / "inductor")
         torch.backends.cudnn.benchmark = "benchmark" in switches
+        # On the two pinned cores, more would spin for whole time slices in operators on the CPU.
+        # Inductor writes this number into its kernels, so it is set before compiling.
+        torch.set_num_threads(1)
         # Otherwise each process holds a step's activations for as long as its backward compiles.
         functorch_config.force_non_lazy_backward_lowering = True
         workload = WORKLOADS[case.network]

@@ -66,8 +66,6 @@ def _run_on(cores: Iterable[int]) -> None:
 def pin_threads() -> None:
     """Cores differ in speed, so every process gets the same two: backward has its own thread."""
     _run_on(_CORES[::-2][:2])
-    # More threads than cores would spin for whole time slices in a network's operators on the CPU.
-    torch.set_num_threads(1)
 
 
 def unpin_threads() -> None:

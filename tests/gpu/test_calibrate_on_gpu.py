@@ -50,7 +50,7 @@ def test_calibrating_operators_lowers_the_error_of_a_wrong_specification(tmp_pat
     assert run_seer("gpus", "--add", gpu.name, capability, *rates, env=env).returncode == 0
     metadata, arrays = from_spec(read_model(registry.find_model("H100")), None)
     save_model(folder, metadata | {"gpu": "Slow-1", "device_name": gpu.name}, arrays)
-    arguments = "--model", folder, "--budget", "30s", "--format", "json"
+    arguments = "--model", folder, "--format", "json"
     done = run_seer("operators", "calibrate", *arguments, env=env)
     print(done.stderr, done.stdout)
     assert done.returncode == 0
