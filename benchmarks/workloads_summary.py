@@ -59,12 +59,17 @@ def print_speed(wide: Any) -> None:
                 f"At worst: quickest turn {_extreme(least)}, peak {_extreme(peak)}"
             )
     if {*BY_HAND, "seer"} <= set(wall):
-        ratios = wall[BY_HAND].min(axis=1) / wall["seer"]
-        print(f"seer over the best by hand: {mean_ratio(ratios):.2f} in wall time")
+        for name, times in (("in wall time", wall), ("on the device", _times(wide, "device_ms"))):
+            ratios = times[BY_HAND].min(axis=1) / times["seer"]
+            print(
+                f"seer over the best by hand: {mean_ratio(ratios):.2f} {name}, "
+                f"and at least {_extreme(ratios, is_least=True)}"
+            )
 
 
 def print_start_up(wide: Any) -> None:
-    seconds = wide["start_up_s"]
+    # A start with a filled CUDA cache is no first start.
+    seconds = wide["start_up_s"].loc[:, wide["shared_start_up_s"].isna().all()]
     for setup in {"seer", "hidden"} & set(seconds) if "benchmark" in seconds else ():
         ratios = (seconds[setup] / seconds["benchmark"]).dropna()
         print(

@@ -16,7 +16,6 @@ DATA = Path(__file__).parent.parent / "data"
 UNSTEADY_SPREAD = 0.1
 """A step gets an asterisk if the range of its turns is over this share of their median."""
 MEANS = "mean speed-up without mednext"
-ENGINES_ALONE = "no-layouts+no-rewrites"
 
 
 def _line(cells: Iterable[object]) -> str:
@@ -39,24 +38,23 @@ def _mean(wide: Any, setup: str, peer: str = "default") -> str:
     return "{:.2f} / {:.2f}".format(*speed_ups(wide, setup, peer))
 
 
-def speed(wide: Any) -> Iterator[list[str]]:
+def eager(wide: Any) -> Iterator[list[str]]:
+    setups = [*BY_HAND, "seer"]
     for network, row in wide.iterrows():
         yield [
             network,
-            *(_step(row, setup) for setup in ("default", "seer", "compiled", "compiled+seer")),
+            *(_step(row, setup) for setup in setups),
             f"{row['peak_mib', 'seer'] / row['peak_mib', 'default']:.2f}",
             f"{row['start_up_s', 'default']:.1f} / {row['start_up_s', 'seer']:.1f}",
             f"{row['conv_ms', 'seer'] / row['roofline_ms', 'seer']:.1f}",
         ]
-    yield [MEANS, "", _mean(wide, "seer"), "", _mean(wide, "compiled+seer", "compiled"), "", "", ""]
+    yield [MEANS, "", *(_mean(wide, setup) for setup in setups[1:]), "", "", ""]
 
 
-def by_hand(wide: Any) -> Iterator[list[str]]:
-    setups = [*BY_HAND, "compiled", ENGINES_ALONE]
+def compiled(wide: Any) -> Iterator[list[str]]:
     for network, row in wide.iterrows():
-        steps = [_step(row, setup) for setup in setups]
-        yield [network, *steps, f"{row['peak_mib', 'default'] / 1024:.1f}"]
-    yield [MEANS, "", *(_mean(wide, setup) for setup in setups[1:]), ""]
+        yield [network, _step(row, "compiled"), _step(row, "compiled+seer")]
+    yield [MEANS, "", _mean(wide, "compiled+seer", "compiled")]
 
 
 def start_up(wide: Any, other_cudnn: Any) -> Iterator[list[str]]:
@@ -78,18 +76,17 @@ def main() -> None:
     )
     for option, default in (
         ("--speed", "h100/workloads.csv"),
-        ("--by-hand", "h200/workloads.csv"),
         ("--start-up", "h200/workloads-seer.csv"),
         ("--other-cudnn", "h200-cudnn-9.14/workloads-seer.csv"),
     ):
         parser.add_argument(option, default=DATA / default, help=f"default: data/{default}")
     args = parser.parse_args()
-    order = pd.read_csv(args.by_hand)["network"].unique()
-    wide, hand, starts, other = (
+    order = pd.read_csv(args.speed)["network"].unique()
+    wide, starts, other = (
         by_network(pd.read_csv(path)).reindex(order)
-        for path in (args.speed, args.by_hand, args.start_up, args.other_cudnn)
+        for path in (args.speed, args.start_up, args.other_cudnn)
     )
-    for table in (speed(wide), by_hand(hand), start_up(starts, other)):
+    for table in (eager(wide), compiled(wide), start_up(starts, other)):
         print(*map(_line, table), sep="\n", end="\n\n")
 
 

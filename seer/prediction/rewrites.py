@@ -1,7 +1,7 @@
 """Predict a rewrite's time from its parts, and judge whether it is allowed and worth trying.
 
-`seer predict`, `seer advise` and `seer.torch` all ask here. No rewrite has been measured for a
-model. Its inner problem has the time of the model's best precompiled engine, and its other steps
+`seer predict`, `seer advise` and `seer.torch` all ask here. No model learns from times of
+rewrites. An inner problem has the time of the model's best precompiled engine, and its other steps
 have the rates below, which are medians of the H100's operators in data/h100, for each SM.
 """
 
