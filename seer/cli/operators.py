@@ -25,6 +25,9 @@ from seer.network.operators.cases import calibration_cases, case_lines, read_cas
 from seer.prediction import registry, sharing
 from seer.prediction.lookup import choose_model
 
+_LEAST_BUNDLES = 2
+"""On a slow or busy host, a short budget may end before a calibration has anything to fit."""
+
 
 def _generate(args: argparse.Namespace) -> None:
     with options.output(args.out) as out:
@@ -88,7 +91,8 @@ def _calibrate(args: argparse.Namespace) -> None:
 
         if not require("torch", "torch").version.cuda:
             raise SeerError("this PyTorch was built without CUDA")
-        measure_cases(calibration_cases(), cases, args.processes, args.budget, options.say)
+        bundles = calibration_cases()
+        measure_cases(bundles, cases, args.processes, args.budget, options.say, _LEAST_BUNDLES)
     # Libraries with threads are imported only now, since the measuring forks this process.
     require("pandas", "workflow"), require("pyarrow", "workflow")
     from seer.network.operators import tables

@@ -87,7 +87,7 @@ def test_waiting_for_the_gpu_is_not_in_the_operators_budget(tmp_path, monkeypatc
     monkeypatch.setattr(job, "require", lambda *_: None)
     monkeypatch.setattr(job, "preload", lambda _: setattr(clock, "now", 10))
     monkeypatch.setattr(gpus, "find_gpu", fake_gpu_info)
-    monkeypatch.setattr(job.WorkerPool, "run", lambda _, cases, end: left.append(end - clock.now))
+    monkeypatch.setattr(job.WorkerPool, "run", lambda *given: left.append(given[2] - clock.now))
     job.measure_cases([], tmp_path, 1, 60, print)
     assert left == [50]
 

@@ -173,3 +173,16 @@ def test_a_worker_pool_times_alone_and_outlives_its_processes(monkeypatch, tmp_p
     for first, second in itertools.combinations(spans, 2):
         if "exclusive" in (first[0], second[0]):
             assert first[2] <= second[1] or second[2] <= first[1]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("at_least", [0, 2])
+def test_a_worker_pool_goes_past_its_deadline_only_for_the_cases_it_must_have(
+    monkeypatch, tmp_path, at_least
+):
+    monkeypatch.setattr(timing, "start", dict)
+    monkeypatch.setattr(timing, "free_memory", lambda: None)
+    monkeypatch.setattr(timing, "measure", lambda *_: {"calls": []})
+    cases = [OperatorCase(name) for name in "abcde"]
+    worker_pool.WorkerPool(tmp_path, GPU, 1, print).run(cases, time.monotonic(), at_least)
+    assert len(list(tmp_path.iterdir())) == at_least

@@ -24,9 +24,11 @@ def measure_cases(
     processes: int | None,
     budget_s: float,
     say: Callable[[str], None],
+    at_least: int = 0,
 ) -> None:
     """Write a file into `folder` for each case that has none yet, until the budget is spent.
 
+    It goes on past the budget until `at_least` have one.
     Without `processes`, there is one for each core but one.
     """
     gpus.require_linux()
@@ -45,7 +47,8 @@ def measure_cases(
     remaining_s = budget_s - (time.monotonic() - start)
     with acquire_gpu([gpu], say):
         deadline = time.monotonic() + remaining_s  # Waiting for the GPU is not in the budget.
-        workers.run([case for case in pending if gpu.supports(case.dtype)], deadline)
+        supported = [case for case in pending if gpu.supports(case.dtype)]
+        workers.run(supported, deadline, at_least - (len(cases) - len(pending)))
     done = sum((folder / f"{case.name}{SUFFIX}").exists() for case in cases)
     say(
         f"{folder}: {done} of {len(cases)} cases; the GPU warmed up for "

@@ -197,15 +197,17 @@ class WorkerPool:
                 worker.gib = gib
                 self._send(worker, worker.requested, True)
 
-    def run(self, cases: Sequence[OperatorCase], deadline: float) -> None:
-        """Measure cases until `time.monotonic()` is `deadline`. Unfinished ones leave no file."""
+    def run(self, cases: Sequence[OperatorCase], deadline: float, at_least: int = 0) -> None:
+        """Measure cases until `time.monotonic()` is `deadline` and `at_least` of them have ended.
+
+        Unfinished ones leave no file.
+        """
         self._pending.extend(cases)
         last_report = time.monotonic()
         gc.freeze()
         try:
-            while (now := time.monotonic()) < deadline:
-                remaining = len(self._pending) + sum(bool(worker.case) for worker in self._workers)
-                if not remaining:
+            while remaining := len(self._pending) + sum(bool(item.case) for item in self._workers):
+                if (now := time.monotonic()) >= deadline and len(cases) - remaining >= at_least:
                     break
                 # Progress is printed from here, since a thread or a tqdm bar would be forked too.
                 if now - last_report > _PROGRESS_S:
