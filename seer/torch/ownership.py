@@ -102,6 +102,7 @@ _selectors = weakref.WeakValueDictionary[OptimizeOptions, EngineSelector]()
 
 def _changed() -> None:
     _index.is_stale = True
+    _index.unknown.clear()
     for listener in listeners:
         listener()
 
@@ -206,7 +207,8 @@ class _TagIndex:
         self.is_stale = True
         self._by_tensor: dict[int, weakref.ref[ModuleTag]] = {}
         self._by_weight_size: dict[Sizes | None, list[weakref.ref[ModuleTag]]] = {}
-        self._unknown: set[int] = set()
+        self.unknown: set[int] = set()
+        """The ids of parameters that no tag had. A later parameter may get such an id."""
         self.shared: set[int] = set()
         """The ids of the tensors that several modules hold."""
 
@@ -237,11 +239,11 @@ class _TagIndex:
     def holder_of_any_age(self, tensor: Tensor) -> ModuleTag | None:
         """Also find a parameter that a module got after `optimize`. The first miss is slow."""
         tag = self.holder(tensor)
-        if tag or not isinstance(tensor, nn.Parameter) or id(tensor) in self._unknown:
+        if tag or not isinstance(tensor, nn.Parameter) or id(tensor) in self.unknown:
             return tag
-        if len(self._unknown) >= _MAX_CACHED:
-            self._unknown.clear()
-        self._unknown.add(id(tensor))
+        if len(self.unknown) >= _MAX_CACHED:
+            self.unknown.clear()
+        self.unknown.add(id(tensor))
         self.is_stale = True
         return self.holder(tensor)
 

@@ -260,3 +260,11 @@ def test_the_weights_of_a_removed_parametrization_are_freed(device, copied):
     gc.collect()
     assert old() is None
     assert ownership.tag_of_parameter(layer.weight) is ownership.tag_of(layer)
+
+
+def test_a_parameter_that_was_once_unknown_is_found_in_a_model_that_is_optimized_later(device):
+    layer, weight = nn.Conv1d(8, 8, 3, device=device), nn.Parameter(torch.ones(8, 8, 3))
+    assert ownership.tag_of_parameter(weight) is None
+    assert ownership.tag_of_parameter(seer.torch.optimize(layer).weight)
+    layer.weight = weight
+    assert ownership.tag_of_parameter(weight) is ownership.tag_of(layer)
