@@ -15,7 +15,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,7 +40,7 @@ Row = dict[str, Any]
 
 def tuned(problem: Conv) -> Row:
     with tempfile.TemporaryDirectory() as folder:
-        options = OptimizeOptions(measure=PROPOSALS, picks=Path(folder, "picks.jsonl"))
+        options = OptimizeOptions(measure=PROPOSALS, picks=f"{folder}/picks.jsonl")
         pick, _ = AheadOfTimeTuner(options, deterministic=False, again=True).tune(0, problem, ())
     return {"default_us": pick.pytorch_us, "seer_us": pick.time_us, "candidate": pick.candidate}
 
