@@ -23,7 +23,6 @@ examples:
 
 import argparse
 import csv
-import gc
 import json
 import math
 import os
@@ -45,6 +44,7 @@ from torch_parts.workloads import WORKLOADS, Workload, WorkloadStep
 import seer.torch
 from seer import network
 from seer.network.operators import changes
+from seer.network.operators.timing import free_memory
 from seer.parsing.shapes.operands import padded
 from seer.prediction.registry import find_spec
 
@@ -126,9 +126,7 @@ class BatchRunner:
 
         A second step follows if the first leaves memory behind, such as an optimizer's state.
         """
-        gc.collect()
-        torch._C._cuda_clearCublasWorkspaces()  # They would keep the last network's segments.
-        torch.cuda.empty_cache()
+        free_memory()
         torch.cuda.reset_peak_memory_stats()
         workload = with_batch(WORKLOADS[name], batch)
         try:
