@@ -220,6 +220,7 @@ def never_compile(code: CodeType, nor_callees: bool = True) -> None:
 
 
 def _check_caller(context: Any) -> None:
+    """Compare `module` of the function below with `self` two frames up, as Dynamo traces them."""
     with suppress(AttributeError, KeyError):
         variables = context.get_local("module"), context.get_local("self", stacklevel=2)
         module, caller = (
