@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seer.network.operators.calls import OpCall, TensorMeta
-from seer.network.operators.kinds import MATMUL, REDUCTION, base_name, kind_of_name
+from seer.network.operators.kinds import MATMUL, OPTIMIZER, REDUCTION, base_name, kind_of_name
 from seer.network.operators.lowering import CACHE_BYTES, DeviceOp
 
 NAMES = (
@@ -26,7 +26,7 @@ NAMES = (
     *("loops", "inner_loop", "second_loop", "strided_share", "broadcast", "inner_broadcast"),
     # Reductions: the elements in each sum, the number of sums, and their order in memory.
     *("reduced", "kept", "inner_reduced", "inner_run", "run_alignment", "reduced_alignment"),
-    # Filters and pooling windows, and the `parts` of a concatenation.
+    # Filters and pooling windows, and the `parts` of a concatenation or an optimizer's update.
     *("taps", "stride", "dilation", "parts", "least_part", "part_alignment"),
     # Matrix products. `turned` means transposed, and `fill` is the used share of all waves.
     *("m", "n", "k", "matrices", "m_alignment", "n_alignment", "k_alignment", "alignment"),
@@ -190,6 +190,8 @@ def _kind_features(call: OpCall, x: TensorMeta, result: TensorMeta) -> OpFeature
         return _conv_features(call)
     if kind == REDUCTION and inputs:
         return _reduction_features(inputs[0], next(iter(_int_lists(call) or ints), None))
+    if kind == OPTIMIZER and ints:
+        return {"parts": ints[0]}
     if kind == "softmax" and ints:
         return _reduction_features(x, ints[0])
     if kind == "layer norm" and _int_lists(call):

@@ -191,14 +191,18 @@ def _attention(call: OpCall, keywords: dict[str, Any], cold_share: float) -> Dev
 
 
 def optimizer_op(name: str, weights: Sequence[TensorMeta]) -> DeviceOp:
-    """Return the update of all weights by one of `OPTIMIZER_TRAFFIC`."""
+    """Return the update of all weights by one of `OPTIMIZER_TRAFFIC`.
+
+    Its last argument is the number of launches, each of which is too small to fill the GPU.
+    """
     reads, writes = OPTIMIZER_TRAFFIC[name]
     dtype = max(weights, key=lambda item: item.bytes).dtype
     size = sum(item.bytes for item in weights) // contiguous_meta(dtype, ()).itemsize
     flat = contiguous_meta(dtype, (size,))
     launches = 1 + len(weights) // _TENSORS_PER_LAUNCH + size // _ELEMENTS_PER_LAUNCH
     launches *= 1 if name.startswith("_fused") else writes
-    return DeviceOp(OpCall(name, (flat,) * reads, (flat,) * writes), 1, launches=launches)
+    call = OpCall(name, (*[flat] * reads, launches), (flat,) * writes)
+    return DeviceOp(call, 1, launches=launches)
 
 
 class OpLowering:

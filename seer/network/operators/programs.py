@@ -339,8 +339,10 @@ def _convolution(conv: Conv, sampler: TensorSampler) -> Program:
 
 
 def _update(sampler: TensorSampler) -> Program:
-    count = sampler.log_uniform(4, 300)
-    sizes = [1 + round(sampler.elements() / 4 / count) for _ in range(count)]
+    """A network's weights differ in size by four orders of magnitude, from biases to matrices."""
+    shares = [sampler.log_uniform(1, 10_000) for _ in range(sampler.log_uniform(4, 400))]
+    unit = sampler.log_uniform(_MAX_ELEMENTS / 500, 1.5 * _MAX_ELEMENTS) / sum(shares)
+    sizes = [4 * math.ceil(unit * share / 4) for share in shares]
     weights = [sampler.tensor((size,), requires_grad=False) for size in sizes]
     for weight in weights:
         weight.grad = torch.empty_like(weight).uniform_()
@@ -372,8 +374,11 @@ def _cast(sampler: TensorSampler) -> Program:
 
 def _lookup(sampler: TensorSampler) -> Program:
     if sampler.chance(0.5):
-        n, _, *spatial = sizes = sampler.sizes((2,))
-        grid = sampler.tensor((n, *spatial, 2), False, requires_grad=False)
+        # Real grids are smooth, so neighbouring threads read neighbouring pixels.
+        sizes = sampler.sizes((2,))
+        warp = sampler.tensor((sizes[0], 2, 3), requires_grad=False) / 20
+        warp.diagonal(dim1=1, dim2=2).fill_(0.9)
+        grid = F.affine_grid(warp, list(sizes), align_corners=False)
         return partial(F.grid_sample, sampler.tensor(sizes), grid, align_corners=False)
     *sizes_of_ids, depth = sampler.tokens()
     rows = sampler.log_uniform(2, max(2, _MAX_ELEMENTS // depth))
