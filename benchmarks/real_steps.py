@@ -65,10 +65,12 @@ def _stack(layer: Callable[[], nn.Module], count: int) -> Callable[[], nn.Module
     return lambda: nn.Sequential(*(layer() for _ in range(count)))
 
 
-def _recurrent(kind: type[nn.Module], width: int, batch: int) -> Workload:
+def _recurrent(
+    kind: Callable[..., nn.Module], width: int, batch: int, steps: int = 200, layers: int = 2
+) -> Workload:
     return Workload(
-        partial(kind, width, width, 2),
-        ((200, batch, width),),
+        partial(kind, width, width, layers),
+        ((steps, batch, width),),
         _mean_square,
         forward=lambda model, x: model(x)[0],
     )
@@ -81,6 +83,8 @@ ESTIMATES = {
     "small_lstm": _recurrent(nn.LSTM, 256, 16),
     "large_lstm": _recurrent(nn.LSTM, 1024, 128),
     "gru": _recurrent(nn.GRU, 512, 64),
+    "bidirectional_lstm": _recurrent(partial(nn.LSTM, bidirectional=True), 320, 32, 400, 3),
+    "gru_inference": _recurrent(nn.GRU, 768, 8, 500, 1)._replace(loss=None),
 }
 
 

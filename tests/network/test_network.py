@@ -117,6 +117,21 @@ def test_a_recurrent_layer_pays_for_each_step_and_for_its_arithmetic(kind):
     assert learning.unmodelled[0].name.startswith(kind.lower())
 
 
+@pytest.mark.parametrize(
+    ("kind", "width", "batch", "measured_us"),
+    [("LSTM", 256, 16, 15_052), ("LSTM", 1024, 128, 16_529), ("GRU", 512, 64, 16_465)],
+)
+def test_a_recurrent_layer_waits_for_the_host_as_on_the_h100(kind, width, batch, measured_us):
+    report = network.predict(
+        getattr(torch.nn, kind)(width, width, 2, device="meta"),
+        (200, batch, width),
+        "H100",
+        **{"train": True, "autocast": "bf16", "optimizer": "adamw"},
+    )
+    assert report.low_us < measured_us < report.high_us
+    assert report.step_us == pytest.approx(measured_us, rel=0.25)
+
+
 def test_a_convolution_in_float64_pays_for_its_arithmetic():
     layer = torch.nn.Conv2d(64, 64, 7, padding=3).double()
     assert network.predict(layer, LARGE, "H100").device_us > 2 * 64**3 * 56**2 * 49 / 67e6
