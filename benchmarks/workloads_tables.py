@@ -29,9 +29,8 @@ def _cell(value: float, form: str) -> str:
 def _step(row: Any, setup: str) -> str:
     if pd.isna(row["peak_mib", setup]):
         return ""
-    wall_ms, device_ms = (_cell(row[key, setup], ".0f") or "?" for key in ("wall_ms", "device_ms"))
     mark = r"\*" if row["wall_spread", setup] > UNSTEADY_SPREAD else ""
-    return f"{wall_ms}{mark} / {device_ms}"
+    return f"{row['wall_ms', setup]:.0f}{mark} / {row['device_ms', setup]:.0f}"
 
 
 def _mean(wide: Any, setup: str, peer: str = "default") -> str:
