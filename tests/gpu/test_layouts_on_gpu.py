@@ -7,10 +7,11 @@ from torch import nn
 import seer.torch
 from seer.torch.layouts import trials
 from seer.torch.selector import EngineSelector
+from tests.torch.checks import assert_close
 from tests.torch.conftest import extension_path, fresh_process, isolated_settings  # noqa: F401
 from tests.torch.layout_fakes import kernels  # noqa: F401
 from tests.torch.regions import *  # noqa: F403
-from tests.torch.regions import Pair, assert_same, case, conv, moved, run_both
+from tests.torch.regions import Pair, assert_same, case, conv, moved, run_both, with_one_norm_twice
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("fresh_process")]
 MEASURE = trials.measure
@@ -36,6 +37,20 @@ def test_real_times_give_a_plan_with_pytorchs_results(monkeypatch, rank):
         run_both(plain, optimized, x, tolerance=3e-2)
     (row,) = seer.torch.summary(optimized).regions
     assert row.basis == "measured" and 0 < row.time_us <= row.pytorch_us
+
+
+def test_a_norm_that_is_applied_twice_has_pytorchs_second_derivatives(device, norm_calls):
+    plain, optimized, x = case(device, with_one_norm_twice())
+    run_both(plain, optimized, x)
+    norm_calls.clear()
+
+    def derivatives(model):
+        inputs = [x.detach().requires_grad_(), *model[1].parameters()]
+        first = torch.autograd.grad(model(inputs[0]).square().sum(), inputs, create_graph=True)
+        return [*first, *torch.autograd.grad(first[0].square().sum(), inputs)]
+
+    assert_close(derivatives(optimized), derivatives(plain), 1e-3)
+    assert len(norm_calls) == 2
 
 
 def test_a_region_runs_on_the_current_stream_and_in_a_cuda_graph():

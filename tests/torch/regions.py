@@ -800,6 +800,40 @@ def test_norms_stay_in_the_region_and_a_nan_in_its_sample(device, norm_kernels, 
     assert torch.equal(step(optimized, x)[0].isnan(), step(plain, x)[0].isnan())
 
 
+@pytest.fixture
+def norm_calls(norm_kernels, monkeypatch):  # noqa: F811
+    """It lists the calls of seer's own norm."""
+    calls, forward = [], norms.GroupNorm.forward
+    monkeypatch.setattr(
+        norms.GroupNorm, "forward", lambda *args: calls.append(None) or forward(*args)
+    )
+    return calls
+
+
+def with_one_norm_twice():
+    norm = nn.GroupNorm(2, 8)
+    return nn.Sequential(conv(), norm, nn.Tanh(), conv(), norm, nn.Tanh(), conv())
+
+
+@pytest.mark.parametrize("option", ["create_graph", "is_grads_batched"])
+def test_a_norm_that_is_applied_twice_counts_each_gradient_once(device, norm_calls, option):
+    plain, optimized, x = case(device, with_one_norm_twice())
+    run_both(plain, optimized, x)
+    norm_calls.clear()
+    grad = torch.randn((3,) * (option == "is_grads_batched") + x.shape, device=device)
+
+    def gradients(model):
+        hooked = []
+        model[1].weight.register_hook(hooked.append)
+        y = model(given := x.detach().requires_grad_())
+        results = torch.autograd.grad(y, [given, *model[1].parameters()], grad, **{option: True})
+        assert len(hooked) == 1
+        return results
+
+    assert_close(gradients(optimized), gradients(plain), 1e-3)
+    assert len(norm_calls) == 2
+
+
 # torch.compile.
 
 

@@ -153,6 +153,9 @@ def _by_pytorch(
     """Return gradients that can be differentiated again, or batched."""
     is_differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
+        # Autograd stops at these views. It would run the hooks of the tensors themselves, and
+        # follow the input back to any earlier use of the parameters.
+        tensors = [None if item is None else item.view_as(item) for item in tensors]
         x, weight, bias = (None if item is None else item.float() for item in tensors)
         assert x is not None
         y = torch.group_norm(x.contiguous(), norm.groups, weight, bias, norm.epsilon).to(
