@@ -723,6 +723,37 @@ def test_a_model_and_its_replaced_tensors_are_freed_at_once(device):
         gc.enable()
 
 
+def test_a_parametrized_layer_is_freed(device):
+    """Each has a class of its own, which refers to it."""
+    plain, optimized = (
+        nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), conv()).to(device)
+        for _ in range(2)
+    )
+    seer.torch.optimize(optimized).load_state_dict(plain.state_dict())
+    run_both(plain, optimized, torch.randn(2, 8, 6, 5, device=device))
+    assert moved(optimized) == {"": 2}
+    layer = weakref.ref(optimized[0])
+    del optimized
+    gc.collect()
+    assert layer() is None
+
+
+def test_the_class_of_a_result_is_freed(device):
+    @dataclasses.dataclass
+    class Result:
+        features: torch.Tensor
+
+    model = nn.Sequential(Pair(), nn.Identity())
+    model[1].forward = Result
+    _, optimized, x = case(device, model)
+    for _ in range(STEPS):
+        optimized(x)
+    cls = weakref.ref(Result)
+    del _, model, optimized, Result
+    gc.collect()
+    assert cls() is None
+
+
 def test_a_replaced_layer_is_freed_by_the_next_call(device):
     plain, optimized, x = case(device, nn.Sequential(Pair(), Pair()))
     for size in (x, x[:1]):

@@ -1,6 +1,5 @@
 """The operators and tensors of a recorded call, and the orders in which tensors can be stored."""
 
-import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -164,11 +163,12 @@ class Graph(NamedTuple):
         }
 
 
-@functools.lru_cache(maxsize=256)
 def _is_plain_dataclass(cls: type) -> bool:
+    if cls is Value or not is_dataclass(cls):
+        return False
     bases = [base for base in cls.__mro__ if base.__module__ in ("builtins", "collections")]
     is_plain = bases in ([object], [OrderedDict, dict, object]) and not issubclass(cls, nn.Module)
-    return is_dataclass(cls) and is_plain and not hasattr(cls, "__slots__") and cls is not Value
+    return is_plain and not hasattr(cls, "__slots__")
 
 
 def children(value: Any) -> Sequence[Any] | None:

@@ -60,7 +60,6 @@ _LIBRARIES = {"torch", *sys.stdlib_module_names}
 _IMMUTABLE_TYPE = 1 << 8
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_transparent(cls: type) -> bool:
     """Return whether an instance has no state beyond its attributes and its items."""
     return all(
@@ -73,10 +72,19 @@ def _is_transparent(cls: type) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)
 def _slots(cls: type) -> list[str]:
     members = [item for base in cls.__mro__ for item in vars(base).values()]
     return [item.__name__ for item in members if isinstance(item, types.MemberDescriptorType)]
+
+
+class _ClassCache:
+    """It lasts for one recording only, since the class of a parametrized layer holds that layer."""
+
+    def __init__(self) -> None:
+        self.is_transparent: Callable[[type], bool] = functools.cache(_is_transparent)
+        self.slots: Callable[[type], list[str]] = functools.cache(_slots)
+        self.members: Callable[[type], Any] = functools.cache(vars)
+        """`vars` returns a new proxy each time, which a guard would check once for each layer."""
 
 
 class Snapshot:
@@ -107,9 +115,9 @@ class Snapshot:
 class _Walk:
     """Takes the snapshot of what code with some names can reach from one object."""
 
-    def __init__(self, names: Names, state: dict[int, Any]) -> None:
+    def __init__(self, names: Names, state: dict[int, Any], classes: _ClassCache) -> None:
         self.snapshot = Snapshot()
-        self._names, self._state = names, state
+        self._names, self._state, self._classes = names, state, classes
         self._seen: set[int] = set()
 
     def item(self, container: Any, key: Any, is_named: bool = True) -> None:
@@ -166,7 +174,8 @@ class _Walk:
         elif issubclass(cls, type):
             for base in value.__mro__:
                 if not base.__flags__ & _IMMUTABLE_TYPE:
-                    self.snapshot.lengths.append((members := _class_dict(base), len(members)))
+                    members = self._classes.members(base)
+                    self.snapshot.lengths.append((members, len(members)))
                     self._open_namespace(members)
         elif cls is types.FunctionType:
             self._function(value)
@@ -178,7 +187,7 @@ class _Walk:
             self._attribute(_Probe(functools.partial(value.get, None)), "value")
         elif cls is _CACHED_FUNCTION:
             self._cached_function(value)
-        elif _is_transparent(cls):  # type: ignore[arg-type]
+        elif self._classes.is_transparent(cls):
             self._object(value, is_named and self._names.computes_names)
         else:
             self.snapshot.refusal = f"it can reach a {cls.__name__}, whose state seer cannot read"
@@ -232,7 +241,7 @@ class _Walk:
             return self._namespace(vars(value), computed) if cls is types.SimpleNamespace else None
         self.snapshot.attributes.append((value, "__class__", cls))
         self.snapshot.classes.add(cls)
-        for name in _slots(cls):
+        for name in self._classes.slots(cls):
             if computed or name in self._names.names:
                 if hasattr(value, name):
                     self._attribute(value, name)
@@ -268,12 +277,6 @@ class _Probe:
         return self._function()
 
 
-@functools.lru_cache(maxsize=1024)
-def _class_dict(cls: type) -> Any:
-    """`vars` returns a new proxy each time, which a guard would check once for each layer."""
-    return vars(cls)
-
-
 def _importable(variables: dict[str, Any], names: Names) -> list[types.ModuleType]:
     """Return the loaded modules that import statements with these names can refer to."""
     parts = (variables.get("__package__") or "").split(".")
@@ -288,6 +291,7 @@ class StateFinder:
     def __init__(self) -> None:
         self.state: dict[int, Any] = {}
         """The objects that outlast the call, by id. All others were made during it, or passed."""
+        self._classes = _ClassCache()
         self._new_modules: dict[int, nn.Module] = {}
         self._snapshots: dict[tuple[int, Names], list[Snapshot]] = {}
 
@@ -298,14 +302,14 @@ class StateFinder:
 
     def of_object(self, value: Any, names: Names) -> list[Snapshot]:
         if (key := (id(value), names)) not in self._snapshots:
-            walk = _Walk(names, self.state)
+            walk = _Walk(names, self.state, self._classes)
             walk.visit(value)
             self._keep(key, walk.snapshot)
         return self._snapshots[key][:]
 
     def of_globals(self, variables: dict[str, Any], names: Names) -> list[Snapshot]:
         if (key := (id(variables), names)) not in self._snapshots:
-            walk = _Walk(names, self.state)
+            walk = _Walk(names, self.state, self._classes)
             walk.named_items(variables)
             if built_in := (names.names & vars(builtins).keys()) - variables.keys():
                 walk.keeps(functools.partial(variables.keys().isdisjoint, built_in))
