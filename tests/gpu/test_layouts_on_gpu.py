@@ -11,7 +11,18 @@ from tests.torch.checks import assert_close
 from tests.torch.conftest import extension_path, fresh_process, isolated_settings  # noqa: F401
 from tests.torch.layout_fakes import kernels  # noqa: F401
 from tests.torch.regions import *  # noqa: F403
-from tests.torch.regions import Pair, assert_same, case, conv, moved, run_both, with_one_norm_twice
+from tests.torch.regions import (
+    STEPS,
+    Pair,
+    WritingAfterNorm,
+    assert_same,
+    case,
+    conv,
+    moved,
+    run_both,
+    step_with_a_write,
+    with_one_norm_twice,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("fresh_process")]
 MEASURE = trials.measure
@@ -51,6 +62,20 @@ def test_a_norm_that_is_applied_twice_has_pytorchs_second_derivatives(device, no
 
     assert_close(derivatives(optimized), derivatives(plain), 1e-3)
     assert len(norm_calls) == 2
+
+
+@pytest.mark.parametrize("where", ["inside", "result", "argument"])
+def test_a_norms_input_may_be_written_under_autocast(device, clock, norm_calls, monkeypatch, where):
+    """PyTorch's norm keeps a float32 copy. seer's runs only where it gets a converted one."""
+    monkeypatch.setattr("seer.prediction.layouts.MAX_MEMORY_SHARE", 100)
+    clock.us = {"group_norm": (4000, 100)} | clock.us
+    plain, optimized, x = case(device, WritingAfterNorm(where, is_transposed=False), (2, 8, 9))
+    for _ in range(STEPS):
+        norm_calls.clear()
+        with torch.autocast(device, torch.bfloat16):
+            results = [step_with_a_write(model, x.bfloat16()) for model in (optimized, plain)]
+        assert_same(*results, 0.1)
+    assert moved(optimized) and len(norm_calls) == (where != "inside")
 
 
 def test_a_region_runs_on_the_current_stream_and_in_a_cuda_graph():

@@ -865,6 +865,39 @@ def test_a_norm_that_is_applied_twice_counts_each_gradient_once(device, norm_cal
     assert len(norm_calls) == 2
 
 
+class WritingAfterNorm(nn.Module):
+    """It writes into its norm's input, or else returns that for the caller to write into."""
+
+    def __init__(self, where, is_transposed):
+        super().__init__()
+        self.first, self.norm, self.second = conv(1), nn.GroupNorm(2, 8), conv(1)
+        self.where, self.is_transposed = where, is_transposed
+
+    def forward(self, x):
+        features = x if self.where == "argument" else self.first(x)
+        y = self.second(self.norm(features.mT if self.is_transposed else features))
+        if self.where != "inside":
+            return y, features
+        features += y
+        y = self.second(features)
+        return y, y * 2
+
+
+def step_with_a_write(model, x):
+    y, features = model(x.clone())
+    features += y
+    loss = features.float().square().sum()
+    return [features, *torch.autograd.grad(loss, [model.norm.weight, model.second.weight])]
+
+
+@pytest.mark.parametrize("where", ["inside", "result", "argument"])
+def test_a_norms_input_may_be_written_where_pytorch_keeps_a_copy(device, norm_kernels, where):  # noqa: F811
+    plain, optimized, x = case(device, WritingAfterNorm(where, is_transposed=True), (2, 8, 8))
+    for _ in range(STEPS):
+        assert_same(step_with_a_write(optimized, x), step_with_a_write(plain, x))
+    assert moved(optimized)
+
+
 # torch.compile.
 
 

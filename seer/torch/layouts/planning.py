@@ -48,6 +48,21 @@ def _fixed_storages(graph: Graph) -> set[object]:
     return fixed
 
 
+def _input_may_change(operation: Operation, form: Form, graph: Graph) -> bool:
+    """Return whether a write could reach the input that seer's norm keeps for the backward pass.
+
+    A model may do that where PyTorch's norm keeps a copy: of an input that autocast casts, or that
+    is not contiguous. The caller can write only into an input that needs no conversion.
+    """
+    if not isinstance(form.function, GroupNorm) or not operation.results[0].spec.requires_grad:
+        return False
+    x, later = operation.args[0], graph.operations[graph.operations.index(operation) + 1 :]
+    writable = [item.results[0] for item in later if item.writes]
+    if x.spec.order == x.spec.with_innermost(1).order:
+        writable += [*graph.inputs, *graph.constants, *graph.outputs]
+    return any(value.storage is x.storage for value in writable)
+
+
 def possible_forms(graph: Graph, fixed: Iterable[object] = ()) -> dict[Operation, Form]:
     """Return the forms of the convolutions, and of all that other forms connect with them.
 
@@ -58,7 +73,8 @@ def possible_forms(graph: Graph, fixed: Iterable[object] = ()) -> dict[Operation
     neighbours = defaultdict[Value, list[Operation]](list)
     for operation in graph.operations:
         form = form_of(operation, axes)
-        if form and not any(value.storage in fixed for value in operation.results):
+        is_fixed = any(value.storage in fixed for value in operation.results)
+        if form and not is_fixed and not _input_may_change(operation, form, graph):
             forms[operation] = form
             for value in (*form.operands, *operation.results):
                 neighbours[value].append(operation)
