@@ -321,6 +321,18 @@ def test_a_compiled_layer_is_not_compiled_again_by_a_recording():
     assert len(graphs) == 1 and moved(optimized).keys() == {"0", "1"}
 
 
+def test_a_part_that_is_compiled_after_the_replays_began_runs_compiled():
+    torch.compiler.reset()
+    graphs = []
+    plain, optimized, x = case("cpu", nn.Sequential(Pair(), Pair()))
+    run_both(plain, optimized, x)
+    optimized[0].compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    run_both(plain, optimized, x, steps=1)
+    assert len(graphs) == 1
+    run_both(plain, optimized, x)
+    assert len(graphs) == 1 and moved(optimized)["1"] == 2
+
+
 def test_ddp_gets_gradients_with_its_buckets_strides(tmp_path, capfd, monkeypatch):
     # The fakes' metadata of PyTorch would hide the entry point through which it finds Gloo.
     monkeypatch.setattr(sys, "path", sorted(sys.path, key=lambda path: path == str(FAKES / "site")))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from seer.core.torch_operators import CONSTANT_TYPES
 from seer.core.torch_private import tensor_guard
-from seer.torch.layouts.state import TENSOR_TYPES, Snapshot
+from seer.torch.layouts.state import TENSOR_TYPES, Snapshot, any_is_compiled
 
 
 def _columns(rows: Iterable[tuple[Any, ...]], width: int) -> list[list[Any]]:
@@ -52,6 +52,8 @@ class Guard:
         self._slots = _columns(slots.values(), 2)
         self._attributes = _columns((row for row in attributes.values() if row[0] is not module), 3)
         self._lengths = _columns((row for row in sized.values() if row[0] is not members), 2)
+        uncompiled = {id(item): item for snapshot in snapshots for item in snapshot.uncompiled}
+        self._uncompiled = [item for item in uncompiled.values() if item is not members]
         self._held = [tensor for key, tensor in tensors.items() if key not in slots]
         self._check = tensor_guard(self.tensors())
 
@@ -87,6 +89,7 @@ class Guard:
                 and list(map(len, sized)) == lengths
                 and all(map(is_, map(getitem, containers, keys), values))
                 and all(map(is_, map(getattr, owners, names), attributes))
+                and not any_is_compiled(self._uncompiled)
                 and all(container[key] is tensors[i] for container, key, i in self._tied)
                 and self._check(*tensors)
             )

@@ -12,6 +12,7 @@ import contextvars
 import enum
 import functools
 import gc
+import itertools
 import operator
 import sys
 import types
@@ -77,6 +78,12 @@ def _slots(cls: type) -> list[str]:
     return [item.__name__ for item in members if isinstance(item, types.MemberDescriptorType)]
 
 
+def any_is_compiled(module_dicts: Iterable[dict[str, Any]]) -> bool:
+    """Only the type counts, since seer itself switches the attribute between an entry and None."""
+    overrides = map(dict.get, module_dicts, itertools.repeat(CALL_OVERRIDE))
+    return types.FunctionType in map(type, overrides)
+
+
 class _ClassCache:
     """It lasts for one recording only, since the class of a parametrized layer holds that layer."""
 
@@ -94,6 +101,8 @@ class Snapshot:
         self.items: list[tuple[Any, Any, Any]] = []
         self.attributes: list[tuple[Any, str, Any]] = []
         self.lengths: list[tuple[Any, int]] = []
+        self.uncompiled: list[dict[str, Any]] = []
+        """The `__dict__` of each module that `Module.compile` would change without adding a key."""
         self.tensors: list[Tensor] = []
         self.fixed_tensors: set[int] = set()
         """The ids of those that are reached otherwise than as an item of a dict or a list."""
@@ -107,6 +116,7 @@ class Snapshot:
                 all(len(container) == length for container, length in self.lengths)
                 and all(container[key] is value for container, key, value in self.items)
                 and all(getattr(owner, name) is value for owner, name, value in self.attributes)
+                and not any_is_compiled(self.uncompiled)
             )
         except (LookupError, AttributeError, ValueError):
             return False
@@ -255,6 +265,8 @@ class _Walk:
     def _module(self, module: nn.Module, computed: bool) -> None:
         members, names = vars(module), self._names.names
         self.snapshot.lengths.append((members, len(members)))
+        if CALL_OVERRIDE in members and not any_is_compiled([members]):
+            self.snapshot.uncompiled.append(members)
         named = members.keys() & names
         for name in named | (members.keys() - _MODULE_INTERNALS) if computed else named:
             if name not in _SEERS_OWN:
