@@ -7,6 +7,9 @@ import types
 from typing import NamedTuple
 
 _BY_COMPUTED_NAME = {"getattr", "hasattr", "setattr", "__dict__", "__getattribute__"}
+_GLOBAL_OPCODES = {
+    opcode for name, opcode in dis.opmap.items() if "GLOBAL" in name or name == "LOAD_NAME"
+}
 _OPERATOR_ERRORS = ("OutOfMemoryError", "RuntimeError")
 
 
@@ -14,6 +17,8 @@ class Names(NamedTuple):
     """The globals and attributes that some code names."""
 
     names: frozenset[str]
+    global_names: frozenset[str] = frozenset()
+    """Those of `names` that may stand for a global or a built-in, and not only for an attribute."""
     computes_names: bool = False
     imports: bool = False
     recovers: bool = False
@@ -24,6 +29,8 @@ class Names(NamedTuple):
 def names_in(code: types.CodeType) -> Names:
     inner = [names_in(item) for item in code.co_consts if isinstance(item, types.CodeType)]
     names = {code.co_name, *code.co_names}.union(*(item.names for item in inner))
+    used = (item.argval for item in dis.get_instructions(code) if item.opcode in _GLOBAL_OPCODES)
+    global_names = {code.co_name, *used}.union(*(item.global_names for item in inner))
     if computes_names := not names.isdisjoint(_BY_COMPUTED_NAME):
         names.update(item for item in code.co_consts if isinstance(item, str))
     if "format" in names:  # Its fields can name attributes.
@@ -33,4 +40,4 @@ def names_in(code: types.CodeType) -> Names:
         dis.opmap[name] in code.co_code[::2] for name in ("IMPORT_NAME", "CHECK_EXC_MATCH")
     )
     recovers = catches and not names.isdisjoint(_OPERATOR_ERRORS)
-    return Names(frozenset(names), computes_names, imports, recovers)
+    return Names(frozenset(names), frozenset(global_names), computes_names, imports, recovers)

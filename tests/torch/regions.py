@@ -489,6 +489,33 @@ def test_a_change_that_no_named_attribute_shows_takes_effect_too(device, name, m
     run_both(plain, optimized, x, steps=1)
 
 
+GAIN = 1.0
+
+
+def through_an_import(self, x):
+    from tests.torch import regions
+
+    return x * regions.GAIN
+
+
+GLOBAL_READS = {
+    "name": lambda self, x: x * GAIN,
+    "inner function": lambda self, x: sum(x * GAIN for _ in range(2)),
+    "import": through_an_import,
+    "globals": lambda self, x: x * globals()["GAIN"],
+    "globals of a function": lambda self, x: x * conv.__globals__["GAIN"],
+}
+
+
+@pytest.mark.parametrize("name", GLOBAL_READS)
+def test_a_changed_global_takes_effect_however_it_is_read(device, name, monkeypatch):
+    plain, optimized, x = case(device, Between(GLOBAL_READS[name]))
+    run_both(plain, optimized, x, steps=3)
+    assert ("" in moved(optimized)) != name.startswith("globals")
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    run_both(plain, optimized, x, steps=1)
+
+
 def test_a_norm_follows_an_epsilon_in_a_tensor(device, norm_kernels):  # noqa: F811
     epsilon = torch.ones(())
     model = Between(lambda self, x: functional.group_norm(x, 2, eps=epsilon))
@@ -718,6 +745,20 @@ def test_a_model_and_its_replaced_tensors_are_freed_at_once(device):
         optimized.double()
         assert buffer() is None
         del optimized
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_model_in_a_global_with_the_name_of_its_attribute_is_freed_at_once(device, monkeypatch):
+    plain, optimized, x = case(device, Pair())
+    monkeypatch.setitem(globals(), "first", optimized)
+    gc.disable()
+    try:
+        run_both(plain, optimized, x)
+        assert moved(optimized) == {"": 2}
+        weight = weakref.ref(optimized.first.weight)
+        globals()["first"] = optimized = None
         assert weight() is None
     finally:
         gc.enable()

@@ -37,6 +37,7 @@ _MAX_OBJECTS, _MAX_ITEMS = 50_000, 1000
 _TOO_MUCH = "it can reach too much Python state"
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _SEERS_OWN = ("_seer", ENTRY_ATTRIBUTE, CALL_OVERRIDE, "__jit_ignored_attributes__")
+_GLOBALS_ATTRIBUTES = ("__globals__", "f_globals")
 _STATELESS = (
     *(int, float, str, enum.Enum, slice, types.CodeType, types.BuiltinFunctionType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
@@ -322,8 +323,11 @@ class StateFinder:
     def of_globals(self, variables: dict[str, Any], names: Names) -> list[Snapshot]:
         if (key := (id(variables), names)) not in self._snapshots:
             walk = _Walk(names, self.state, self._classes)
-            walk.named_items(variables)
-            if built_in := (names.names & vars(builtins).keys()) - variables.keys():
+            for name in names.global_names & variables.keys():
+                walk.item(variables, name)
+            if not names.names.isdisjoint(_GLOBALS_ATTRIBUTES):
+                walk.snapshot.refusal = "it can read any global"
+            if built_in := (names.global_names & vars(builtins).keys()) - variables.keys():
                 walk.keeps(functools.partial(variables.keys().isdisjoint, built_in))
             walk.visit(Tensor)  # Its methods can be replaced.
             for module in _importable(variables, names) if names.imports else ():
