@@ -410,6 +410,18 @@ def test_a_users_graph_pass_still_runs_and_comes_back(run_pass, request):  # noq
     assert torch_private.graph_pass() == graphs.append
 
 
+@pytest.mark.filterwarnings("error:seer")
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap])
+def test_a_compiled_transform_keeps_pytorchs_layout_without_a_warning(run_pass, transform):  # noqa: F811
+    def function(model):
+        return transform(lambda given: model(given).square().sum())
+
+    plain, optimized, x = case("cpu", nn.Sequential(conv(), nn.Tanh(), conv()))
+    result = torch.compile(function(optimized), backend=run_pass, fullgraph=True)(x)
+    assert_same([result], [function(plain)(x)], 5e-3)
+    assert not moved(optimized)
+
+
 def test_the_pass_is_set_only_when_the_compiler_is_imported(run_pass, monkeypatch):  # noqa: F811
     torch_private.set_graph_pass(None)
     monkeypatch.delitem(sys.modules, torch_private.COMPILER_ENTRY)

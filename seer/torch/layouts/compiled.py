@@ -20,7 +20,7 @@ from seer.prediction.layouts import Cost, OperatorCosts
 from seer.torch import cuda, failures, ownership
 from seer.torch.calls import cudnn_flags
 from seer.torch.layouts.forms import Form, form_of
-from seer.torch.layouts.fx_graphs import FxGraph, has_fixed_sizes
+from seer.torch.layouts.fx_graphs import FxGraph, has_plain_tensors
 from seer.torch.layouts.graph import Operation, TensorSpec, Value
 from seer.torch.layouts.planning import Prices, convolutions_of, estimated, possible_forms
 from seer.torch.layouts.regions import RegionRow, decided
@@ -79,7 +79,7 @@ def _tag_with_layouts(item: Any) -> ModuleTag | None:
 def _planned(graph: fx.Graph) -> tuple[FxGraph, dict[Operation, Form]] | None:
     placeholders = graph.find_nodes(op="placeholder")
     arguments = torch_private.inputs_being_compiled()
-    if len(arguments) != len(placeholders) or not has_fixed_sizes(graph):
+    if len(arguments) != len(placeholders) or not has_plain_tensors(graph):
         return None
     tags = dict(zip(placeholders, map(_tag_with_layouts, arguments), strict=True))
     if not any(tags.values()):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from seer.core import torch_operators as operators
-from seer.core.torch_private import storage_address, with_stride_order
+from seer.core.torch_private import has_storage, storage_address, with_stride_order
 from seer.torch.layouts.forms import Form, data_operands
 from seer.torch.layouts.graph import (
     Graph,
@@ -35,13 +35,18 @@ _CHANGE_METADATA = {
 _NO_TENSOR = TensorSpec((), (), torch.bool, torch.device("cpu"), False)
 
 
-def has_fixed_sizes(graph: fx.Graph) -> bool:
-    """After a `transpose_` or the like, even the earlier nodes show the tensor's last sizes."""
+def has_plain_tensors(graph: fx.Graph) -> bool:
+    """Return whether each tensor has fixed sizes, strides and a storage.
+
+    After a `transpose_` or the like, even the earlier nodes show the tensor's last sizes. Inside a
+    `torch.func` transform, tensors have no storage.
+    """
     examples = leaves([node.meta.get(_EXAMPLE) for node in graph.nodes], Tensor)
     names = (getattr(node.target, "__name__", node.target) for node in graph.nodes)
     return _CHANGE_METADATA.isdisjoint(names) and all(
         item.layout == torch.strided
         and not item.is_nested
+        and has_storage(item)
         and all(type(n) is int for n in item.shape)
         for item in examples
     )
