@@ -9,6 +9,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from seer.measurement.pools import exit_with_parent
+
 
 class WorkerError(Exception):
     """The worker raised an exception, or died."""
@@ -16,6 +18,7 @@ class WorkerError(Exception):
 
 def _serve(pipe: Connection, build: Callable[[], object]) -> None:
     os.setpgrp()  # Closing it then ends the processes that torch.compile starts, too.
+    exit_with_parent()
     try:
         served = build()
         pipe.send(None)
