@@ -357,14 +357,17 @@ def _update(sampler: TensorSampler) -> Program:
 
 
 def _loss(sampler: TensorSampler) -> Program:
+    reduction = "none" if sampler.chance(0.35) else "mean"
     if sampler.chance(0.3):
         x = sampler.tensor(sampler.sizes())
-        return partial(F.mse_loss, x, sampler.tensor(x.shape, requires_grad=False))
+        target = sampler.tensor(x.shape, requires_grad=False)
+        return partial(F.mse_loss, x, target, reduction=reduction)
     classes = sampler.log_uniform(2, 150 if (is_dense := sampler.chance(0.5)) else 150_000)
     spatial = (sampler.log_uniform(32, 512),) * 2 * is_dense
     batch = math.ceil(sampler.elements() / classes / math.prod(spatial))
     labels = torch.randint(classes, (batch, *spatial), device=sampler.device)
-    return partial(F.cross_entropy, sampler.tensor((batch, classes, *spatial)), labels)
+    scores = sampler.tensor((batch, classes, *spatial))
+    return partial(F.cross_entropy, scores, labels, reduction=reduction)
 
 
 def _cast(sampler: TensorSampler) -> Program:
@@ -376,6 +379,9 @@ def _lookup(sampler: TensorSampler) -> Program:
     if sampler.chance(0.5):
         # Real grids are smooth, so neighbouring threads read neighbouring pixels.
         sizes = sampler.sizes((2,))
+        if sampler.chance(0.4):  # Images and masks have few channels.
+            side = min(1024, max(4, math.isqrt(math.prod(sizes[1:]) // 8)))
+            sizes = (sizes[0], sampler.log_uniform(1, 4), side, side)
         warp = sampler.tensor((sizes[0], 2, 3), requires_grad=False) / 20
         warp.diagonal(dim1=1, dim2=2).fill_(0.9)
         grid = F.affine_grid(warp, list(sizes), align_corners=False)

@@ -47,12 +47,12 @@ VALIDATION_FAMILIES = (
 MeasuredOp = tuple[DeviceOp, list[AttributedLaunch]]
 
 _KEPT_SHARE = {
-    **{"uniform_": 0.01, "fill_": 0.1, "zeros_like": 0.01, "randint": 0.1},
-    **{"zeros": 0, "_foreach_add_": 0},
+    **{"uniform_": 0.01, "fill_": 0.1, "randint": 0.1},
+    **{"zeros": 0, "zeros_like": 0, "_foreach_add_": 0},
 }
 """The share of these calls that is kept from programs, where most only fill the inputs.
 
-The last two see only an optimizer's step counters, which say nothing about larger tensors.
+The last three see only an optimizer's state, which says nothing about larger tensors.
 """
 
 
