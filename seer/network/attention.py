@@ -47,7 +47,7 @@ class _WithBias(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         name = "learned_attention_bias_backward"
-        return gradient, placeholder([gradient], name, ctx.sizes, gradient.dtype, 0, 0)
+        return gradient, placeholder([gradient], name, ctx.sizes, gradient.dtype, 0, 0, 0)
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, **kw: Any) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from seer.core.errors import InputError, quoted
 from seer.network import tracing
 from seer.network.onnx_operators import FLOATS, OPERATORS
-from seer.network.placeholder_ops import placeholder
+from seer.network.placeholder_ops import ONE_LAUNCH, placeholder
 from seer.network.recurrent import recurrent_work
 from seer.network.step_ops import StepOp, TracedStep
 from seer.parsing.shapes.modules import NamedModule
@@ -54,7 +54,7 @@ class _NodeModule(nn.Module):
                     empty = [results[0].new_empty(v.sizes, dtype=_dtype(v)) for v in others]
                     return [*results, *empty]
         present = [item for item in inputs if item is not None]
-        work = [(0, 1)] * len(outputs)
+        work = [ONE_LAUNCH] * len(outputs)
         if op_type in _RECURRENT and len(present) > 2:
             steps = present[0].shape[node.attributes.get("layout", 0)] * len(present[1])
             work[0] = recurrent_work(present[0], present[1:3], steps)

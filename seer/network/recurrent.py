@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from seer.network.placeholder_ops import keep_for_backward, placeholder
+from seer.network.placeholder_ops import ONE_LAUNCH, keep_for_backward, placeholder
 
 LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 CELLS = (torch.lstm_cell, torch.gru_cell)
 
 
-def recurrent_work(x: Tensor, weights: Sequence[Tensor], steps: int) -> tuple[int, int]:
-    """Return a recurrent layer's FLOPs and launches. Each step runs a matmul and then its gates."""
-    return 2 * x.shape[:-1].numel() * sum(item.numel() for item in weights), 2 * steps
+def recurrent_work(x: Tensor, weights: Sequence[Tensor], steps: int) -> tuple[int, int, int]:
+    """Return a recurrent layer's work for its placeholder. Each step runs a matmul, then its gates.
+
+    The second of `weights` is the one that multiplies the hidden state.
+    """
+    flops = 2 * x.shape[:-1].numel() * sum(item.numel() for item in weights)
+    return flops, 2 * steps, weights[1].shape[-2:].numel() * x.element_size()
 
 
 def layer(function: Any, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -30,12 +34,15 @@ def layer(function: Any, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     matrices, directions = [item for item in weights if item.dim() == 2], 1 + bidirectional
     work = recurrent_work(x, matrices, steps * layers * directions)
     name, sizes = function.__name__, [*x.shape[:-1], directions * states[0].shape[-1]]
+    # cuDNN's workspace holds the input's products for all time steps of a layer.
+    workspace = x.new_empty(directions, *x.shape[:-1], len(matrices[0]))
     y = placeholder([x, *states, *weights], name, sizes, x.dtype, *work)
+    del workspace
     if y.grad_fn:
         # cuDNN keeps each layer's gates and states for the backward pass.
         width = len(matrices[0]) + sum(item.shape[-1] for item in states)
         keep_for_backward(y, [x, *weights, x.new_empty(layers * directions, *x.shape[:-1], width)])
-    return y, *(placeholder([y], name, item.shape, x.dtype, 0, 1) for item in states)
+    return y, *(placeholder([y], name, item.shape, x.dtype, *ONE_LAUNCH) for item in states)
 
 
 class _Gates(torch.autograd.Function):
@@ -46,7 +53,7 @@ class _Gates(torch.autograd.Function):
         """`gates` are the two products, and then any biases."""
         ctx.set_materialize_grads(False)
         ctx.name, ctx.sizes, ctx.biases = name, list(gates[0].shape), len(gates) - 2
-        y = placeholder([state, *gates], name, list(state.shape), state.dtype, 0, 1)
+        y = placeholder([state, *gates], name, list(state.shape), state.dtype, *ONE_LAUNCH)
         # Either kind keeps five values for each unit.
         ctx.save_for_backward(y.new_empty(len(y), 5 * y.shape[1]))
         return (y, torch.empty_like(y)) if name == "lstm_cell" else (y,)
@@ -55,7 +62,7 @@ class _Gates(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         given = [item for item in gradients if item is not None]
         inputs, name = [*given, *ctx.saved_tensors], f"{ctx.name}_backward"
-        gates = placeholder(inputs, name, ctx.sizes, given[0].dtype, 0, 1)
+        gates = placeholder(inputs, name, ctx.sizes, given[0].dtype, *ONE_LAUNCH)
         biases = [gates.sum(0)] * 2 if ctx.biases else []
         return None, torch.empty_like(given[0]), gates, gates, *biases
 
@@ -76,6 +83,8 @@ def packed(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tenso
     counts = lengths.tolist()
     if len(counts) != samples or not 0 < min(counts) <= max(counts) <= steps:
         raise ValueError(f"{samples} sequences need as many lengths, from 1 to {steps}")
-    data = placeholder([x], "pack_padded_sequence", [sum(counts), *x.shape[2:]], x.dtype, 0, 1)
+    data = placeholder(
+        [x], "pack_padded_sequence", [sum(counts), *x.shape[2:]], x.dtype, *ONE_LAUNCH
+    )
     ordered = sorted(counts)
     return data, torch.tensor([samples - bisect(ordered, step) for step in range(ordered[-1])])

@@ -198,7 +198,7 @@ def _warnings(
             f"{share:.0%} of the time is in kernels that torch.compile generates, which are "
             "estimated from the bytes that they move"
         )
-    # An optimizer is listed as unmodelled too, but its roofline is close.
+    # An optimizer that is not fused is listed as unmodelled too, but its roofline is close.
     unknown = [item for item in report.unmodelled if item.name not in (FUSED, *OPTIMIZER_TRAFFIC)]
     if (share := sum(total.share for total in unknown)) >= _ROOFLINE_SHARE:
         names = ", ".join(total.name for total in unknown[:6])

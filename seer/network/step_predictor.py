@@ -18,7 +18,14 @@ from seer.network.operators.features import COLUMN, feature_matrix
 from seer.network.operators.floors import floor_us
 from seer.network.operators.heuristic import HeuristicModel
 from seer.network.operators.kinds import scored_kind
-from seer.network.operators.lowering import CONVOLUTION, FUSED, OPTIMIZER_TRAFFIC, DeviceOp
+from seer.network.operators.lowering import (
+    CACHE_BYTES,
+    CONVOLUTION,
+    FUSED,
+    OPTIMIZER_TRAFFIC,
+    DeviceOp,
+    update_in_parts,
+)
 from seer.network.operators.scaling import as_kernels
 from seer.network.operators.times import OperatorTimeModel
 from seer.network.step_ops import StepOp
@@ -40,7 +47,7 @@ It comes from the compiled step times that timm's authors have published for an 
 _ROOFLINE_ERROR = 1.0
 """The relative error of an operator that has only a roofline."""
 _STREAMING_ERROR = 0.2
-"""The same for an optimizer or a generated kernel, which do little but move their bytes."""
+"""The same for an unmeasured optimizer or a generated kernel, which only move their bytes."""
 _TRANSFER_ERROR = 0.2
 """The further error of a time that is scaled from another GPU."""
 _SCALED_ERROR = 0.1
@@ -177,6 +184,11 @@ class StepPredictor:
             )
         return warnings
 
+    def _reread_bytes(self, op: DeviceOp) -> float:
+        """Return what a recurrent layer fetches again of its weights, since the L2 is too small."""
+        l2_bytes = self.model.roofline.l2_bytes if self.model.roofline else CACHE_BYTES
+        return max(0, op.launches // 2 - 1) * max(0.0, op.recurrent_bytes - l2_bytes)
+
     def measured_gpu_times(
         self, ops: Sequence[DeviceOp]
     ) -> tuple[np.ndarray, FloatArray, FloatArray]:
@@ -185,9 +197,16 @@ class StepPredictor:
         matrix, names = feature_matrix(ops), [op.call.name for op in ops]
         modelled = np.array(list(map(model.covers, names)), dtype=bool)
         matrix[:, COLUMN["flops"]] += [float(op.flops) for op in ops]
+        reread = [self._reread_bytes(op) for op in ops]
+        for name in ("bytes", "read_bytes"):
+            matrix[:, COLUMN[name]] += reread
         launch_us = model.rates.latency_us * np.array([op.launches for op in ops], dtype=float)
         times_us = launch_us + np.maximum(*times.roofline_parts(matrix, model.rates))
         times_us[modelled] = model.times_us(list(filter(model.covers, names)), matrix[modelled])
+        for i, name in enumerate(names):
+            if name in OPTIMIZER_TRAFFIC and modelled[i]:
+                part, parts = update_in_parts(ops[i])
+                times_us[i] = parts * model.times_us([name], feature_matrix([part]))[0]
         pairs = zip(ops, matrix[:, COLUMN["flops"]].tolist(), strict=True)
         times_us = np.maximum(times_us, [floor_us(*pair, model.rates) for pair in pairs])
         return matrix, times_us, np.minimum(times_us, launch_us)
@@ -211,6 +230,10 @@ class StepPredictor:
             return
         model, fitted = self.operator_model, self._corrections
         matrix, times_us, launch_us = self.uncorrected_times(ops)
+        if not self.model.has_tf32 and np.any(
+            matrix[:, COLUMN["bfloat"]] * matrix[:, COLUMN["flops"]]
+        ):
+            raise InputError(f"the {self.gpu} has no bf16")
         if fitted:
             times_us = fitted.times_us([op.call.name for op in ops], times_us, launch_us)
         if self.model.roofline:

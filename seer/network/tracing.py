@@ -174,9 +174,9 @@ class _StepTracer:
         name, args, keywords, results = self._recorder.calls.pop()
         if not results and torch_private.mutates_arguments(op.function):
             keywords["out"] = None  # It writes into an argument, whatever its name.
-        lowered = map(
-            placeholder_ops.resolve_placeholder,
-            self._lowering.lower([name, args, keywords, results]),
+        lowered = (
+            placeholder_ops.resolve_placeholder(item, self._lowering.float32_as != "fp32")
+            for item in self._lowering.lower([name, args, keywords, results])
         )
         device_ops = [self._interned.setdefault(device_op, device_op) for device_op in lowered]
         span = len(self.ops), len(self.ops) + len(device_ops) - 1

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from seer.network.operators.kinds import RECURRENT, scored_kind
+from seer.network.operators.kinds import scored_kind
 from seer.network.step_ops import StepOp
 from seer.network.step_predictor import OpEstimate, StepPredictor
 
@@ -33,8 +33,8 @@ def host_times_us(ops: Sequence[StepOp], predictor: StepPredictor) -> list[float
     times_us, was_backward = [], False
     for op in ops:
         time_us = per_call * op.host_calls + costs["pieces"] + costs["passes"] * bool(op.conv)
-        time_us += costs[kind := scored_kind(op.device_op.call.name)]
-        if kind == RECURRENT:
+        time_us += costs[scored_kind(op.device_op.call.name)]
+        if op.device_op.recurrent_bytes:
             time_us += _CUDNN_LAUNCH_US * (op.device_op.launches - 1)
         times_us.append(op.calls * (time_us + start_us * (op.backward > was_backward)))
         was_backward = op.backward
@@ -50,7 +50,9 @@ def wall_us(ops: Sequence[StepOp], host_us: Sequence[float], device_us: Sequence
         start = device
         for op, launch_us, run_us in zip(ops, host_us, device_us, strict=True):
             host = max(host, ends[-_QUEUE_LENGTH]) + launch_us
-            ends.append(device := max(device, host) + run_us)
+            # A recurrent layer's first time steps run while the host launches its later ones.
+            ready = host - min(launch_us, run_us) if op.device_op.recurrent_bytes else host
+            ends.append(device := max(device, ready) + run_us)
             host = device if op.is_awaited else host
     return max(device - start, sum(host_us))
 

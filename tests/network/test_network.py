@@ -9,7 +9,11 @@ import pytest
 import seer
 from seer import InputError, network
 from seer.network.operators import tables
+from seer.network.operators.calls import contiguous_meta
 from seer.network.operators.heuristic import EngineProbability, HeuristicModel
+from seer.network.operators.lowering import optimizer_op
+from seer.network.step_ops import StepOp
+from seer.network.step_predictor import StepPredictor
 from seer.network.workloads import StepChange
 from seer.prediction.registry import find_model
 from tests.conftest import ROOT, assert_refused
@@ -111,7 +115,7 @@ def test_a_recurrent_layer_pays_for_each_step_and_for_its_arithmetic(kind):
         return network.predict(layer, (256, steps, width), "H100", **settings)
 
     assert report(8, 500).device_us > 2 * 500 * 2
-    learning = report(2048, 4, train=True)
+    learning = report(2048, 4, train=True, dtype="fp32")
     least_us = 2 * 256 * 4 * (4 * 2048**2) / 67e6
     assert learning.forward_us > least_us and learning.backward_us > 2 * least_us
     assert learning.unmodelled[0].name.startswith(kind.lower())
@@ -130,6 +134,89 @@ def test_a_recurrent_layer_waits_for_the_host_as_on_the_h100(kind, width, batch,
     )
     assert report.low_us < measured_us < report.high_us
     assert report.step_us == pytest.approx(measured_us, rel=0.25)
+
+
+def lstm(width):
+    return torch.nn.LSTM(width, width, device="meta")
+
+
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+def test_a_recurrent_layer_uses_tf32_unless_convolutions_do_not(gpu):
+    default, strict = (
+        network.predict(lstm(1024), (200, 256, 1024), gpu, dtype=dtype).device_us
+        for dtype in ("float32", "fp32")
+    )
+    assert strict > 3 * default
+
+
+@pytest.mark.parametrize(("gpu", "bytes_per_us"), [("H100", 3.35e6), ("L4", 3e5)])
+def test_recurrent_weights_beyond_the_l2_cache_are_read_at_each_time_step(gpu, bytes_per_us):
+    report = network.predict(lstm(4096), (1000, 1, 4096), gpu)
+    least_us = 1000 * (16 * 4096**2 - (96 << 20)) / bytes_per_us
+    assert least_us < report.device_us < 3 * least_us
+
+
+def test_a_recurrent_layer_needs_room_for_its_gates_in_inference_too():
+    assert network.predict(lstm(256), (1000, 64, 256), "H100").peak_bytes > 6 * 4 * 1000 * 64 * 256
+
+
+def test_a_recurrent_layer_runs_while_the_host_launches_it():
+    def step(model, x):
+        model(x)[0].sum().item()
+
+    report = network.predict(lstm(1024), (400, 256, 1024), "H100", dtype="bf16", step=step)
+    times_us = report.host_us, report.device_us
+    assert max(times_us) < 1.5 * min(times_us) and report.step_us < 1.1 * max(times_us)
+
+
+@pytest.mark.parametrize("settings", [{"dtype": "bf16"}, {"autocast": "bf16"}])
+def test_products_in_bf16_need_ampere_even_without_a_convolution(settings):
+    layer = torch.nn.Linear(512, 512)
+    assert network.predict(layer, (64, 512), "A10", **settings).device_us
+    with pytest.raises(InputError, match="the V100 has no bf16"):
+        network.predict(layer, (64, 512), "V100", **settings)
+
+
+def update_us(count, size, gpu="H100"):
+    weight = contiguous_meta("float32", (size,))
+    op = StepOp(optimizer_op("_fused_adamw_", [weight] * count), "", True)
+    return StepPredictor(gpu).total_us([op])
+
+
+@pytest.mark.parametrize("count", [5, 50, 400])
+def test_a_large_update_runs_at_the_rate_of_the_largest_measured_ones(count):
+    size = 4096**2
+    assert 2.4e6 < 28 * count * size / update_us(count, size) < 2.9e6
+
+
+def test_an_update_of_many_tiny_weights_pays_for_its_launches():
+    assert update_us(36_000, 16) > 1000 * 2
+
+
+def operator_us(function, sizes, name):
+    report = network.predict(networks.Calling(function), sizes, "H100")
+    (time_us,) = (row.time_us for row in report.layers if row.operator == name)
+    return time_us
+
+
+def test_cross_entropy_is_serial_only_if_it_reduces():
+    def time_us(reduction, classes):
+        def loss(x):
+            labels = x.new_zeros(len(x), dtype=torch.int64)
+            return torch.nn.functional.cross_entropy(x, labels, reduction=reduction)
+
+        return operator_us(loss, (1 << 20, classes), "nll_loss_forward")
+
+    assert time_us("mean", 13) > 10 * time_us("none", 13)
+    assert time_us("mean", 8000) > 0.8 * time_us("mean", 13)
+
+
+def test_sampling_a_grid_takes_longer_with_more_channels():
+    def sample(x):
+        return torch.nn.functional.grid_sample(x, x.new_empty(16, 512, 512, 2), align_corners=False)
+
+    times_us = [operator_us(sample, (16, c, 512, 512), "grid_sampler_2d") for c in (1, 3, 8, 32)]
+    assert times_us == sorted(times_us)
 
 
 def test_a_convolution_in_float64_pays_for_its_arithmetic():

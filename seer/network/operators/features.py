@@ -32,7 +32,7 @@ NAMES = (
     *("m", "n", "k", "matrices", "m_alignment", "n_alignment", "k_alignment", "alignment"),
     *("a_turned", "b_turned", "small_waves", "large_waves", "small_fill", "large_fill"),
     # Attention, and further features of all operators.
-    *("causal", "masked", "any_unpacked", "cached", "large_inputs"),
+    *("causal", "masked", "any_unpacked", "cached", "large_inputs", "tf32"),
 )
 COLUMN = {name: i for i, name in enumerate(NAMES)}
 
@@ -172,6 +172,15 @@ def _conv_features(call: OpCall) -> OpFeatures:
     }
 
 
+def _loss_features(call: OpCall, ints: Sequence[int]) -> OpFeatures:
+    """Describe a loss. The first integer among its arguments is the reduction, or 0 for none."""
+    labels = [item for item in call.inputs if item.dtype == "int64"]
+    terms = labels[0] if labels else max(call.inputs, key=lambda tensor: tensor.numel)
+    values: OpFeatures = {"kept" if ints[:1] == [0] else "reduced": terms.numel}
+    # The forward pass touches only the score of each label, however many classes there are.
+    return values | _shape_features(terms) if call.name.endswith("forward") else values
+
+
 def _int_lists(call: OpCall) -> list[tuple[int, ...]]:
     """Return the arguments that are lists of integers."""
     lists = [item for item in call.args if type(item) is tuple]
@@ -192,6 +201,10 @@ def _kind_features(call: OpCall, x: TensorMeta, result: TensorMeta) -> OpFeature
         return _reduction_features(inputs[0], next(iter(_int_lists(call) or ints), None))
     if kind == OPTIMIZER and ints:
         return {"parts": ints[0]}
+    if call.name.startswith(("nll_loss", "mse_loss")):
+        return _loss_features(call, ints)
+    if call.name.startswith("grid_sampler"):  # The largest tensor can be the grid.
+        return _shape_features(inputs[0] if call.name.endswith("backward") else result)
     if kind == "softmax" and ints:
         return _reduction_features(x, ints[0])
     if kind == "layer norm" and _int_lists(call):
@@ -249,6 +262,7 @@ def features(op: DeviceOp) -> OpFeatures:
         "inputs": min(len(inputs), 8),
         "results": min(len(results), 8),
         "half": x.itemsize == 2,
+        "tf32": op.tf32,
         "bfloat": x.dtype == "bfloat16",
         "whole_numbers": "float" not in x.dtype,
         "mixed_types": len({item.dtype for item in large}) > 1,

@@ -3,7 +3,7 @@
 The constants come from the nearest kernels in data/h100/operators.
 """
 
-from seer.network.operators.lowering import DeviceOp
+from seer.network.operators.lowering import OPTIMIZER_TRAFFIC, DeviceOp
 from seer.prediction.features import PeakRates
 from seer.prediction.rewrites import native_floor_us
 
@@ -23,6 +23,8 @@ def floor_us(op: DeviceOp, flops: float, rates: PeakRates) -> float:
     call = op.call
     if op.conv:
         return native_floor_us(op.conv, rates)
+    if call.name in OPTIMIZER_TRAFFIC:
+        return op.launches * rates.latency_us
     if call.name.startswith("attention") and call.args[0].sizes[-1] > _WIDEST_FAST_HEAD:
         return flops / _MEMORY_EFFICIENT_FLOPS_PER_US
     if call.name == "upsample_bilinear2d_backward" and not (dy := call.args[0]).is_channels_last:

@@ -31,7 +31,6 @@ _KINDS = {
 }
 """A pattern of operator names for each kind. The first match counts."""
 REDUCTION, MATMUL, OPTIMIZER = "reduction", "linear and matmul", "optimizer"
-RECURRENT = "recurrent"
 
 
 def base_name(name: str) -> str:

@@ -37,6 +37,8 @@ OPTIMIZER_TRAFFIC = {
 """How many tensors of the weights' size each update reads and writes. Plain SGD has no momentum."""
 _TENSORS_PER_LAUNCH, _ELEMENTS_PER_LAUNCH = 36, 320 << 16
 """What one kernel of PyTorch's `multi_tensor_apply` takes."""
+_MEASURED_LAUNCHES, _MEASURED_ELEMENTS = 10, 10**8
+"""Updates have been measured up to about this size."""
 _COLD_LEVELS = 4
 _BATCH_NORMS = ("cudnn_batch_norm", "native_batch_norm", "_native_batch_norm_legit")
 
@@ -52,7 +54,11 @@ class DeviceOp(NamedTuple):
     """Its part in a convolution: `copy`, `bias`, or the name of the pass."""
     flops: int = 0
     launches: int = 1
-    """This and `flops` are for the roofline of an operator that has no model."""
+    """This and the fields around it are for the roofline of an operator that has no model."""
+    recurrent_bytes: int = 0
+    """The weights that a recurrent layer reads again at each time step, or every second launch."""
+    tf32: bool = False
+    """Whether its products in float32 may use tensor cores."""
 
 
 def uses_native_depthwise(conv: Conv) -> bool:
@@ -190,19 +196,28 @@ def _attention(call: OpCall, keywords: dict[str, Any], cold_share: float) -> Dev
     return DeviceOp(OpCall(name, (q, k, v, causal, masked > 0), (q,)), cold_share)
 
 
-def optimizer_op(name: str, weights: Sequence[TensorMeta]) -> DeviceOp:
-    """Return the update of all weights by one of `OPTIMIZER_TRAFFIC`.
-
-    Its last argument is the number of launches, each of which is too small to fill the GPU.
-    """
-    reads, writes = OPTIMIZER_TRAFFIC[name]
-    dtype = max(weights, key=lambda item: item.bytes).dtype
-    size = sum(item.bytes for item in weights) // contiguous_meta(dtype, ()).itemsize
-    flat = contiguous_meta(dtype, (size,))
-    launches = 1 + len(weights) // _TENSORS_PER_LAUNCH + size // _ELEMENTS_PER_LAUNCH
-    launches *= 1 if name.startswith("_fused") else writes
+def _update(name: str, dtype: str, size: int, launches: int) -> DeviceOp:
+    """The launches are an argument too, since each may be too small to fill the GPU."""
+    (reads, writes), flat = OPTIMIZER_TRAFFIC[name], contiguous_meta(dtype, (size,))
     call = OpCall(name, (*[flat] * reads, launches), (flat,) * writes)
     return DeviceOp(call, 1, launches=launches)
+
+
+def optimizer_op(name: str, weights: Sequence[TensorMeta]) -> DeviceOp:
+    """Return the update of all weights by one of `OPTIMIZER_TRAFFIC`."""
+    dtype = max(weights, key=lambda item: item.bytes).dtype
+    size = sum(item.bytes for item in weights) // contiguous_meta(dtype, ()).itemsize
+    launches = 1 + len(weights) // _TENSORS_PER_LAUNCH + size // _ELEMENTS_PER_LAUNCH
+    launches *= 1 if name.startswith("_fused") else OPTIMIZER_TRAFFIC[name][1]
+    return _update(name, dtype, size, launches)
+
+
+def update_in_parts(op: DeviceOp) -> tuple[DeviceOp, float]:
+    """Divide an update into equal parts of a measured size. Return one part, and their number."""
+    flat = op.call.results[0]
+    parts = max(1, flat.numel / _MEASURED_ELEMENTS, op.launches / _MEASURED_LAUNCHES)
+    size, launches = (max(1, round(count / parts)) for count in (flat.numel, op.launches))
+    return _update(op.call.name, flat.dtype, size, launches), parts
 
 
 class OpLowering:
@@ -212,7 +227,7 @@ class OpLowering:
     """
 
     def __init__(self, float32_as: str = "float32") -> None:
-        self._float32_as = float32_as
+        self.float32_as = float32_as
         self._bytes_moved = 0
         self._last_used: dict[int, int] = {}
 
@@ -253,9 +268,9 @@ class OpLowering:
         cold_share = self._cold_share(read, written)
         try:
             if name in ("convolution", "_convolution"):
-                return list(_forward(call, cold_share, self._float32_as))
+                return list(_forward(call, cold_share, self.float32_as))
             if name == "convolution_backward":
-                return list(_backward(call, cold_share, self._float32_as))
+                return list(_backward(call, cold_share, self.float32_as))
         except InputError:
             return [_other_convolution(call, cold_share)]
         if name in OPTIMIZER_TRAFFIC:

@@ -74,11 +74,12 @@ def _traits(names: Sequence[str], matrix: NDArray[np.float32]) -> Traits:
 
 def as_kernels(names: Sequence[str], matrix: NDArray[np.float32], time_us: FloatArray) -> Kernels:
     """Describe operators by their names, their features and their times without the launch."""
-    size, flops, read, cold, half = (
+    size, flops, read, cold, half, tf32 = (
         matrix[:, COLUMN[name]].astype(float)
-        for name in ("bytes", "flops", "read_bytes", "cold", "half")
+        for name in ("bytes", "flops", "read_bytes", "cold", "half", "tf32")
     )
     traits = _traits(names, matrix)
     # PyTorch's own depthwise kernels and its matrix products in float32 use no tensor cores.
     rate_dtypes = DTYPES.index("fp16") * ((half > 0) & ~traits[DEPTHWISE])
+    rate_dtypes[(tf32 > 0) & (half == 0)] = DTYPES.index("tf32")
     return Kernels(time_us, size, cold * read / np.maximum(size, 1), flops, rate_dtypes, traits)

@@ -39,9 +39,10 @@ _MIN_US = 1e-3
 
 
 def roofline_parts(matrix: NDArray[np.float32], rates: PeakRates) -> tuple[FloatArray, FloatArray]:
-    """Return the memory time and the compute time. Matrix products in float32 use no TF32."""
+    """Return the memory time and the compute time."""
     peaks = rates.flops_per_us
-    rate = np.where(matrix[:, COLUMN["half"]] > 0, peaks["fp16"], peaks["fp32"])
+    rate = np.where(matrix[:, COLUMN["tf32"]] > 0, peaks.get("tf32", peaks["fp32"]), peaks["fp32"])
+    rate = np.where(matrix[:, COLUMN["half"]] > 0, peaks["fp16"], rate)
     size = matrix[:, COLUMN["bytes"]].astype(float)
     return size / rates.bytes_per_us, matrix[:, COLUMN["flops"]] / rate
 
