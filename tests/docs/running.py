@@ -32,6 +32,10 @@ def make_inputs(line):
             STAND_INS[name](Path(name))
 
 
+def _without_redirection(line):
+    return re.split(" >>? ", line)[0]
+
+
 def _call(words):
     if words[0] == "seer":
         return main(words[1:])
@@ -56,7 +60,7 @@ def run(line):
     """The outcome of a pipe's last command, or of the first that fails."""
     make_inputs(line)
     printed = b""
-    for command in line.partition(" > ")[0].split(" | "):
+    for command in _without_redirection(line).split(" | "):
         if command in PRINTED:
             printed = PRINTED[command].read_bytes()
             continue
@@ -78,7 +82,7 @@ def parse(line):
         raise Parsed
 
     with mock.patch("argparse.ArgumentParser.parse_args", parse_args), pytest.raises(Parsed):
-        pytest.fail(_step(line.partition(" > ")[0], b"").stderr)
+        pytest.fail(_step(_without_redirection(line), b"").stderr)
 
 
 def plan_jobs(line):

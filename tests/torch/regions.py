@@ -934,6 +934,8 @@ def step_with_a_write(model, x):
 @pytest.mark.parametrize("where", ["inside", "result", "argument"])
 def test_a_norms_input_may_be_written_where_pytorch_keeps_a_copy(device, norm_kernels, where):  # noqa: F811
     plain, optimized, x = case(device, WritingAfterNorm(where, is_transposed=True), (2, 8, 8))
+    if plain.norm(x.mT).grad_fn._saved_input.data_ptr() == x.data_ptr():
+        pytest.skip("this PyTorch's norm keeps its input itself, and so refuses the write")
     for _ in range(STEPS):
         assert_same(step_with_a_write(optimized, x), step_with_a_write(plain, x))
     assert moved(optimized)
