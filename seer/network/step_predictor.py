@@ -186,7 +186,7 @@ class StepPredictor:
 
     def _reread_bytes(self, op: DeviceOp) -> float:
         """Return what a recurrent layer fetches again of its weights, since the L2 is too small."""
-        l2_bytes = self.model.roofline.l2_bytes if self.model.roofline else CACHE_BYTES
+        l2_bytes = self.spec.l2_mib * 2**20 if self.spec and self.spec.l2_mib else CACHE_BYTES
         return max(0, op.launches // 2 - 1) * max(0.0, op.recurrent_bytes - l2_bytes)
 
     def measured_gpu_times(
@@ -230,9 +230,8 @@ class StepPredictor:
             return
         model, fitted = self.operator_model, self._corrections
         matrix, times_us, launch_us = self.uncorrected_times(ops)
-        if not self.model.has_tf32 and np.any(
-            matrix[:, COLUMN["bfloat"]] * matrix[:, COLUMN["flops"]]
-        ):
+        bf16_flops = matrix[:, COLUMN["bfloat"]] * matrix[:, COLUMN["flops"]]
+        if bf16_flops.any() and not self.model.has_tf32:  # Both came with Ampere.
             raise InputError(f"the {self.gpu} has no bf16")
         if fitted:
             times_us = fitted.times_us([op.call.name for op in ops], times_us, launch_us)

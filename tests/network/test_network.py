@@ -149,10 +149,12 @@ def test_a_recurrent_layer_uses_tf32_unless_convolutions_do_not(gpu):
     assert strict > 3 * default
 
 
-@pytest.mark.parametrize(("gpu", "bytes_per_us"), [("H100", 3.35e6), ("L4", 3e5)])
-def test_recurrent_weights_beyond_the_l2_cache_are_read_at_each_time_step(gpu, bytes_per_us):
-    report = network.predict(lstm(4096), (1000, 1, 4096), gpu)
-    least_us = 1000 * (16 * 4096**2 - (96 << 20)) / bytes_per_us
+@pytest.mark.parametrize(
+    ("gpu", "bytes_per_us", "l2_mib", "width"), [("H100", 3.35e6, 50, 4096), ("L4", 3e5, 48, 2048)]
+)
+def test_recurrent_weights_beyond_the_l2_are_read_at_each_step(gpu, bytes_per_us, l2_mib, width):
+    report = network.predict(lstm(width), (1000, 1, width), gpu)
+    least_us = 1000 * (16 * width**2 - (l2_mib << 20)) / bytes_per_us
     assert least_us < report.device_us < 3 * least_us
 
 
