@@ -185,7 +185,7 @@ class StepPredictor:
         return warnings
 
     def _reread_bytes(self, op: DeviceOp) -> float:
-        """Return what a recurrent layer fetches again of its weights, since the L2 is too small."""
+        """Return the bytes of recurrent weights that miss the L2. A time step has two launches."""
         l2_bytes = self.spec.l2_mib * 2**20 if self.spec and self.spec.l2_mib else CACHE_BYTES
         return max(0, op.launches // 2 - 1) * max(0.0, op.recurrent_bytes - l2_bytes)
 

@@ -179,10 +179,10 @@ def test_products_in_bf16_need_ampere_even_without_a_convolution(settings):
         network.predict(layer, (64, 512), "V100", **settings)
 
 
-def update_us(count, size, gpu="H100"):
+def update_us(count, size):
     weight = contiguous_meta("float32", (size,))
     op = StepOp(optimizer_op("_fused_adamw_", [weight] * count), "", True)
-    return StepPredictor(gpu).total_us([op])
+    return StepPredictor("H100").total_us([op])
 
 
 @pytest.mark.parametrize("count", [5, 50, 400])

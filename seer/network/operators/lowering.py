@@ -54,9 +54,9 @@ class DeviceOp(NamedTuple):
     """Its part in a convolution: `copy`, `bias`, or the name of the pass."""
     flops: int = 0
     launches: int = 1
-    """This and the fields around it are for the roofline of an operator that has no model."""
+    """This, `flops` and the fields below give the time of an operator that has no model."""
     recurrent_bytes: int = 0
-    """The weights that a recurrent layer reads again at each time step, or every second launch."""
+    """The size of the weights that a recurrent layer reads at each time step, or else 0."""
     tf32: bool = False
     """Whether its products in float32 may use tensor cores."""
 
@@ -197,7 +197,10 @@ def _attention(call: OpCall, keywords: dict[str, Any], cold_share: float) -> Dev
 
 
 def _update(name: str, dtype: str, size: int, launches: int) -> DeviceOp:
-    """The launches are an argument too, since each may be too small to fill the GPU."""
+    """Return an optimizer's update of `size` weights.
+
+    The call's last argument is the number of launches, so that the tables and the features have it.
+    """
     (reads, writes), flat = OPTIMIZER_TRAFFIC[name], contiguous_meta(dtype, (size,))
     call = OpCall(name, (*[flat] * reads, launches), (flat,) * writes)
     return DeviceOp(call, 1, launches=launches)
