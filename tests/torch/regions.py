@@ -941,6 +941,71 @@ def test_a_norms_input_may_be_written_where_pytorch_keeps_a_copy(device, norm_ke
     assert moved(optimized)
 
 
+def gradients_after_a_write(model, x, name):
+    """Change a parameter between the passes. Return None if autograd refuses that."""
+    y, parameter = model(x := x.detach().requires_grad_()), model.get_parameter(name)
+    with torch.no_grad():
+        parameter.neg_()
+    try:
+        return torch.autograd.grad(y.float().sin().sum(), [x, *model.parameters()])
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+        return None
+    finally:
+        with torch.no_grad():
+            parameter.neg_()
+
+
+@pytest.mark.parametrize("precision", ["float32", "autocast", "autocast of bfloat16"])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda: nn.GroupNorm(2, 8),
+        lambda: nn.InstanceNorm2d(8, affine=True),
+        lambda: nn.BatchNorm2d(8),
+    ],
+    ids=["group", "instance", "batch"],
+)
+def test_a_parameter_may_change_before_the_backward_pass_where_pytorch_allows_it(
+    device, norm_calls, norm, precision
+):
+    dtype = torch.bfloat16 if precision.endswith("bfloat16") else torch.float32
+    plain, optimized, x = case(device, nn.Sequential(conv(), norm(), conv()).to(dtype))
+    x, allowed, tolerance = x.to(dtype), [], 2e-4 if precision == "float32" else 0.1
+    with torch.autocast(device, torch.bfloat16, precision != "float32", cache_enabled=False):
+        run_both(plain, optimized, x, tolerance=tolerance)
+        norm_calls.clear()
+        for name, _ in plain.named_parameters():
+            if expected := gradients_after_a_write(plain, x, name):
+                results = gradients_after_a_write(optimized, x, name)
+                assert results, name
+                assert_same(
+                    [t.contiguous() for t in results], [t.contiguous() for t in expected], tolerance
+                )
+                allowed.append(name)
+    assert "1.bias" in allowed
+    assert len(norm_calls) == len(allowed) * (not isinstance(plain[1], nn.BatchNorm2d))
+
+
+@pytest.mark.parametrize("trained", [["bias"], ["weight"], ["weight", "bias"]], ids="+".join)
+def test_a_norms_own_gradients_can_be_differentiated(device, norm_kernels, trained):  # noqa: F811
+    x = torch.randn(2, 6, 5, 8, device=device).movedim(-1, 1)
+    given = {
+        name: torch.randn(8, device=device, requires_grad=name in trained)
+        for name in ("weight", "bias")
+    }
+    inputs = [given[name] for name in trained]
+    norm = norms.GroupNorm(TensorSpec.of(x), x.dtype, x.dtype, 2, 1e-5)
+    norm.load()
+
+    def derivatives(y):
+        first = torch.autograd.grad(y.sin().sum(), inputs, create_graph=True)
+        return *first, *torch.autograd.grad(sum(item.square().sum() for item in first), inputs)
+
+    expected = derivatives(functional.group_norm(x.contiguous(), 2, **given))
+    assert_close(derivatives(norm(x, **given)), expected, 1e-3)
+
+
 # torch.compile.
 
 

@@ -54,12 +54,22 @@ def _address(tensor: Tensor | None) -> int | None:
 
 
 class GroupNorm:
-    """One norm at one size. `load` must come before a call."""
+    """One norm at one size. `load` must come before a call.
+
+    With `copies_weight`, the backward pass gets a copy, so that the weight may change before it.
+    """
 
     def __init__(
-        self, x: TensorSpec, y: torch.dtype, parameters: torch.dtype, groups: int, epsilon: float
+        self,
+        x: TensorSpec,
+        y: torch.dtype,
+        parameters: torch.dtype,
+        groups: int,
+        epsilon: float,
+        copies_weight: bool = False,
     ) -> None:
         self.groups, self.epsilon, self.output_dtype = groups, epsilon, y
+        self._copies_weight = copies_weight
         self._x = x.with_innermost(1)
         samples, channels, rows = *x.sizes[:2], math.prod(x.sizes[2:])
         width = math.gcd(channels, _ALIGNMENT // x.dtype.itemsize)
@@ -91,7 +101,9 @@ class GroupNorm:
     def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         tensors = x, weight, bias
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-            return _Differentiable.apply(self, *tensors)  # type: ignore[no-any-return,no-untyped-call]
+            if self._copies_weight and weight is not None:
+                weight = weight.clone()
+            return _Differentiable.apply(self, x, weight, bias)  # type: ignore[no-any-return,no-untyped-call]
         return self.forward(*tensors)[0]
 
     def _packed(self, tensor: Tensor) -> Tensor:
@@ -134,15 +146,16 @@ class _Differentiable(torch.autograd.Function):
     def forward(context: Any, norm: GroupNorm, *tensors: Any) -> Tensor:
         y, context.statistics = norm.forward(*tensors)
         context.norm = norm
-        context.save_for_backward(*tensors)
+        context.save_for_backward(*tensors[:2])  # No gradient depends on the bias.
         return y
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         norm, tensors, needed = context.norm, context.saved_tensors, context.needs_input_grad[1:]
         if torch.is_grad_enabled() or not has_storage(gradient):
-            return None, *_by_pytorch(norm, gradient, tensors, needed)
-        result, partials = norm.backward(gradient, *tensors[:2], context.statistics, needed[0])
+            of_bias = gradient.float().sum((0, *range(2, gradient.dim()))) if needed[2] else None
+            return None, *_by_pytorch(norm, gradient, tensors, needed[:2]), of_bias
+        result, partials = norm.backward(gradient, *tensors, context.statistics, needed[0])
         of_weight = partials[:, :, 1].sum((0, 1)) if needed[1] else None
         return None, result, of_weight, partials[:, :, 0].sum((0, 1)) if needed[2] else None
 
@@ -150,15 +163,17 @@ class _Differentiable(torch.autograd.Function):
 def _by_pytorch(
     norm: GroupNorm, gradient: Tensor, tensors: Any, needed: Any
 ) -> list[Tensor | None]:
-    """Return gradients that can be differentiated again, or batched."""
+    """Return gradients of the input and the weight that can be differentiated again, or batched."""
+    if not any(needed):
+        return [None, None]
     is_differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
         # Autograd stops at these views. It would run the hooks of the tensors themselves, and
         # follow the input back to any earlier use of the parameters.
         tensors = [None if item is None else item.view_as(item) for item in tensors]
-        x, weight, bias = (None if item is None else item.float() for item in tensors)
+        x, weight = (None if item is None else item.float() for item in tensors)
         assert x is not None
-        y = torch.group_norm(x.contiguous(), norm.groups, weight, bias, norm.epsilon).to(
+        y = torch.group_norm(x.contiguous(), norm.groups, weight, None, norm.epsilon).to(
             norm.output_dtype
         )
     inputs = [item for item, is_needed in zip(tensors, needed, strict=True) if is_needed]
@@ -189,4 +204,8 @@ def own_norm(operation: Operation) -> tuple[GroupNorm, tuple[Value | None, ...]]
         or x.sizes[0] > _MAX_SAMPLES
     ):
         return None
-    return GroupNorm(x, y.dtype, dtypes.pop(), groups, epsilon), (operation.args[0], weight, bias)
+    (dtype,) = dtypes
+    # PyTorch's instance norm repeats the weight, and autocast casts group norm's to float32.
+    copies_weight = operation.function is functional.instance_norm or dtype != y.dtype
+    norm = GroupNorm(x, y.dtype, dtype, groups, epsilon, copies_weight)
+    return norm, (operation.args[0], weight, bias)
