@@ -7,6 +7,9 @@ from typing import NamedTuple
 RANGE_PREFIX = "seer-"
 """The NVTX range around a timed call is named with this prefix and the call's number."""
 
+CUDNN_LAUNCH_US = 7.0
+"""The host's time for each kernel that one cuDNN call launches, as measured on grouped layers."""
+
 COUNTERS = (
     "fp32_instructions",
     "dram_read_sectors",

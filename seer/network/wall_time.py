@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from seer.core.launch import CUDNN_LAUNCH_US
 from seer.network.operators.kinds import scored_kind
 from seer.network.step_ops import StepOp
 from seer.network.step_predictor import OpEstimate, StepPredictor
@@ -19,8 +20,6 @@ GAP_US = 2.7
 """The GPU's idle time for each operation: the median in data/h100, where the host was far ahead."""
 _FEWEST_CALLS = 98
 """No measured training step has fewer calls. A shorter one gets its share of their fixed cost."""
-_CUDNN_LAUNCH_US = 7
-"""The host's time for each further kernel of one cuDNN call, as measured on grouped layers."""
 _HOST_RANGE = (0.75, 1.35)
 """The factors on the predicted host time between which 90% of the steps in data/h100 lie."""
 
@@ -35,7 +34,7 @@ def host_times_us(ops: Sequence[StepOp], predictor: StepPredictor) -> list[float
         time_us = per_call * op.host_calls + costs["pieces"] + costs["passes"] * bool(op.conv)
         time_us += costs[scored_kind(op.device_op.call.name)]
         if op.device_op.recurrent_bytes:
-            time_us += _CUDNN_LAUNCH_US * (op.device_op.launches - 1)
+            time_us += CUDNN_LAUNCH_US * (op.device_op.launches - 1)
         times_us.append(op.calls * (time_us + start_us * (op.backward > was_backward)))
         was_backward = op.backward
     return times_us

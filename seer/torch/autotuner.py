@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from seer.core.errors import SeerError
+from seer.core.launch import CUDNN_LAUNCH_US
 from seer.core.problem import Conv, element_bytes
 from seer.cuda.driver import NoDeviceMemoryError
 from seer.cuda.tensors import OPERANDS
@@ -31,7 +32,7 @@ from seer.prediction.gains import MIN_GAIN_US
 from seer.torch import cuda, native, shortlist
 from seer.torch.calls import DTYPES, tensor_layouts
 from seer.torch.gpus import GpuContext
-from seer.torch.launcher import LAUNCH_US, Launcher, launch_overhead_us
+from seer.torch.launcher import Launcher, launch_overhead_us
 from seer.torch.options import OptimizeOptions
 from seer.torch.rewriting.launcher import RewriteLauncher, launcher_for
 
@@ -152,7 +153,7 @@ class TorchTestbed:
 
     def host_gain_us(self, engine: CallTime, baseline: CallTime) -> float:
         """Return the gain in a steady loop, where a call of many kernels is replayed."""
-        launches = max(0, engine.host_us - _CALL_OVERHEAD_US) / LAUNCH_US
+        launches = max(0, engine.host_us - _CALL_OVERHEAD_US) / CUDNN_LAUNCH_US
         return self.gain_of_launches_us(launches, baseline)
 
     def gain_of_launches_us(self, launches: float, baseline: CallTime) -> float:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from seer.core.errors import SeerError
+from seer.core.launch import CUDNN_LAUNCH_US
 from seer.core.problem import Conv
 from seer.cuda import driver
 from seer.cuda.graphs import CudaGraph
@@ -29,8 +30,6 @@ from seer.torch.calls import tensor_layouts
 
 REPLAY_THRESHOLD_US = 80.0
 """A plan that takes the host longer than this to enqueue is worth replaying."""
-LAUNCH_US = 7.0
-"""The host time of each kernel that cuDNN launches."""
 GRAPH_LAUNCH_US = 0.5
 """The host time of each kernel in a replayed CUDA graph."""
 
@@ -62,7 +61,7 @@ def _release(plan: Plan, graphs: dict[Addresses, CudaGraph]) -> None:
 
 def launch_overhead_us(launches: float, replay: bool) -> float:
     """Return the host time that an engine's kernel launches take in a steady loop."""
-    direct_us = launches * LAUNCH_US
+    direct_us = launches * CUDNN_LAUNCH_US
     return launches * GRAPH_LAUNCH_US if replay and direct_us > REPLAY_THRESHOLD_US else direct_us
 
 
