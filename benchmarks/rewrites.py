@@ -15,9 +15,10 @@ import csv
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, takewhile, zip_longest
-from statistics import median
+from operator import itemgetter
+from statistics import mean
 from typing import Any
 
 from seer.core.io.problems import open_problems
@@ -35,6 +36,9 @@ SEED = 21
 MIN_ELEMENTS = 1 << 21
 """A smaller layer has nothing to gain."""
 WIN = 1.1
+LARGE_WIN_US = 25
+
+Row = dict[str, Any]
 
 
 def zoo_layers(count: int, has_tf32: bool) -> Iterator[Conv]:
@@ -53,35 +57,39 @@ def gain(row: RewriteTiming) -> float | None:
     return round(row.engine_us / (row.time_us + (row.host_us or 0)), 2)
 
 
-def print_summary(rows: Sequence[dict[str, Any]]) -> None:
-    by_rewrite: dict[str, dict[object, list[dict[str, Any]]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
-    for row in rows:
-        if row["candidate"]:
-            name = row["candidate"].partition("+")[0].partition("=")[0]
-            by_rewrite[name][row["problem"]].append(row)
+def _rewrite(candidate: str) -> str:
+    """PyTorch's depthwise kernel and seer's have nothing in common, so they count apart."""
+    with_setting = candidate.partition("+")[0]
+    name = with_setting.partition("=")[0]
+    return with_setting if name == "depthwise" else name
+
+
+def _problem_count(rows: Iterable[Row]) -> int:
+    return len({row["problem"] for row in rows})
+
+
+def print_summary(rows: Sequence[Row]) -> None:
+    timed = sorted((row for row in rows if row["gain"]), key=itemgetter("gain"))
     out = csv.writer(sys.stderr)
-    counts = ("problems", "wins", "short_listed_wins", "short_listed")
-    out.writerow(["rewrite", *counts, "best_gain", "time_over_predicted", "wrong_or_failed"])
-    for name, problems in sorted(by_rewrite.items()):
-        own = [row for group in problems.values() for row in group]
-        timed = [row for row in own if row["gain"]]
-        wins = [row for row in timed if row["gain"] > WIN]
-        counted = (wins, *([row for row in part if row["short_listed"]] for part in (wins, own)))
-        ratios = [row["time_us"] / row["predicted_us"] for row in timed]
-        out.writerow(
-            [
-                *(
-                    name,
-                    len(problems),
-                    *(len({row["problem"] for row in part}) for part in counted),
-                ),
-                max((row["gain"] for row in timed), default=None),
-                round(median(ratios), 2) if ratios else None,
-                sum(row["status"] in (Status.WRONG, Status.FAILED) for row in own),
-            ]
-        )
+    out.writerow(["rewrite", "problems", "wins", "best_gain", "mean_error"])
+    for name in sorted({_rewrite(row["candidate"]) for row in timed}):
+        own = [row for row in timed if _rewrite(row["candidate"]) == name]
+        wins = _problem_count(row for row in own if row["gain"] > WIN)
+        error = mean(abs(row["predicted_us"] / row["time_us"] - 1) for row in own)
+        out.writerow([name, _problem_count(own), wins, own[-1]["gain"], f"{error:.0%}"])
+    best = {(row["problem"], row["bias"]): row for row in timed}
+    listed = [
+        row["short_listed"]
+        for row in best.values()
+        if row["gain"] > WIN and row["engine_us"] - row["time_us"] - row["host_us"] > LARGE_WIN_US
+    ]
+    print(
+        f"{_problem_count(timed)} problems were timed, and "
+        f"{sum(row['status'] in (Status.WRONG, Status.FAILED) for row in rows)} rows were wrong or "
+        f"failed. The best rewrite was on the short list in {sum(listed)} of the {len(listed)} "
+        f"cases where it won by over {LARGE_WIN_US} us.",
+        file=sys.stderr,
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
