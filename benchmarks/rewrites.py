@@ -83,11 +83,12 @@ def print_summary(rows: Sequence[Row]) -> None:
         for row in best.values()
         if row["gain"] > WIN and row["engine_us"] - row["time_us"] - row["host_us"] > LARGE_WIN_US
     ]
+    failures = sum(row["status"] in (Status.WRONG, Status.FAILED) for row in rows)
     print(
-        f"{_problem_count(timed)} problems were timed, and "
-        f"{sum(row['status'] in (Status.WRONG, Status.FAILED) for row in rows)} rows were wrong or "
-        f"failed. The best rewrite was on the short list in {sum(listed)} of the {len(listed)} "
-        f"cases where it won by over {LARGE_WIN_US} us.",
+        f"problems timed: {_problem_count(timed)}\n"
+        f"rows that were wrong or failed: {failures}\n"
+        f"wins of over {LARGE_WIN_US} us: the best rewrite was on the short list in "
+        f"{sum(listed)} of {len(listed)}",
         file=sys.stderr,
     )
 

@@ -329,7 +329,9 @@ def test_the_benchmark_goes_on_after_a_failure(timed, tmp_path, monkeypatch, cap
     failed, merged, *_ = csv.DictReader(io.StringIO(out))
     assert failed["status"] == "failed" and "ZeroDivisionError" in failed["reason"]
     assert (merged["pytorch_us"], merged["gain"]) == ("2000.0", "8.93")
-    assert "merge_groups,1,1,1,1,8.93," in err
+    error = abs(float(merged["predicted_us"]) / float(merged["time_us"]) - 1)
+    assert f"merge_groups,1,1,8.93,{error:.0%}" in err.splitlines()
+    assert "wrong or failed: 1\n" in err and "short list in 1 of 1" in err
 
 
 @in_one_way
