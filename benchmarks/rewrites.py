@@ -21,12 +21,14 @@ from operator import itemgetter
 from statistics import mean
 from typing import Any
 
+from seer.core.candidates import parse_rewrite
 from seer.core.io.problems import open_problems
 from seer.core.io.row import ProblemRow
 from seer.core.problem import Conv, as_cudnn_runs_it, describe, element_counts
 from seer.core.records import Status
 from seer.cuda.gpus import find_gpu
 from seer.generation.sets import generate
+from seer.prediction.gains import MIN_GAIN_US
 from seer.rewrites.catalog import REWRITES
 from seer.torch.ahead_of_time import group_by_problem
 from seer.torch.rewriting import survey
@@ -36,7 +38,6 @@ SEED = 21
 MIN_ELEMENTS = 1 << 21
 """A smaller layer has nothing to gain."""
 WIN = 1.1
-LARGE_WIN_US = 25
 
 Row = dict[str, Any]
 
@@ -57,11 +58,11 @@ def gain(row: RewriteTiming) -> float | None:
     return round(row.engine_us / (row.time_us + (row.host_us or 0)), 2)
 
 
-def _rewrite(candidate: str) -> str:
-    """PyTorch's depthwise kernel and seer's have nothing in common, so they count apart."""
-    with_setting = candidate.partition("+")[0]
-    name = with_setting.partition("=")[0]
-    return with_setting if name == "depthwise" else name
+def _rewrite_name(candidate: str) -> str:
+    """Return a candidate's rewrite, keeping PyTorch's depthwise kernel and seer's apart."""
+    name = parse_rewrite(candidate)
+    assert name
+    return name.program if name.rewrite == "depthwise" else name.rewrite
 
 
 def _problem_count(rows: Iterable[Row]) -> int:
@@ -72,8 +73,8 @@ def print_summary(rows: Sequence[Row]) -> None:
     timed = sorted((row for row in rows if row["gain"]), key=itemgetter("gain"))
     out = csv.writer(sys.stderr)
     out.writerow(["rewrite", "problems", "wins", "best_gain", "mean_error"])
-    for name in sorted({_rewrite(row["candidate"]) for row in timed}):
-        own = [row for row in timed if _rewrite(row["candidate"]) == name]
+    for name in sorted({_rewrite_name(row["candidate"]) for row in timed}):
+        own = [row for row in timed if _rewrite_name(row["candidate"]) == name]
         wins = _problem_count(row for row in own if row["gain"] > WIN)
         error = mean(abs(row["predicted_us"] / row["time_us"] - 1) for row in own)
         out.writerow([name, _problem_count(own), wins, own[-1]["gain"], f"{error:.0%}"])
@@ -81,13 +82,13 @@ def print_summary(rows: Sequence[Row]) -> None:
     listed = [
         row["short_listed"]
         for row in best.values()
-        if row["gain"] > WIN and row["engine_us"] - row["time_us"] - row["host_us"] > LARGE_WIN_US
+        if row["gain"] > WIN and row["engine_us"] - row["time_us"] - row["host_us"] > MIN_GAIN_US
     ]
     failures = sum(row["status"] in (Status.WRONG, Status.FAILED) for row in rows)
     print(
         f"problems timed: {_problem_count(timed)}\n"
         f"rows that were wrong or failed: {failures}\n"
-        f"wins of over {LARGE_WIN_US} us: the best rewrite was on the short list in "
+        f"wins of over {MIN_GAIN_US:g} us: the best rewrite was on the short list in "
         f"{sum(listed)} of {len(listed)}",
         file=sys.stderr,
     )
